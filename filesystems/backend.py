@@ -1,0 +1,228 @@
+"""The seam between tensorenv and a store.
+
+A backend supplies a few primitives and declares what it guarantees. It may be naive: unless it declares
+`precise_errors`, the layer above checks for directories and parents, and works out the status code. It may raise an
+OpError or any builtin OSError. Its methods are called from many threads at once.
+
+Paths are literal and tidy. A registered backend gets `/bucket/name` for `scheme://bucket/name`, and `/` is its root.
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from .errors import AbortedError, UnimplementedError
+
+if TYPE_CHECKING:
+    from .locks import Lock
+
+# Anything C-contiguous that has the buffer protocol, which Python 3.11 has no type for.
+Buffer: TypeAlias = Any
+
+
+class Guarantees(NamedTuple):
+    """What a store can promise. A call that needs more gives UNIMPLEMENTED before it touches anything."""
+
+    writable: bool = True
+    real_directories: bool = False  # a file needs its parent to exist, and `rename` moves directories
+    atomic_rename: bool = False  # `rename` replaces its target in one step
+    atomic_upload: bool = False  # nothing shows before a writer's flush or close, and `abort` keeps the old file
+    append: bool = False  # WriteMode.APPEND works
+    exclusive_create: bool = False  # of two racing WriteMode.EXCLUSIVE writers, exactly one succeeds
+    update_in_place: bool = False  # WriteMode.UPDATE works, and every writer has `write_at`
+    precise_errors: bool = False  # the primitives fail as POSIX calls do, so the layer above checks nothing
+
+
+class FileStat(NamedTuple):
+    length: int
+    mtime_nsec: int
+    is_directory: bool
+    version: Hashable = None  # changes when the file is replaced; None where the store has no such token
+
+
+class Listing(NamedTuple):
+    """One directory's entries, as bare names in any order."""
+
+    files: Sequence[str]
+    directories: Sequence[str]
+    links: Sequence[str] = ()  # those of `directories` that are symbolic links
+    stats: Mapping[str, FileStat] | None = None  # for files, where the listing brings them for free
+
+
+class WriteMode(enum.Enum):
+    CREATE = "w"
+    EXCLUSIVE = "x"  # ALREADY_EXISTS, on opening or on closing, if the file exists
+    APPEND = "a"
+    UPDATE = "r+"
+
+
+def as_bytes(buffer: Buffer) -> memoryview:
+    """A flat view of a buffer's bytes."""
+    try:
+        view = memoryview(buffer)
+    except ValueError:  # NumPy has no buffer format for dates or ml_dtypes' types
+        view = memoryview(buffer.reshape(-1).view("u1"))
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+class Reader(ABC):
+    """Reads one version of a file at any offset, from any number of threads."""
+
+    stat: FileStat
+    request_bytes = 1 << 20  # how much to ask for at once
+    concurrency = 1  # how many requests at once still pay
+    skip_bytes = 1 << 12  # reading through a gap of this size is cheaper than another request
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Reads at most `len(buffer)` bytes and returns their count, which is 0 only at the end of the file."""
+
+    def read_scattered(self, offset: int, buffers: Sequence[Buffer], size: int) -> int:
+        """Fills consecutive buffers, `size` bytes in all. The count is short only at the end of the file."""
+        whole = as_bytes(buffers[0]) if len(buffers) == 1 else memoryview(bytearray(size))
+        count = 0
+        while count < size and (got := self.read_into(offset + count, whole[count:])):
+            count += got
+        if len(buffers) > 1:
+            rest = whole[:count]
+            for view in map(as_bytes, buffers):
+                view[: len(rest)] = rest[: len(view)]
+                rest = rest[len(view) :]
+        return count
+
+    def map(self, copy_on_write: bool) -> memoryview | None:
+        """The file mapped into memory, valid after `close`; None where the store cannot map."""
+        return None
+
+    def close(self) -> None:
+        return None
+
+
+class Writer(ABC):
+    """Writes one file from front to back, from one thread at a time. It ends with `close` or `abort`."""
+
+    start = 0  # the file's length when it was opened
+
+    @abstractmethod
+    def write(self, data: memoryview) -> None:
+        """Writes all of `data`, which is valid only during the call."""
+
+    def write_gathered(self, buffers: Sequence[Buffer], size: int) -> None:
+        """Writes consecutive buffers, `size` bytes in all."""
+        self.write(as_bytes(buffers[0] if len(buffers) == 1 else b"".join(buffers)))
+
+    def flush(self) -> None:
+        """Lets other clients see what was written."""
+        return None
+
+    def sync(self) -> None:
+        """Makes what was written survive a power cut."""
+        self.flush()
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lets other clients see what was written, and frees the writer even if that fails."""
+
+    def abort(self) -> None:
+        """Frees the writer. With `atomic_upload`, it must drop what was not flushed."""
+        self.close()
+
+    def expect(self, size: int, will_sync: bool) -> None:
+        """A hint, before the first write, of the final size and of a coming `sync`."""
+        return None
+
+    def can_rewrite(self, size: int) -> bool:
+        """Asked before the first write: may `write_at` replace the first `size` bytes later?"""
+        return False
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        raise UnimplementedError("this store cannot overwrite part of a file")
+
+
+class Backend(ABC):
+    """A store. A read-only one needs only `stat`, `list_dir` and `open_reader`."""
+
+    guarantees = Guarantees()
+
+    @abstractmethod
+    def stat(self, path: str) -> FileStat:
+        """Follows links. NOT_FOUND must mean that the store said so, never that it could not be asked."""
+
+    @abstractmethod
+    def list_dir(self, path: str, prefix: str = "") -> Listing:
+        """Lists one level. It may leave out names that do not start with `prefix`."""
+
+    @abstractmethod
+    def open_reader(self, path: str) -> Reader:
+        """Fails unless `path` is a file."""
+
+    def open_writer(self, path: str, mode: WriteMode) -> Writer:
+        raise UnimplementedError("this store cannot write")
+
+    def delete_file(self, path: str) -> None:
+        """Removes a file, or a link itself."""
+        raise UnimplementedError("this store cannot delete")
+
+    def make_dir(self, path: str) -> None:
+        """Makes one directory, which then exists while it is empty."""
+        raise UnimplementedError("this store cannot make directories")
+
+    def remove_dir(self, path: str) -> None:
+        """Removes one empty directory."""
+        raise UnimplementedError("this store cannot remove directories")
+
+    # The rest is optional.
+
+    def rename(self, source: str, target: str, overwrite: bool) -> bool:
+        """Moves a file or a real directory. False has the layer above copy and delete instead."""
+        return False
+
+    def copy(self, source: str, target: str) -> bool:
+        """Copies inside the store, all or nothing. False has the layer above stream the bytes instead."""
+        return False
+
+    def link(self, source: str, target: str) -> bool:
+        """Gives a file a second, new name, if the store has hard links."""
+        return False
+
+    def delete_files(self, paths: Iterable[str]) -> bool:
+        """Removes many files in few requests. False has the layer above remove them one by one."""
+        return False
+
+    def sync_dir(self, path: str) -> None:
+        """Makes the directory's entries survive a power cut."""
+        return None
+
+    def is_directory(self, path: str) -> bool:
+        """Worth overriding where this is cheaper than `stat`."""
+        try:
+            return self.stat(path).is_directory
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def follow_links(self, path: str) -> str:
+        """The file that writing to `path` would change."""
+        return path
+
+    def swap(self, path: str, expected: FileStat, data: bytes) -> None:
+        """Replaces a small file's content, or gives ABORTED if it has changed since `expected`.
+
+        Leases rest on this. The default leaves a short window, which a conditional write closes.
+        """
+        if self.stat(path) != expected:
+            raise AbortedError("another writer changed the file")
+        writer = self.open_writer(path, WriteMode.CREATE)
+        try:
+            writer.write(memoryview(data))
+        finally:
+            writer.close()
+
+    def native_lock(self, path: str) -> Lock | None:
+        """A lock that the store frees when its holder dies. None has the layer above use a lease."""
+        return None

@@ -1,0 +1,80 @@
+"""The checks that give every store the status codes of a POSIX disk, whatever its own primitives say."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from .backend import FileStat
+from .errors import IsDirectoryError, NotDirectoryError, NotFoundError, PermissionDeniedError, UnknownError
+from .failures import classify
+from .location import Location
+
+
+def find(location: Location) -> FileStat | None:
+    """None only if the store says that nothing is there."""
+    try:
+        return location.backend.stat(location.path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def parent_exists(location: Location) -> bool:
+    """Gives FAILED_PRECONDITION if the nearest ancestor that exists is a file."""
+    ancestor = location.parent
+    while not ancestor.is_root and not location.backend.is_directory(ancestor.path):
+        if find(ancestor):
+            raise NotDirectoryError(f"{ancestor} is a file, not a directory")
+        ancestor = ancestor.parent
+    return ancestor.path == location.parent.path
+
+
+def require(location: Location) -> FileStat:
+    try:
+        return location.backend.stat(location.path)
+    except FileNotFoundError as error:
+        if location.backend.guarantees.precise_errors:
+            raise
+        parent_exists(location)
+        raise NotFoundError("no such file or directory") from error
+
+
+def require_file(location: Location, role: str = "path") -> FileStat:
+    found = require(location)
+    if found.is_directory:
+        raise IsDirectoryError(f"{role} is a directory")
+    return found
+
+
+def require_directory(location: Location) -> None:
+    if not require(location).is_directory:
+        raise NotDirectoryError("path is a file, not a directory")
+
+
+def require_parent(location: Location) -> None:
+    guarantees = location.backend.guarantees
+    if not guarantees.precise_errors and not parent_exists(location) and guarantees.real_directories:
+        raise NotFoundError(f"the directory {location.parent} does not exist")
+
+
+def require_room_for_file(location: Location) -> None:
+    location.require_writable()
+    if not location.path:
+        raise NotFoundError("the path is empty")
+    try:
+        if location.backend.is_directory(location.path):
+            raise IsDirectoryError("target path is a directory")
+        require_parent(location)
+    except PermissionDeniedError:
+        pass  # credentials may allow writing and not listing; if they allow neither, the write says so
+
+
+@contextlib.contextmanager
+def expecting(location: Location, *, directory: bool) -> Iterator[None]:
+    """Asks why only after the block has failed, so that success costs no extra request."""
+    try:
+        yield
+    except Exception as error:
+        if not location.backend.guarantees.precise_errors and isinstance(classify(error), NotFoundError | UnknownError):
+            (require_directory if directory else require_file)(location)
+        raise

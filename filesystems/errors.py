@@ -1,0 +1,187 @@
+"""TensorFlow's status codes, as exceptions that are also the builtins a Python user would catch."""
+
+from __future__ import annotations
+
+import enum
+import errno
+from typing import Any, ClassVar
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "CancelledError",
+    "Code",
+    "DataLossError",
+    "DeadlineExceededError",
+    "FailedPreconditionError",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OpError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "UnimplementedError",
+    "UnknownError",
+    "code_for_errno",
+    "error_for_code",
+]
+
+
+class Code(enum.IntEnum):
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class OpError(OSError):
+    """A failure with a status code. `message` names the operation, the path and the cause."""
+
+    error_code: ClassVar[int] = Code.UNKNOWN
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pickle
+
+        state = {**self.__dict__, "errno": self.errno}
+        if self.__cause__ is not None:
+            # A driver's exception may hold a socket, or fail only when it is rebuilt.
+            try:
+                state["__cause__"] = pickle.loads(pickle.dumps(self.__cause__))
+            except Exception:
+                state["__cause__"] = RuntimeError(f"{type(self.__cause__).__name__}, which cannot be pickled")
+        return type(self), (self.message,), state
+
+
+class CancelledError(OpError):
+    error_code = Code.CANCELLED
+
+
+class UnknownError(OpError):
+    error_code = Code.UNKNOWN
+
+
+class InvalidArgumentError(OpError, ValueError):
+    error_code = Code.INVALID_ARGUMENT
+
+
+class DeadlineExceededError(OpError, TimeoutError):
+    error_code = Code.DEADLINE_EXCEEDED
+
+
+class NotFoundError(OpError, FileNotFoundError):
+    error_code = Code.NOT_FOUND
+
+
+class AlreadyExistsError(OpError, FileExistsError):
+    error_code = Code.ALREADY_EXISTS
+
+
+class PermissionDeniedError(OpError, PermissionError):
+    error_code = Code.PERMISSION_DENIED
+
+
+class ResourceExhaustedError(OpError):
+    error_code = Code.RESOURCE_EXHAUSTED
+
+
+class FailedPreconditionError(OpError):
+    error_code = Code.FAILED_PRECONDITION
+
+
+class AbortedError(OpError):
+    error_code = Code.ABORTED
+
+
+class OutOfRangeError(OpError):
+    error_code = Code.OUT_OF_RANGE
+
+
+class UnimplementedError(OpError, NotImplementedError):
+    error_code = Code.UNIMPLEMENTED
+
+
+class InternalError(OpError):
+    error_code = Code.INTERNAL
+
+
+class UnavailableError(OpError, ConnectionError):
+    error_code = Code.UNAVAILABLE
+
+
+class DataLossError(OpError):
+    error_code = Code.DATA_LOSS
+
+
+class UnauthenticatedError(OpError, PermissionError):
+    error_code = Code.UNAUTHENTICATED
+
+
+_CLASS_BY_CODE = {cls.error_code: cls for cls in OpError.__subclasses__()}
+
+
+# FAILED_PRECONDITION covers several situations for which Python has builtins of their own.
+class IsDirectoryError(FailedPreconditionError, IsADirectoryError):
+    pass
+
+
+class NotDirectoryError(FailedPreconditionError, NotADirectoryError):
+    pass
+
+
+class ClosedFileError(FailedPreconditionError, ValueError):
+    pass
+
+
+_ERRNO_NAMES = {
+    Code.CANCELLED: "ECANCELED",
+    Code.INVALID_ARGUMENT: "E2BIG EDESTADDRREQ EDOM EFAULT EILSEQ EINVAL ENAMETOOLONG ENOPROTOOPT ENOSTR ENOTSOCK "
+    "ENOTTY EPROTOTYPE ESPIPE",
+    Code.DEADLINE_EXCEEDED: "ETIME ETIMEDOUT",
+    Code.NOT_FOUND: "ENODEV ENOENT ENXIO ESRCH",
+    Code.ALREADY_EXISTS: "EADDRNOTAVAIL EALREADY EEXIST",
+    Code.PERMISSION_DENIED: "EACCES EPERM EROFS",
+    Code.RESOURCE_EXHAUSTED: "EDQUOT EMFILE EMLINK ENFILE ENOBUFS ENODATA ENOMEM ENOSPC ENOSR EUSERS",
+    Code.FAILED_PRECONDITION: "EADDRINUSE EBADF EBUSY ECHILD EISCONN EISDIR ENOTBLK ENOTCONN ENOTDIR ENOTEMPTY EPIPE "
+    "ESHUTDOWN ETXTBSY",
+    Code.ABORTED: "EDEADLK EDEADLOCK ESTALE",
+    Code.OUT_OF_RANGE: "EFBIG EOVERFLOW ERANGE",
+    Code.UNIMPLEMENTED: "EAFNOSUPPORT ENOSYS ENOTSUP EOPNOTSUPP EPFNOSUPPORT EPROTONOSUPPORT ESOCKTNOSUPPORT EXDEV",
+    Code.UNAVAILABLE: "EAGAIN ECONNABORTED ECONNREFUSED ECONNRESET EHOSTDOWN EHOSTUNREACH EINTR ENETDOWN ENETRESET "
+    "ENETUNREACH ENOLCK ENOLINK ENONET EWOULDBLOCK",
+}
+_CODE_BY_ERRNO = {
+    getattr(errno, name): code for code, names in _ERRNO_NAMES.items() for name in names.split() if hasattr(errno, name)
+}
+
+
+def code_for_errno(number: int) -> Code:
+    """The status code that TensorFlow gives for a system error number."""
+    return _CODE_BY_ERRNO.get(number, Code.UNKNOWN) if number else Code.OK
+
+
+def error_for_code(code: int, message: str) -> OpError:
+    """The exception for a status code other than OK."""
+    return _CLASS_BY_CODE.get(code, UnknownError)(message)

@@ -1,0 +1,159 @@
+"""In place of `tf.io.gfile`: the same functions and argument names, on local disk and any fsspec store."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from . import globbing, moving, operations, trees
+from .backend import FileStat
+from .errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    UnimplementedError,
+)
+from .local import LOCAL
+from .paths import ARCHIVE_PROTOCOLS, PathArg, as_text, child_url, split_chain
+from .registry import locate
+from .streams import GFile
+
+__all__ = [
+    "GFile",
+    "copy",
+    "exists",
+    "get_registered_schemes",
+    "glob",
+    "isdir",
+    "join",
+    "listdir",
+    "makedirs",
+    "mkdir",
+    "remove",
+    "rename",
+    "rmtree",
+    "stat",
+    "walk",
+]
+
+
+def _find(path: PathArg) -> FileStat | None:
+    location = locate(path)
+    try:
+        return operations.find(location)
+    except InvalidArgumentError:
+        if location.head:
+            raise
+        return None  # a name that is too long for the disk
+
+
+def exists(path: PathArg) -> bool:
+    """False only if the store says so: an outage or a denial raises."""
+    return _find(path) is not None
+
+
+def isdir(path: PathArg) -> bool:
+    """False only if the store says so, or if there is no such scheme: an outage or a denial raises."""
+    try:
+        found = _find(path)
+    except UnimplementedError as error:
+        if isinstance(error.__cause__, ImportError):
+            raise
+        return False
+    return found is not None and found.is_directory
+
+
+def stat(path: PathArg) -> FileStat:
+    """The file's `length`, `mtime_nsec` and `is_directory`."""
+    if type(path) is str and ":" not in path and ".." not in path:  # needs no tidying, which costs as much as the call
+        try:
+            return LOCAL.stat(path)
+        except (OSError, ValueError):
+            pass
+    return operations.stat(locate(path))
+
+
+def listdir(path: PathArg) -> list[str]:
+    """The names in a directory, in any order."""
+    try:
+        location = locate(path)
+    except UnimplementedError as error:
+        if isinstance(error.__cause__, ImportError):
+            raise
+        raise NotFoundError(error.message) from error
+    try:
+        return operations.children(location)
+    except NotADirectoryError as error:
+        raise NotFoundError(str(error)) from error
+
+
+def mkdir(path: PathArg) -> None:
+    """Makes one directory, unless it exists."""
+    location = locate(path)
+    try:
+        operations.create_dir(location)
+    except AlreadyExistsError:
+        if location.path and not isdir(path):
+            raise
+
+
+def makedirs(path: PathArg) -> None:
+    """Makes a directory and its missing parents, but never a bucket."""
+    operations.create_dirs(locate(path))
+
+
+def remove(path: PathArg) -> None:
+    operations.delete_file(locate(path))
+
+
+def rmtree(path: PathArg) -> None:
+    """Removes a file or a whole directory. Links are removed, never followed."""
+    try:
+        trees.TreeRemoval().run(locate(path))
+    except NotADirectoryError as error:
+        raise NotFoundError(str(error)) from error
+
+
+def copy(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
+    """Copies one file, between any two stores. The target appears whole or not at all."""
+    moving.copy_file(locate(src), locate(dst), overwrite=overwrite)
+
+
+def rename(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
+    """Moves a file or a directory, between any two stores. The source goes only once the target is complete."""
+    moving.rename(locate(src), locate(dst), overwrite=overwrite, directories=True)
+
+
+def glob(pattern: PathArg | Iterable[PathArg]) -> list[str]:
+    """The paths that match a pattern, or each of several. No wildcard crosses a `/`."""
+    patterns = [pattern] if isinstance(pattern, str | bytes | os.PathLike) else pattern
+    return [path for each in patterns for path in globbing.glob(as_text(each))]
+
+
+def walk(
+    top: PathArg, topdown: bool = True, onerror: Callable[[OpError], object] | None = None
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yields (directory, subdirectory names, file names), as `os.walk` does when it follows links."""
+    return trees.walk(locate(top), as_text(top), topdown, onerror)
+
+
+def join(path: PathArg, *paths: PathArg) -> Any:
+    """Joins with `/`. The result is bytes if the parts are."""
+    first: Any = os.fspath(path)
+    rest: list[Any] = [os.fspath(part) for part in paths]
+    chain = split_chain(first) if isinstance(first, str) else None
+    if chain and chain[0] in ARCHIVE_PROTOCOLS and rest:
+        return child_url(first, posixpath.join(*rest))
+    return posixpath.join(first, *rest)
+
+
+def get_registered_schemes() -> list[str]:
+    """Every scheme that we or fsspec know, including those whose driver is not installed."""
+    import fsspec
+
+    from .registry import registered_schemes
+
+    return sorted({"", "file", "ram", *fsspec.available_protocols(), *registered_schemes()})

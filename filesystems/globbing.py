@@ -1,0 +1,112 @@
+"""Glob patterns: `*`, `?` and `[set]` inside one name, and `\\` to escape."""
+
+from __future__ import annotations
+
+import re
+
+from . import operations
+from .location import Location
+from .paths import ARCHIVE_PROTOCOLS, as_text, child_url, split_chain, split_scheme
+from .registry import locate
+
+_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "blank": r" \t",
+    "cntrl": r"\x00-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\t-\r ",
+    "upper": "A-Z",
+    "xdigit": "0-9A-Fa-f",
+}
+_TOKEN = re.compile(r"\\(.)|\[([!^]?+)((?:\[:\w+:\]|\\.|.)(?:\[:\w+:\]|\\.|[^]])*+)\]|(.)", re.S)
+_SET_ITEM = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.S)
+
+
+def _set_regex(negated: bool, body: str) -> str:
+    members = ""
+    for named, low, high in _SET_ITEM.findall(body):
+        if named:
+            members += _CLASSES.get(named, "")
+        elif low <= (high or low):
+            members += f"{re.escape(low)}-{re.escape(high or low)}"
+    if not members:
+        return "." if negated else "(?!)"
+    return f"[{'^' * negated}{members}]"
+
+
+def _compile(part: str) -> tuple[str, re.Pattern[str] | None]:
+    """The literal text before the first wildcard, and a regular expression if there is any wildcard."""
+    prefix = ""
+    literal = True
+    runs = [""]  # the stretches between stars
+    for escaped, negation, body, plain in _TOKEN.findall(part):
+        literal = literal and not body and plain not in ("*", "?")
+        if literal:
+            prefix += escaped or plain
+        if plain == "*":
+            runs.append("")
+        elif body:
+            runs[-1] += _set_regex(bool(negation), body)
+        else:
+            runs[-1] += "." if plain == "?" else re.escape(escaped or plain)
+    if literal:
+        return prefix, None
+    # Taking each inner stretch at its first match keeps many stars from backtracking exponentially.
+    regex = runs[0] + "".join(f"(?>.*?{run})" for run in runs[1:-1]) + (f".*{runs[-1]}" if runs[1:] else "")
+    return prefix, re.compile(regex, re.S)
+
+
+def _split(pattern: str) -> tuple[str, str]:
+    """The root, which is never a pattern, and the rest."""
+    if chain := split_chain(pattern):
+        protocol, member, outer = chain
+        if protocol in ARCHIVE_PROTOCOLS:
+            return f"{protocol}://::{outer}", member
+        root, rest = _split(outer)
+        return pattern.removesuffix(outer) + root, rest
+    scheme, rest = split_scheme(pattern)
+    if not scheme:
+        return ("/" if pattern.startswith("/") else ""), pattern
+    if scheme in ("memory", "ram"):
+        return pattern.removesuffix(rest), rest
+    rest = rest.partition("/")[2]
+    return pattern.removesuffix(rest), rest
+
+
+def glob(pattern: str) -> list[str]:
+    """The paths that match, spelled as the pattern spells them. Each wildcard level lists a directory once."""
+    root, rest = _split(as_text(pattern))
+    parts = [_compile(part) for part in rest.split("/") if part]
+    if not root and parts and parts[0][1]:
+        root = "."
+    if not pattern:
+        return []
+    urls = [root]
+    for depth, (prefix, regex) in enumerate(parts, start=1):
+        if regex is None:
+            urls = [child_url(url, prefix) for url in urls]
+        else:
+            urls = [found for url in urls for found in _matches(url, locate(url), prefix, regex, depth == len(parts))]
+    if parts and parts[-1][1]:
+        return urls
+    slash = "/" if parts and rest.endswith("/") else ""
+    return [url + slash for url in urls if operations.find(locate(url))]
+
+
+def _matches(url: str, directory: Location, prefix: str, regex: re.Pattern[str], files_too: bool) -> list[str]:
+    try:
+        listing = operations.list_if_present(directory, prefix)
+    except PermissionError:
+        if directory.head:  # wrong credentials must not look like an empty result
+            raise
+        return []
+    names = set(filter(regex.fullmatch, listing.directories))
+    if files_too:
+        names.update(filter(regex.fullmatch, listing.files))
+    before, after = child_url(url, "\0").split("\0")
+    return [f"{before}{name}{after}" for name in sorted(names)]

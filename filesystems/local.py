@@ -1,0 +1,218 @@
+"""The local disk."""
+
+from __future__ import annotations
+
+import _io
+import contextlib
+import errno
+import mmap
+import os
+import stat
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from . import lifecycle, syscalls
+from .backend import Backend, Buffer, FileStat, Guarantees, Listing, Reader, WriteMode, Writer, as_bytes
+from .errors import FailedPreconditionError
+from .locks import FileLock, Lock
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EINVAL)
+_PREALLOCATE_FROM = 1 << 20
+_MOST_READ_THREADS = 16
+
+
+def _has_descriptor(file: object) -> bool:
+    """False under pyfakefs, whose descriptor numbers would name unrelated real files."""
+    return type(file) is _io.FileIO
+
+
+def _file_stat(found: os.stat_result) -> FileStat:
+    # tuple.__new__ skips the Python-level constructor, which costs a quarter of the system call.
+    return tuple.__new__(FileStat, (found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode), found.st_ino))
+
+
+class _LocalReader(Reader):
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._positional = syscalls.HAS_VECTORED_IO and _has_descriptor(self._file)
+        self._seeking = threading.Lock()
+        self.stat = _file_stat(os.fstat(self._file.fileno()))
+        self.concurrency = min(lifecycle.available_cores(), _MOST_READ_THREADS)
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        if self._positional:
+            return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
+
+    def read_scattered(self, offset: int, buffers: Sequence[Buffer], size: int) -> int:
+        if (
+            self._positional
+            and 1 < len(buffers) <= syscalls.MAX_BUFFERS
+            and os.preadv(self._file.fileno(), buffers, offset) == size
+        ):
+            return size
+        return super().read_scattered(offset, buffers, size)
+
+    def map(self, copy_on_write: bool) -> memoryview | None:
+        if not _has_descriptor(self._file) or not self.stat.length:
+            return None
+        access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ
+        return memoryview(mmap.mmap(self._file.fileno(), 0, access=access))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _LocalWriter(Writer):
+    def __init__(self, path: str, mode: WriteMode) -> None:
+        self._file: Any = open(path, mode.value + "b", buffering=0)  # noqa: SIM115
+        self._real = _has_descriptor(self._file)
+        self._write_back_from: int | None = None
+        if mode in (WriteMode.APPEND, WriteMode.UPDATE):
+            self.start = os.fstat(self._file.fileno()).st_size
+
+    def expect(self, size: int, will_sync: bool) -> None:
+        if self._real and size >= _PREALLOCATE_FROM:
+            syscalls.preallocate(self._file.fileno(), size)
+            self._write_back_from = 0 if will_sync else None
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            data = data[self._file.write(data if self._real else bytes(data)) :]
+        self._start_write_back()
+
+    def write_gathered(self, buffers: Sequence[Buffer], size: int) -> None:
+        done = 0
+        if self._real and syscalls.HAS_VECTORED_IO and len(buffers) <= syscalls.MAX_BUFFERS and size < 1 << 30:
+            done = os.writev(self._file.fileno(), buffers)
+            self._start_write_back()
+        if done < size:
+            for view in map(as_bytes, buffers):
+                self.write(view[done:])
+                done = max(0, done - len(view))
+
+    def _start_write_back(self) -> None:
+        if self._write_back_from is not None and (end := self._file.tell()) - self._write_back_from >= 1 << 22:
+            syscalls.start_write_back(self._file.fileno(), self._write_back_from, end - self._write_back_from)
+            self._write_back_from = end
+
+    def can_rewrite(self, size: int) -> bool:
+        return True
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        self._file.seek(offset)
+        self.write(data)
+        self._file.seek(0, os.SEEK_END)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def sync(self) -> None:
+        syscalls.sync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class LocalBackend(Backend):
+    guarantees = Guarantees(
+        real_directories=True,
+        atomic_rename=True,
+        append=True,
+        exclusive_create=True,
+        update_in_place=True,
+        precise_errors=True,
+    )
+
+    def __reduce__(self) -> str:
+        return "LOCAL"
+
+    def stat(self, path: str) -> FileStat:
+        return _file_stat(os.stat(path))
+
+    def list_dir(self, path: str, prefix: str = "") -> Listing:
+        files: list[str] = []
+        directories: list[str] = []
+        links: list[str] = []
+        with os.scandir(path) as entries:
+            for entry in entries:
+                try:
+                    is_directory = entry.is_dir()
+                except OSError:  # a link that leads nowhere we may look
+                    is_directory = False
+                if not is_directory:
+                    files.append(entry.name)
+                    continue
+                directories.append(entry.name)
+                if entry.is_symlink():
+                    links.append(entry.name)
+        return Listing(files, directories, links)
+
+    def open_reader(self, path: str) -> Reader:
+        return _LocalReader(path)
+
+    def open_writer(self, path: str, mode: WriteMode) -> Writer:
+        return _LocalWriter(path, mode)
+
+    def delete_file(self, path: str) -> None:
+        try:
+            os.unlink(path)
+        except PermissionError as error:  # which is how macOS refuses a directory
+            if os.path.isdir(path) and not os.path.islink(path):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR)) from error
+            raise
+
+    def make_dir(self, path: str) -> None:
+        os.mkdir(path)
+
+    def remove_dir(self, path: str) -> None:
+        os.rmdir(path)
+
+    def rename(self, source: str, target: str, overwrite: bool) -> bool:
+        # Unlike rename, link refuses an existing target atomically.
+        if not overwrite and not os.path.isdir(source) and not os.path.islink(source) and self.link(source, target):
+            try:
+                os.unlink(source)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.unlink(target)
+                raise
+            return True
+        if not overwrite and os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                return False
+            raise
+        return True
+
+    def link(self, source: str, target: str) -> bool:
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno in _NO_HARD_LINKS:
+                return False
+            raise
+        return True
+
+    def sync_dir(self, path: str) -> None:
+        syscalls.sync_directory(path)
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
+    def follow_links(self, path: str) -> str:
+        if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+            raise FailedPreconditionError("target path is a device or a pipe, which cannot be replaced")
+        return os.path.realpath(path) if os.path.islink(path) else path
+
+    def native_lock(self, path: str) -> Lock | None:
+        return FileLock(path) if os.name == "posix" else None
+
+
+LOCAL = LocalBackend()

@@ -1,0 +1,69 @@
+"""A path that has found its backend."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+
+from .backend import Backend
+from .errors import UnimplementedError
+from .failures import without_credentials
+
+
+class Location:
+    """`path` is what the backend is given. The URL is `head + path + tail`; as a string it hides credentials."""
+
+    __slots__ = ("backend", "head", "path", "tail")
+
+    def __init__(self, backend: Backend, path: str, head: str = "", tail: str = "") -> None:
+        self.backend = backend
+        self.path = path
+        self.head = head
+        self.tail = tail
+
+    def _at(self, path: str) -> Location:
+        return Location(self.backend, path, self.head, self.tail)
+
+    @property
+    def url(self) -> str:
+        return self.head + self.path + self.tail
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def is_root(self) -> bool:
+        return self.path in ("/", ".", "") or self.name == ".."
+
+    @property
+    def parent(self) -> Location:
+        return self._at(posixpath.dirname(self.path) or ".")
+
+    def child(self, name: str) -> Location:
+        return self._at(name if self.path == "." else posixpath.join(self.path, name))
+
+    def sibling(self, name: str) -> Location:
+        return self.parent.child(name)
+
+    def plus(self, suffix: str) -> Location:
+        return self._at(self.path + suffix)
+
+    def absolute(self) -> Location:
+        """The same place, whatever the working directory becomes."""
+        return self if self.head or not self.path else self._at(os.path.abspath(self.path))
+
+    def following_links(self) -> Location:
+        return self._at(self.backend.follow_links(self.path))
+
+    def require_writable(self) -> None:
+        if not self.backend.guarantees.writable:
+            raise UnimplementedError("this store is read-only")
+
+    def __str__(self) -> str:
+        if not self.head:
+            return self.path or "''"
+        return without_credentials(self.head + self.path + ("?***" if self.tail.startswith("?") else self.tail))
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"

@@ -1,0 +1,242 @@
+"""Locks that outlive no holder: flock on a local disk, and a lease anywhere else.
+
+A lock is a small file that exists only while it is held. One that a crash left behind blocks nobody for long, and
+tells the next writer that there may be something to clear up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import secrets
+import threading
+import time
+from abc import ABC, abstractmethod
+
+from . import lifecycle
+from .backend import FileStat, WriteMode
+from .errors import AbortedError, AlreadyExistsError, DeadlineExceededError, NotFoundError, OpError, UnimplementedError
+from .failures import reporting
+from .location import Location
+
+LEASE_SECONDS = 15.0
+_RENEWALS_PER_LEASE = 5
+
+
+class Lock(ABC):
+    @abstractmethod
+    def try_acquire(self) -> bool: ...
+
+    def check(self) -> None:
+        """Gives ABORTED if the lock has passed to someone else."""
+        return None
+
+    @abstractmethod
+    def release(self, *, leave_file: bool = False) -> None:
+        """`leave_file` lets go as a crash would, so that the next writer clears up."""
+
+
+def acquire(location: Location, timeout: float | None = None) -> Lock:
+    """Waits while a live holder has the lock, at most `timeout` seconds if that is given."""
+    lock = location.backend.native_lock(location.path) or Lease(location)
+    started = time.monotonic()
+    pause = 0.005
+    with reporting("lock", location):
+        location.require_writable()
+        while True:
+            try:
+                if lock.try_acquire():
+                    return lock
+            except UnimplementedError:
+                if isinstance(lock, Lease):
+                    raise
+                lock = Lease(location)
+                continue
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise DeadlineExceededError(f"another writer still holds it after {timeout:g} s")
+            time.sleep(pause)
+            pause = min(pause * 2, 0.5)
+
+
+_descriptors: set[int] = set()
+_held_leases: set[bytes] = set()
+_sightings: dict[str, tuple[bytes, float]] = {}  # a foreign lease's content, and since when it has been that
+
+
+@lifecycle.after_fork
+def _forget_parent_locks() -> None:
+    # A forked data loader would otherwise keep its dead parent's flock alive.
+    while _descriptors:
+        os.close(_descriptors.pop())
+    _held_leases.clear()
+
+
+class FileLock(Lock):
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(path)
+        self._descriptor = -1
+
+    def try_acquire(self) -> bool:
+        import fcntl
+
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed the file between our open and our flock.
+            if os.fstat(descriptor).st_ino == os.stat(self._path).st_ino:
+                self._descriptor = descriptor
+                _descriptors.add(descriptor)
+                return True
+        except (BlockingIOError, FileNotFoundError):
+            pass
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK):
+                raise
+            if not os.fstat(descriptor).st_size:  # ours, not a lease
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self._path)
+            raise UnimplementedError("this mount has no flock") from error
+        finally:
+            if self._descriptor != descriptor:
+                os.close(descriptor)
+        return False
+
+    def release(self, *, leave_file: bool = False) -> None:
+        if self._descriptor in _descriptors:
+            if not leave_file:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._path)
+            _descriptors.remove(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+
+@functools.cache
+def _process_space() -> bytes:
+    """Equal for two processes only if they can check each other's ids; `-` where that cannot be told."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
+            return boot.read().strip() + os.readlink(b"/proc/self/ns/pid")
+    except OSError:
+        return b"-"
+
+
+def _holder_is_gone(content: bytes) -> bool:
+    fields = content.split()
+    if len(fields) != 4 or not fields[1].isdigit() or fields[0] != _process_space() or fields[0] == b"-":
+        return False
+    if int(fields[1]) == os.getpid():
+        return fields[2] not in _held_leases
+    try:
+        os.kill(int(fields[1]), 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+class Lease(Lock):
+    """Its holder keeps rewriting the file. Whoever sees it unchanged for LEASE_SECONDS takes it: no clocks compared."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location.absolute()
+        self._token = secrets.token_hex(12).encode()
+        self._renewals = 0
+        self._renewed_at = 0.0
+        self._renewing = threading.Lock()
+        self._released = threading.Event()
+
+    def _content(self) -> bytes:
+        self._renewals += 1
+        return b"%s %d %s %d\n" % (_process_space(), os.getpid(), self._token, self._renewals)
+
+    def _read(self) -> tuple[bytes, FileStat]:
+        with reporting("lock", self._location):
+            reader = self._location.backend.open_reader(self._location.path)
+            try:
+                content = bytearray(256)
+                return bytes(content[: reader.read_scattered(0, [content], len(content))]), reader.stat
+            finally:
+                reader.close()
+
+    def _create(self) -> None:
+        backend, path = self._location.backend, self._location.path
+        exclusive = backend.guarantees.exclusive_create
+        with reporting("lock", self._location):
+            if not exclusive:
+                with contextlib.suppress(FileNotFoundError):
+                    backend.stat(path)
+                    raise AlreadyExistsError("it is held")
+            writer = backend.open_writer(path, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
+            try:
+                writer.write(memoryview(self._content()))
+            finally:
+                writer.close()
+
+    def _take_over(self) -> bool:
+        content, stat = self._read()
+        url, now = self._location.url, time.monotonic()
+        if url not in _sightings or _sightings[url][0] != content:
+            _sightings[url] = (content, now)
+        if not _holder_is_gone(content) and now - _sightings.get(url, (content, now))[1] < LEASE_SECONDS:
+            return False
+        with reporting("lock", self._location):
+            self._location.backend.swap(self._location.path, stat, self._content())
+        return self._token in self._read()[0]
+
+    def try_acquire(self) -> bool:
+        self._renewed_at = time.monotonic()
+        _held_leases.add(self._token)
+        acquired = False
+        try:
+            self._create()
+            acquired = True
+        except AlreadyExistsError:
+            with contextlib.suppress(NotFoundError, AbortedError):  # released, or taken by a third writer
+                acquired = self._take_over()
+        finally:
+            if not acquired:
+                _held_leases.discard(self._token)
+        if acquired:
+            _sightings.pop(self._location.url, None)
+            with contextlib.suppress(RuntimeError):  # no new threads at exit; `check` still renews
+                threading.Thread(target=self._keep_alive, name="tensorenv-lease", daemon=True).start()
+        return acquired
+
+    def _keep_alive(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
+            with contextlib.suppress(OpError):  # the holder learns of it from its own `check`
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing, reporting("lock", self._location):
+            if self._released.is_set():
+                return
+            started = time.monotonic()
+            try:
+                content, stat = self._read()
+            except NotFoundError:
+                content = b""
+            if self._token not in content:
+                raise AbortedError("another writer took over while this one was stalled")
+            self._location.backend.swap(self._location.path, stat, self._content())
+            self._renewed_at = started
+
+    def check(self) -> None:
+        if time.monotonic() - self._renewed_at > LEASE_SECONDS / 2:
+            self._renew()
+
+    def release(self, *, leave_file: bool = False) -> None:
+        if self._token not in _held_leases:
+            return
+        try:
+            if not leave_file:
+                with contextlib.suppress(OpError), reporting("unlock", self._location):  # it expires by itself
+                    self.check()
+                    with self._renewing:
+                        self._released.set()
+                        self._location.backend.delete_file(self._location.path)
+        finally:
+            self._released.set()
+            _held_leases.discard(self._token)

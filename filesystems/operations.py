@@ -1,0 +1,125 @@
+"""Operations on one path, with the status codes of TensorFlow's filesystem interface."""
+
+from __future__ import annotations
+
+import contextlib
+
+from . import checks
+from .backend import FileStat, Listing
+from .errors import AlreadyExistsError, FailedPreconditionError, NotDirectoryError, NotFoundError, PermissionDeniedError
+from .failures import reporting
+from .location import Location
+
+
+def stat(location: Location) -> FileStat:
+    with reporting("stat", location):
+        return checks.require(location)
+
+
+def find(location: Location) -> FileStat | None:
+    """Like `stat`, with None for a path that is not there. An outage or a denial still raises."""
+    with reporting("stat", location):
+        return checks.find(location)
+
+
+def file_size(location: Location) -> int:
+    with reporting("stat", location):
+        return checks.require_file(location).length
+
+
+def list_dir(location: Location, prefix: str = "") -> Listing:
+    """May leave out names that do not start with `prefix`."""
+    with reporting("list", location), checks.expecting(location, directory=True):
+        return location.backend.list_dir(location.path, prefix)
+
+
+def list_if_present(location: Location, prefix: str = "") -> Listing:
+    """Like `list_dir`, but what is not a directory is empty."""
+    with reporting("list", location):
+        try:
+            return location.backend.list_dir(location.path, prefix)
+        except (FileNotFoundError, NotADirectoryError):
+            return Listing((), ())
+
+
+def children(location: Location) -> list[str]:
+    listing = list_dir(location)
+    return list(dict.fromkeys([*listing.directories, *listing.files]))  # an object store can have `a` and `a/`
+
+
+def create_dir(location: Location) -> None:
+    with reporting("create directory", location):
+        location.require_writable()
+        if not location.path:
+            raise AlreadyExistsError("the empty path is the working directory")
+        if not location.backend.guarantees.precise_errors:
+            if checks.find(location):
+                raise AlreadyExistsError("the path exists")
+            checks.require_parent(location)
+        _make_one(location)
+
+
+def _make_one(location: Location) -> None:
+    if location.is_root:
+        raise (AlreadyExistsError("the path exists") if checks.find(location) else NotFoundError("no such bucket"))
+    location.backend.make_dir(location.path)
+
+
+def create_dirs(location: Location) -> None:
+    """Makes a directory and its missing parents, but never a bucket."""
+    with reporting("create directory", location):
+        location.require_writable()
+        missing = []
+        ancestor = location
+        while ancestor.path and (found := checks.find(ancestor)) is None:
+            missing.append(ancestor)
+            if ancestor.is_root:
+                break
+            ancestor = ancestor.parent
+        if ancestor.path and found and not found.is_directory:
+            raise NotDirectoryError(f"{ancestor} is a file, not a directory")
+        for directory in reversed(missing):
+            try:
+                _make_one(directory)
+            except OSError:
+                if not directory.backend.is_directory(directory.path):  # else another process was quicker
+                    raise
+
+
+def delete_file(location: Location) -> None:
+    with reporting("delete", location):
+        location.require_writable()
+        if not location.backend.guarantees.precise_errors and not location.backend.is_link(location.path):
+            checks.require_file(location)
+        location.backend.delete_file(location.path)
+
+
+def discard(location: Location) -> None:
+    """Deletes a file that may be gone already, in one request."""
+    with reporting("delete", location), contextlib.suppress(FileNotFoundError):
+        location.backend.delete_file(location.path)
+
+
+def delete_dir(location: Location) -> None:
+    with reporting("delete directory", location):
+        location.require_writable()
+        if not location.backend.guarantees.precise_errors:
+            if children(location):
+                raise FailedPreconditionError("the directory is not empty")
+            if location.is_root:
+                raise FailedPreconditionError("a bucket or a root cannot be deleted")
+        location.backend.remove_dir(location.path)
+
+
+def sync_dir(location: Location) -> None:
+    with reporting("sync directory", location):
+        location.backend.sync_dir(location.path)
+
+
+def sync_ancestors(location: Location) -> None:
+    """Makes a directory's own name durable, whichever process made it or its parents."""
+    ancestor = location.absolute()
+    while location.backend.guarantees.real_directories and not ancestor.is_root:
+        ancestor = ancestor.parent
+        with contextlib.suppress(PermissionDeniedError):  # one that we may not read is not new
+            sync_dir(ancestor)

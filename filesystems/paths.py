@@ -1,0 +1,71 @@
+"""Paths as text: their accepted types, tidying, and the parts of a URL."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import secrets
+from typing import TypeAlias
+
+from .errors import InvalidArgumentError
+from .failures import without_credentials
+
+PathArg: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+ARCHIVE_PROTOCOLS = ("zip", "tar")
+_WRAPPER_PROTOCOLS = (*ARCHIVE_PROTOCOLS, "libarchive", "simplecache", "filecache", "blockcache", "cached", "dir")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)://")
+_CHAIN = re.compile(rf"({'|'.join(_WRAPPER_PROTOCOLS)})(?:://(.*?))?::(.+)", re.S)
+_STAGED = re.compile(r"\.(.*)\.tmp-[0-9a-f]{16}", re.S)
+_LONGEST_STEM = 230  # bytes; leaves room for our affixes within the usual 255
+
+
+def as_text(path: PathArg) -> str:
+    text = os.fsdecode(path)
+    if "\0" in text:
+        raise InvalidArgumentError(f"path {without_credentials(text)!r} contains a NUL character")
+    return text
+
+
+def split_scheme(url: str) -> tuple[str, str]:
+    """("s3", "bucket/key"), or ("", url) for a plain path."""
+    match = _SCHEME.match(url)
+    return (match[1].lower(), url[match.end() :]) if match else ("", url)
+
+
+def split_chain(url: str) -> tuple[str, str, str] | None:
+    """("zip", "member", "s3://bucket/a.zip") for a chained URL. Anywhere else, `::` is part of a name."""
+    match = _CHAIN.fullmatch(url) if "::" in url else None
+    return (match[1], match[2] or "", match[3]) if match else None
+
+
+def tidy(path: str) -> str:
+    """Removes `.`, `..` and spare slashes as text, without asking the store."""
+    if not path:
+        return path
+    path = posixpath.normpath(path)
+    return path[1:] if path.startswith("//") else path
+
+
+def child_url(url: str, name: str) -> str:
+    """Extends a URL as the user spelled it."""
+    chain = split_chain(url)
+    if chain and chain[0] in ARCHIVE_PROTOCOLS:
+        return f"{chain[0]}://{posixpath.join(chain[1], name)}::{chain[2]}"
+    return url + name if not url or url.endswith("/") else f"{url}/{name}"
+
+
+def hidden_name(name: str, suffix: str) -> str:
+    """The name of a helper file that belongs to `name`."""
+    return "." + os.fsencode(name)[:_LONGEST_STEM].decode(errors="ignore") + suffix
+
+
+def staging_name(name: str) -> str:
+    return hidden_name(name, f".tmp-{secrets.token_hex(8)}")
+
+
+def staged_for(name: str) -> str | None:
+    """The name that a staging file was meant to get; None for any other file."""
+    match = _STAGED.fullmatch(name)
+    return match[1] if match else None

@@ -1,0 +1,192 @@
+"""Our files as unbuffered `io` streams, for the standard library's buffers to sit on."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from typing import Any
+
+from . import checks, operations
+from .backend import WriteMode, as_bytes
+from .errors import InvalidArgumentError
+from .failures import reporting
+from .local import LOCAL
+from .location import Location
+from .reading import RandomAccessFile
+from .writing import StagedFile, WritableFile
+
+_FIRST_READ_AHEAD = 1 << 16
+
+
+class Source(io.RawIOBase):
+    """Reads ahead only as far as reading in sequence has earned, so a seek and a small read fetch little."""
+
+    def __init__(self, file: RandomAccessFile) -> None:
+        self.file = file
+        self._position = 0
+        self._ahead = bytearray()
+        self._ahead_at = 0
+        self._next_in_sequence = -1
+        self._window = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def size(self) -> int:
+        return self.file.size
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (self.size() if whence == os.SEEK_END else self._position if whence == os.SEEK_CUR else 0)
+        if position < 0:
+            raise InvalidArgumentError(f"seek {self.file.location}: position {position} is before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = as_bytes(buffer)
+        if not 0 <= self._position - self._ahead_at < len(self._ahead):
+            in_sequence = self._position == self._next_in_sequence
+            self._window = min(max(4 * self._window, _FIRST_READ_AHEAD), self.file.request_bytes) if in_sequence else 0
+            if self._window <= len(view):
+                return self._advance(self.file.read_into(self._position, view))
+            self._ahead, self._ahead_at = self.file.read(self._position, self._window), self._position
+        start = self._position - self._ahead_at
+        taken = memoryview(self._ahead)[start : start + len(view)]
+        view[: len(taken)] = taken
+        return self._advance(len(taken))
+
+    def _advance(self, count: int) -> int:
+        self._position += count
+        self._next_in_sequence = self._position
+        return count
+
+    def readall(self) -> bytes:
+        chunks = []
+        while chunk := self.read(max(self.file.size - self._position, _FIRST_READ_AHEAD)):
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    def close(self) -> None:
+        super().close()
+        self.file.close()
+
+
+class Sink(io.RawIOBase):
+    """Closing it leaves the file open: the owner decides between commit and abort."""
+
+    def __init__(self, file: WritableFile) -> None:
+        self.file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.file.tell()
+
+    def write(self, data: Any) -> int:
+        view = as_bytes(data)
+        self.file.append(view)
+        return len(view)
+
+
+class Duplex(io.RawIOBase):
+    """Reads and writes that share a position, for the modes with a `+`.
+
+    Where a store cannot overwrite in place, `r+` and `w+` work on a local copy, which `publish` uploads.
+    """
+
+    def __init__(self, location: Location, mode: WriteMode) -> None:
+        self._home = self._location = location.absolute()
+        self._appending = mode is WriteMode.APPEND
+        self._position = 0
+        self._writer: WritableFile | None = None
+        self._reader: RandomAccessFile | None = None
+        self._unpublished = mode is WriteMode.CREATE
+        self._cleanup = contextlib.ExitStack()
+        with reporting("open", location):
+            location.require_writable()
+            self._size = checks.require_file(location).length if mode is WriteMode.UPDATE else 0
+            if mode is not WriteMode.UPDATE:
+                if not self._appending and not location.backend.guarantees.update_in_place:
+                    checks.require_room_for_file(location)
+                self._size = self._open_writer(mode).tell()
+
+    def _open_writer(self, mode: WriteMode) -> WritableFile:
+        if not self._appending and not self._home.backend.guarantees.update_in_place:
+            import tempfile
+
+            from .moving import copy_file
+
+            scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tensorenv-"))
+            self._location = Location(LOCAL, scratch).child("copy")
+            if mode is WriteMode.UPDATE:
+                copy_file(self._home, self._location)
+        self._writer = self._cleanup.enter_context(WritableFile(self._location, mode))
+        return self._writer
+
+    def readable(self) -> bool:
+        return True
+
+    writable = seekable = readable
+
+    def size(self) -> int:
+        return self._size
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._reader is None:
+            if self._writer is not None:
+                self._writer.flush()
+            self._reader = RandomAccessFile(self._location)
+        count = self._reader.read_into(self._position, buffer)
+        self._position += count
+        return count
+
+    def write(self, data: Any) -> int:
+        view = as_bytes(data)
+        writer = self._writer or self._open_writer(WriteMode.UPDATE)
+        self._close_reader()
+        if self._appending:
+            writer.append(view)
+            self._position = writer.tell()
+        else:
+            writer.write_at(self._position, view)
+            self._position += len(view)
+        self._size = max(self._size, self._position)
+        self._unpublished = True
+        return len(view)
+
+    def _close_reader(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.close()
+
+    def publish(self, durable: bool) -> None:
+        if self._writer is None:
+            return
+        if self._location is self._home:
+            (self._writer.sync if durable else self._writer.flush)()
+        elif self._unpublished:
+            with RandomAccessFile(self._location) as copy, StagedFile(self._home, size=self._size) as upload:
+                for chunk in copy.chunks():
+                    upload.append(chunk)
+            operations.sync_dir(self._home.parent)
+        self._unpublished = False
+
+    def close(self) -> None:
+        super().close()
+        with self._cleanup:
+            self._close_reader()

@@ -1,0 +1,98 @@
+"""Files open for reading."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from . import checks
+from .backend import Buffer, Reader, as_bytes
+from .errors import ClosedFileError, InvalidArgumentError
+from .failures import described, reporting
+from .location import Location
+
+
+class RandomAccessFile:
+    """Reads at any offset, from any number of threads."""
+
+    _reader: Reader | None = None
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        with reporting("open", location), checks.expecting(location, directory=False):
+            self._reader = reader = location.backend.open_reader(location.path)
+        self.stat = reader.stat
+        self.size = reader.stat.length
+        self.request_bytes = reader.request_bytes
+        self.concurrency = reader.concurrency
+        self.skip_bytes = reader.skip_bytes
+
+    def _open_reader(self) -> Reader:
+        if self._reader is None:
+            raise ClosedFileError("the file is closed")
+        return self._reader
+
+    def read_scattered(self, offset: int, buffers: Sequence[Buffer], size: int) -> int:
+        """Fills consecutive buffers, `size` bytes in all. The count is short only at the end of the file."""
+        try:
+            if not 0 <= offset < 1 << 63:
+                raise InvalidArgumentError(f"{offset} is not a valid offset")
+            return self._open_reader().read_scattered(offset, buffers, size)
+        except Exception as error:
+            raise described(error, "read", self.location)  # noqa: B904
+
+    def read_into(self, offset: int, buffer: Buffer) -> int:
+        view = as_bytes(buffer)
+        return self.read_scattered(offset, [view], len(view))
+
+    def read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        count = self.read_into(offset, data)
+        return data if count == size else data[:count]
+
+    def chunks(self) -> Iterator[bytearray]:
+        """The whole file, in bounded memory."""
+        offset = 0
+        # One byte more than is left finds the end in the same request; a file in /proc claims to be empty.
+        while True:
+            wanted = min(self.size - offset + 1, self.request_bytes) if offset < self.size else 1 << 16
+            chunk = self.read(offset, wanted)
+            yield chunk
+            if len(chunk) < wanted:
+                return
+            offset += wanted
+
+    def map(self, *, copy_on_write: bool = False) -> memoryview | None:
+        """The file mapped into memory, valid after `close`; None where the store cannot map."""
+        with reporting("map", self.location):
+            return self._open_reader().map(copy_on_write)
+
+    def close(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            with reporting("close", self.location):
+                reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.close()
+
+
+def read_bytes(location: Location) -> bytes:
+    with RandomAccessFile(location) as file:
+        return b"".join(file.chunks())
+
+
+def memory_region(location: Location) -> memoryview:
+    """A read-only view of a whole file: mapped where the store can, downloaded elsewhere."""
+    with RandomAccessFile(location) as file, reporting("map", location):
+        if not file.size:
+            raise InvalidArgumentError("the file is empty")
+        return file.map() or memoryview(b"".join(file.chunks()))

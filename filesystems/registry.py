@@ -1,0 +1,158 @@
+"""Finds the backend for a URL, and keeps the options and backends that the user has set."""
+
+from __future__ import annotations
+
+import copyreg
+import math
+import threading
+from typing import Any
+
+from . import lifecycle
+from .backend import Backend
+from .errors import InvalidArgumentError
+from .failures import remember_secrets, reporting, without_credentials
+from .local import LOCAL
+from .location import Location
+from .paths import PathArg, as_text, split_chain, split_scheme, tidy
+
+_ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}
+
+Options = dict[str, Any]
+
+_registered: dict[str, Backend] = {}
+_configured: dict[str, Options] = {}
+_connected: dict[str, list[tuple[Options, Backend]]] = {}
+_origins: dict[int, tuple[str, str, Options]] = {}  # how each backend in _connected was made, by its id
+_lock = threading.RLock()
+
+
+@lifecycle.after_fork
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+def register(scheme: str, backend: Backend | None) -> None:
+    """Serves `scheme://...` from `backend`, in place of any fsspec protocol of that name. None undoes it."""
+    name = split_scheme(scheme.removesuffix("://") + "://")
+    if not name[0] or name[1] or name[0] == "file":
+        raise InvalidArgumentError(f"register {scheme!r}: give a scheme such as 'myfs', other than 'file'")
+    if backend is None:
+        _registered.pop(name[0], None)
+    elif isinstance(backend, Backend):
+        _registered[name[0]] = backend
+    else:
+        raise InvalidArgumentError(f"register {scheme!r}: {type(backend).__name__} is not a filesystems.Backend")
+
+
+def registered_schemes() -> list[str]:
+    return list(_registered)
+
+
+def configure(prefix: str, /, **options: Any) -> None:
+    """Sets the storage options for a scheme ("s3") or a URL prefix ("s3://bucket"). No options clears them.
+
+    Options go to the fsspec driver, and those of a longer prefix win. Two are ours: `deadline`, the seconds that one
+    request may take with its retries, and `attempts`, how often it is tried.
+    """
+    scheme, rest = split_scheme(prefix if "://" in prefix else prefix + "://")
+    shown = without_credentials(prefix)
+    if not scheme:
+        raise InvalidArgumentError(f"configure {shown!r}: give a scheme ('s3') or a URL prefix ('s3://bucket')")
+    for name in ("deadline", "attempts"):
+        value = options.get(name, 1)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise InvalidArgumentError(f"configure {shown!r}: {name} must be a positive number, not {value!r}")
+    remember_secrets(options)
+    key = _option_key(scheme, rest)
+    if options:
+        _configured[key] = options
+    else:
+        _configured.pop(key, None)
+
+
+def _option_key(scheme: str, rest: str) -> str:
+    return f"{_ALIASES.get(scheme, scheme)}:/{tidy('/' + rest).rstrip('/')}/"
+
+
+def options_for(url: str) -> Options:
+    key = _option_key(*split_scheme(url))
+    merged: Options = {}
+    for prefix, options in sorted(_configured.copy().items()):
+        if key.startswith(prefix):
+            merged |= options
+    return merged
+
+
+def locate(path: PathArg | Location) -> Location:
+    if isinstance(path, Location):
+        return path
+    url = as_text(path)
+    if chain := split_chain(url):
+        from .stores.chained import locate_chained
+
+        with reporting("open", without_credentials(url)):
+            return locate_chained(*chain)
+    scheme, rest = split_scheme(url)
+    if not scheme:
+        return Location(LOCAL, tidy(url))
+    if scheme in _registered:
+        return Location(_registered[scheme], tidy("/" + rest), f"{scheme}:/")
+    if scheme in ("file", "local"):
+        host, _, absolute = rest.partition("/")
+        if host not in ("", "localhost"):
+            raise InvalidArgumentError(f"open {url}: a file URL needs an absolute path, as in file:///data")
+        return Location(LOCAL, tidy("/" + absolute), "file://")
+    return _locate_remote(scheme, rest, options_for(url))
+
+
+def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
+    protocol = _ALIASES.get(scheme, scheme)
+    if protocol in ("memory", "hf"):  # one namespace, with no host or bucket
+        return Location(_connect(protocol, "", options), tidy("/" + rest), f"{scheme}:/")
+    tail = ""
+    if protocol in ("http", "https") and options.get("encoded"):
+        rest, mark, query = rest.partition("?")
+        tail = mark + query
+        options = {**options, "query": query}
+    authority, _, inner = rest.partition("/")
+    return Location(_connect(protocol, authority, options), tidy("/" + inner), f"{scheme}://{authority}", tail)
+
+
+def _connect(protocol: str, authority: str, options: Options) -> Backend:
+    root = f"{protocol}://{authority}"
+    with _lock:
+        for known, backend in _connected.get(root, ()):
+            if known == options:
+                return backend
+        from .stores import create
+
+        with reporting("open", without_credentials(root)):
+            backend = create(protocol, authority, options)
+        remember_secrets(options)
+        _connected.setdefault(root, []).append((options, backend))
+        _origins[id(backend)] = (protocol, authority, options)
+        return backend
+
+
+def _reduce_location(location: Location) -> tuple[Any, ...]:
+    """A pickled location carries its storage options, so a worker needs no configuration of its own."""
+    location = location.absolute()
+    if origin := _origins.get(id(location.backend)):
+        return _rebuild_location, (origin, location.path, location.head, location.tail)
+    if split_chain(location.url):
+        return _rebuild_chained, (location.url, _configured)
+    return Location, (location.backend, location.path, location.head, location.tail)
+
+
+def _rebuild_location(origin: tuple[str, str, Options], path: str, head: str, tail: str) -> Location:
+    return Location(_connect(*origin), path, head, tail)
+
+
+def _rebuild_chained(url: str, configured: dict[str, Options]) -> Location:
+    for prefix, options in configured.items():
+        _configured.setdefault(prefix, options)
+    return locate(url)
+
+
+copyreg.pickle(Location, _reduce_location)

@@ -1,0 +1,33 @@
+"""Backends over fsspec's drivers. Nothing here is imported until a URL needs it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ..backend import Backend
+from ..errors import UnimplementedError
+
+# protocol: (our module, its backend class, the extra that installs the driver)
+_STORES = {
+    "s3": ("s3", "S3Backend", "s3"),
+    "gs": ("gcs", "GcsBackend", "gcs"),
+    "az": ("azure", "AzureBackend", "azure"),
+    "sftp": ("sftp", "SftpBackend", "sftp"),
+    "http": ("http", "HttpBackend", "http"),
+    "https": ("http", "HttpBackend", "http"),
+    "hf": ("hub", "HubBackend", "hf"),
+    "memory": ("memory", "MemoryBackend", ""),
+}
+
+
+def create(protocol: str, authority: str, options: dict[str, Any]) -> Backend:
+    """Connects to nothing yet. `authority` is the URL's bucket or host."""
+    module, name, extra = _STORES.get(protocol, ("generic", "UrlBackend", ""))
+    try:
+        backend_class = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        backend: Backend = backend_class(protocol, authority, dict(options))
+    except ImportError as error:
+        advice = f"install tensorenv with its [{extra}] extra" if extra else "install it"
+        raise UnimplementedError(f"the driver for {protocol}:// is missing ({error}): {advice}") from error
+    return backend

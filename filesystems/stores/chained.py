@@ -1,0 +1,87 @@
+"""Chained URLs, which are read-only: `zip://member::s3://bucket/a.zip`, `simplecache::https://host/file`."""
+
+from __future__ import annotations
+
+import functools
+import io
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import fsspec
+
+from .. import operations
+from ..backend import FileStat
+from ..errors import DataLossError, OpError
+from ..location import Location
+from ..paths import ARCHIVE_PROTOCOLS, split_chain, split_scheme, tidy
+from ..raw import Source
+from ..reading import RandomAccessFile
+from ..registry import locate, options_for
+from .generic import FsspecBackend
+from .objects import DIRECTORY
+from .requests import Requests, classify_driver_error
+
+T = TypeVar("T")
+
+
+def locate_chained(protocol: str, member: str, outer: str) -> Location:
+    if protocol in ARCHIVE_PROTOCOLS:
+        archive = locate(outer).absolute()
+        backend = _archive(protocol, archive.url, archive.backend, operations.stat(archive))
+        return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}")
+    if member or split_chain(outer):
+        return Location(_wrapped(f"{protocol}://x::{outer}"), tidy("/" + member), f"{protocol}:/", f"::{outer}")
+    inner = locate(outer).absolute()
+    head = f"{protocol}::{inner.head or 'file://'}"
+    return Location(_wrapped(head + "/x"), inner.path, head)
+
+
+def _classify(error: BaseException) -> OpError:
+    if isinstance(error.__context__, OpError) and isinstance(error.__context__, ConnectionError | TimeoutError):
+        return error.__context__  # zipfile takes any OSError for a bad file
+    if isinstance(error, zipfile.BadZipFile | tarfile.TarError | zlib.error | EOFError):
+        return DataLossError(f"the archive is damaged, or is not one: {error}")
+    return classify_driver_error(error)
+
+
+class _ArchiveBackend(FsspecBackend):
+    def _fresh(self, driver: Any) -> Any:
+        return driver  # a changed archive gets a new backend
+
+    def stat(self, path: str) -> FileStat:
+        return DIRECTORY if path == "/" else super().stat(path)
+
+    def run(self, request: Callable[[Any], T], *, retry: bool = True) -> T:
+        return super().run(request, retry=False)  # the archive's own store has retried
+
+
+@functools.lru_cache(maxsize=8)
+def _archive(protocol: str, url: str, store: object, version: FileStat) -> FsspecBackend:
+    """The archive is read through our own layer. The last two arguments only key the cache."""
+
+    def connect() -> Any:
+        file = io.BufferedReader(Source(RandomAccessFile(locate(url))))
+        return fsspec.filesystem(protocol, fo=file, skip_instance_cache=True)
+
+    return _ArchiveBackend(connect, "", Requests({}, _classify), writable=False)
+
+
+def _wrapped(sample: str) -> FsspecBackend:
+    """Leaves the chain to fsspec. `sample` is its URL with the harmless name `x` for the path."""
+    options = {}
+    for link in sample.split("::"):
+        url = link if "://" in link else link + "://"
+        options[split_scheme(url)[0]] = options_for(url) if split_scheme(url)[0] else {}
+    options.pop("", None)
+    for each in options.values():
+        requests = Requests(each)
+    driver, name = requests.run_blocking(lambda: fsspec.core.url_to_fs(sample, **options))
+    return _backend_for(driver, name[:-1])
+
+
+@functools.lru_cache(maxsize=8)
+def _backend_for(driver: Any, root: str) -> FsspecBackend:
+    return FsspecBackend(lambda: driver, root, Requests({}), writable=False)

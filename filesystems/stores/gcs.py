@@ -1,0 +1,143 @@
+"""Google Cloud Storage, by its JSON API. gcsfs supplies the session and the credentials; its retries cannot be set."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import gcsfs
+import yarl
+
+from ..backend import FileStat
+from ..errors import AbortedError, UnavailableError
+from .objects import WRITE_ID, ObjectStore, Page, Put, fill
+from .requests import http_error
+
+_CHUNK_BYTES = 256 << 10  # every chunk of a resumable upload but the last is a multiple of this
+_RESUME_INCOMPLETE = 308
+
+
+def _stat(item: dict[str, Any]) -> FileStat:
+    microseconds = round(datetime.fromisoformat(item["updated"]).timestamp() * 1e6)
+    return FileStat(int(item["size"]), microseconds * 1000, False, str(item["generation"]))
+
+
+def _describe(put: Put) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An upload's resource and query."""
+    generation = 0 if put.if_absent else put.if_version
+    return {"name": put.key, "metadata": {WRITE_ID: put.write_id}}, {"ifGenerationMatch": generation}
+
+
+class GcsBackend(ObjectStore):
+    parts_in_any_order = False
+
+    def connect(self, options: dict[str, Any]) -> Any:
+        return gcsfs.core.GCSFileSystem(**options)
+
+    def _url(self, driver: Any, path: str, service: str = "", **query: Any) -> str:
+        if driver.requester_pays:
+            query["userProject"] = driver.requester_pays if isinstance(driver.requester_pays, str) else driver.project
+        root = driver.base.removesuffix("storage/v1/")
+        text = urlencode({name: value for name, value in query.items() if value not in (None, "")}, quote_via=quote)
+        return f"{root}{service}storage/v1/b/{quote(self.bucket, safe='')}/o{path}?{text}"
+
+    def _object_url(self, driver: Any, key: str, service: str = "", **query: Any) -> str:
+        return self._url(driver, "/" + quote(key, safe=""), service, **query)
+
+    @contextlib.asynccontextmanager
+    async def _request(self, driver: Any, method: str, url: str, **options: Any) -> AsyncIterator[Any]:
+        session = await driver._set_session()
+        driver.credentials.apply(options.setdefault("headers", {}))
+        async with session.request(
+            method, yarl.URL(url, encoded=True), timeout=driver.requests_timeout, allow_redirects=False, **options
+        ) as response:
+            if response.status >= 300 and response.status != _RESUME_INCOMPLETE:
+                detail = (await response.read()).decode(errors="replace")
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    detail = json.loads(detail)["error"]["message"]
+                raise http_error(response.status, detail)
+            yield response
+
+    async def _json(self, driver: Any, method: str, url: str, **options: Any) -> Any:
+        async with self._request(driver, method, url, **options) as response:
+            return json.loads(await response.read() or "{}")
+
+    async def head(self, driver: Any, key: str) -> tuple[FileStat, str | None]:
+        item = await self._json(driver, "GET", self._object_url(driver, key))
+        return _stat(item), (item.get("metadata") or {}).get(WRITE_ID)
+
+    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int) -> Page:
+        url = self._url(driver, "", prefix=prefix, delimiter="/", maxResults=limit, pageToken=token)
+        answer = await self._json(driver, "GET", url)
+        files = {item["name"]: _stat(item) for item in answer.get("items", ())}
+        return Page(files, answer.get("prefixes", []), answer.get("nextPageToken"))
+
+    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
+        url = self._object_url(driver, key, "download/", alt="media", ifGenerationMatch=version)
+        # Accepting gzip gets an object that is stored compressed as it is stored, which is what its size counts.
+        headers = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", "Accept-Encoding": "gzip"}
+        async with self._request(driver, "GET", url, headers=headers, auto_decompress=False) as response:
+            generation = response.headers.get("x-goog-generation")
+            await fill(buffer, response.content.iter_any())
+        if (generation or (await self.head(driver, key))[0].version) != version:
+            raise AbortedError("the generation changed")
+
+    async def put(self, driver: Any, put: Put, data: bytes) -> None:
+        resource, query = _describe(put)
+        boundary = f"--{put.write_id}"
+        head = f"{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{json.dumps(resource)}\r\n"
+        head += f"{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        body = b"".join((head.encode(), data, f"\r\n{boundary}--".encode()))
+        headers = {"Content-Type": f'multipart/related; boundary="{put.write_id}"'}
+        url = self._url(driver, "", "upload/", uploadType="multipart", **query)
+        await self._json(driver, "POST", url, data=body, headers=headers)
+
+    async def begin_upload(self, driver: Any, put: Put) -> str:
+        resource, query = _describe(put)
+        url = self._url(driver, "", "upload/", uploadType="resumable", **query)
+        async with self._request(driver, "POST", url, json=resource) as response:
+            return str(response.headers["Location"])
+
+    async def _send(self, driver: Any, upload: str, offset: int, data: bytes, total: int | None) -> None:
+        span = f"{offset}-{offset + len(data) - 1}/{'*' if total is None else total}"
+        async with self._request(
+            driver, "PUT", upload, data=data, headers={"Content-Range": f"bytes {span}"}
+        ) as answer:
+            kept = int(answer.headers.get("Range", "-1").rpartition("-")[2] or 0) + 1
+            if answer.status == _RESUME_INCOMPLETE and (total is not None or kept < offset + len(data)):
+                raise UnavailableError("the server kept only part of a chunk")
+
+    async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: bytes) -> Any:
+        # Sending the last chunk commits, so a short part is left for `finish_upload`.
+        if len(data) % _CHUNK_BYTES:
+            return data
+        await self._send(driver, upload, offset, data, None)
+        return b""
+
+    async def finish_upload(self, driver: Any, put: Put, upload: str, receipts: list[Any], size: int) -> None:
+        if tail := receipts[-1]:
+            await self._send(driver, upload, size - len(tail), tail, size)
+            return
+        async with self._request(driver, "PUT", upload, headers={"Content-Range": f"bytes */{size}"}) as answer:
+            if answer.status == _RESUME_INCOMPLETE:
+                raise UnavailableError("the server lacks part of the upload")
+
+    async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None:
+        await self._json(driver, "DELETE", upload)
+
+    async def delete(self, driver: Any, key: str) -> None:
+        await self._json(driver, "DELETE", self._object_url(driver, key))
+
+    async def _rewrite(self, driver: Any, source: str, target: str, token: str | None) -> Any:
+        path = f"/{quote(source, safe='')}/rewriteTo/b/{quote(self.bucket, safe='')}/o/{quote(target, safe='')}"
+        return await self._json(driver, "POST", self._url(driver, path, rewriteToken=token))
+
+    def copy(self, source: str, target: str) -> bool:
+        answer: dict[str, Any] = {}
+        while not answer.get("done"):
+            answer = self.run(self._rewrite, source[1:], target[1:], answer.get("rewriteToken"))
+        return True

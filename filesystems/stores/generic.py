@@ -1,0 +1,241 @@
+"""Any fsspec filesystem, through the few of its methods that take a path literally."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.asyn import AsyncFileSystem
+
+from ..backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
+from ..errors import IsDirectoryError, NotDirectoryError, NotFoundError, UnimplementedError
+from ..paths import staging_name
+from .objects import DIRECTORY, RemoteReader
+from .requests import PerProcess, Requests, replaced_while_read
+
+T = TypeVar("T")
+
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "modified", "updated", "date_time", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "version")
+
+
+def stat_from_info(info: dict[str, Any]) -> FileStat:
+    if info["type"] in ("directory", "dir"):
+        return DIRECTORY
+    when = next((info[key] for key in _TIME_KEYS if info.get(key)), 0)
+    try:
+        when = (
+            datetime(*when)
+            if isinstance(when, tuple)
+            else datetime.fromisoformat(when)
+            if isinstance(when, str)
+            else when
+        )
+        seconds = when.timestamp() if isinstance(when, datetime) else float(when)
+    except (TypeError, ValueError):
+        seconds = 0
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+    return FileStat(int(info.get("size") or 0), int(seconds * 1e9), False, version)
+
+
+def _overrides(driver: Any, *names: str) -> bool:
+    """Whether the driver has one of these methods of its own: the inherited ones expand patterns, or do nothing."""
+    stock = (fsspec.AbstractFileSystem, AsyncFileSystem)
+    return any(name in vars(cls) for cls in type(driver).__mro__ if cls not in stock for name in names)
+
+
+class FsspecBackend(Backend):
+    """Assumes little of the driver: one call at a time, and a write is a whole file sent under a temporary name."""
+
+    def __init__(self, connect: Callable[[], Any], root: str, requests: Requests, *, writable: bool) -> None:
+        self._driver = PerProcess(lambda: (connect(), threading.RLock()))
+        self._root = root
+        self.requests = requests
+        self.guarantees = Guarantees(writable=writable, atomic_upload=writable, append=writable)
+
+    def run(self, request: Callable[[Any], T], *, retry: bool = True) -> T:
+        def locked() -> T:
+            driver, lock = self._driver.get()
+            with lock:
+                try:
+                    return request(driver)
+                except FileNotFoundError as error:  # some drivers wrap an outage in it
+                    if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+                        raise error.__cause__ from None
+                    raise NotFoundError("no such file or directory") from error
+
+        return self.requests.run_blocking(locked, retry=retry)
+
+    def name(self, path: str) -> str:
+        return (self._root + path[1:]).rstrip("/") or self._root
+
+    def _fresh(self, driver: Any) -> Any:
+        driver.invalidate_cache()
+        return driver
+
+    def stat(self, path: str) -> FileStat:
+        return stat_from_info(self.run(lambda driver: self._fresh(driver).info(self.name(path))))
+
+    def list_dir(self, path: str, prefix: str = "") -> Listing:
+        if not self.stat(path).is_directory:
+            raise NotDirectoryError("path is a file, not a directory")
+        own = self.name(path).strip("/")
+        stats, directories, links = {}, [], []
+        for info in self.run(lambda driver: driver.ls(self.name(path), detail=True)):
+            name = info["name"].rstrip("/").rpartition("/")[2]
+            if info["name"].strip("/") == own or name in ("", ".", ".."):
+                continue
+            if (found := stat_from_info(info)).is_directory:
+                directories.append(name)
+                links += [name] * bool(info.get("islink"))
+            else:
+                stats[name] = found
+        return Listing(list(stats), directories, links, stats)
+
+    def is_link(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return bool(self.run(lambda driver: driver.info(self.name(path))).get("islink"))
+        return False
+
+    def open_reader(self, path: str) -> Reader:
+        found = self.stat(path)
+        if found.is_directory:
+            raise IsDirectoryError("path is a directory")
+        return self.reader_for(path, found)
+
+    def reader_for(self, path: str, found: FileStat) -> Reader:
+        return _SeekingReader(self, path, found)
+
+    def open_writer(self, path: str, mode: WriteMode) -> Writer:
+        self.run(self._require_writes, retry=False)
+        return _WholeFileWriter(self, path, mode)
+
+    def _require_writes(self, driver: Any) -> None:
+        if not _overrides(driver, "rm_file", "_rm_file", "_rm"):
+            raise UnimplementedError("this store is read-only")
+
+    def publish(self, path: str, content: Any) -> None:
+        """Stores the whole of an open file. Whether the last step is atomic is up to the driver."""
+        parent, _, name = path.rpartition("/")
+        target, staging = self.name(path), self.name(f"{parent}/{staging_name(name)}")
+
+        def upload(driver: Any) -> None:
+            if not self.is_directory(parent or "/"):
+                driver.makedirs(self.name(parent or "/"), exist_ok=True)
+            moves = _overrides(driver, "mv")
+            staged = moves or _overrides(driver, "cp_file", "_cp_file")
+            try:
+                content.seek(0)
+                with driver.open(staging if staged else target, "wb") as file:
+                    shutil.copyfileobj(content, file, 1 << 22)
+                if staged:
+                    (driver.mv if moves else driver.cp_file)(staging, target)
+            finally:
+                with contextlib.suppress(Exception):
+                    driver.rm_file(staging)
+
+        self.run(upload)
+
+    def delete_file(self, path: str) -> None:
+        self.run(lambda driver: driver.rm_file(self.name(path)), retry=False)
+
+    def make_dir(self, path: str) -> None:
+        self.run(lambda driver: driver.makedirs(self.name(path), exist_ok=True))
+        if not self.is_directory(path):
+            self.run(lambda driver: driver.mkdir(self.name(path)), retry=False)
+
+    def remove_dir(self, path: str) -> None:
+        self.run(lambda driver: driver.rmdir(self.name(path)), retry=False)
+
+
+class UrlBackend(FsspecBackend):
+    """A protocol for which we have nothing special."""
+
+    def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
+        if protocol not in fsspec.available_protocols() and protocol not in fsspec.registry:
+            raise UnimplementedError(f"no filesystem is known for the scheme {protocol!r}")
+        driver = fsspec.get_filesystem_class(protocol)
+        requests = Requests(options)
+        # Asking with a harmless name shows what the driver makes of the host, without its parsing the user's path.
+        sample = f"{protocol}://{authority}/x"
+        options = {**driver._get_kwargs_from_urls(sample), **options, "skip_instance_cache": True}
+        super().__init__(lambda: driver(**options), driver._strip_protocol(sample)[:-1], requests, writable=True)
+
+
+class _SeekingReader(RemoteReader):
+    """Some drivers' `cat_file` ignores its range, so this seeks in an open file."""
+
+    request_bytes = 4 << 20
+    concurrency = 1
+
+    def __init__(self, backend: FsspecBackend, path: str, found: FileStat) -> None:
+        self._backend = backend
+        self._path = path
+        self._files: dict[int, Any] = {}  # by driver, of which a forked child has its own
+        self.stat = found
+
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        def read(driver: Any) -> None:
+            file = self._files.pop(id(driver), None) or driver.open(
+                self._backend.name(self._path), "rb", cache_type="none"
+            )
+            file.seek(offset)
+            count = 0
+            while count < len(buffer):
+                if not (data := file.read(len(buffer) - count)):
+                    raise replaced_while_read()
+                buffer[count : count + len(data)] = data
+                count += len(data)
+            self._files[id(driver)] = file
+
+        self._backend.run(read)
+        if self.stat.version is not None and self._backend.stat(self._path).version != self.stat.version:
+            raise replaced_while_read()
+
+    def close(self) -> None:
+        if self._files:
+            self._backend.run(lambda driver: id(driver) in self._files and self._files.pop(id(driver)).close())
+
+
+class _WholeFileWriter(Writer):
+    def __init__(self, backend: FsspecBackend, path: str, mode: WriteMode) -> None:
+        self._backend = backend
+        self._path = path
+        self._content = tempfile.SpooledTemporaryFile(1 << 24)  # noqa: SIM115
+        self._changed = True
+        if mode is WriteMode.APPEND:  # a driver's own append may overwrite
+            with contextlib.suppress(FileNotFoundError), contextlib.closing(backend.open_reader(path)) as old:
+                chunk = memoryview(bytearray(min(old.stat.length, old.request_bytes)))
+                while count := old.read_into(self.start, chunk):
+                    self.start += self._content.write(chunk[:count])
+                self._changed = False
+
+    def write(self, data: memoryview) -> None:
+        self._content.seek(0, 2)
+        self._content.write(data)
+        self._changed = True
+
+    def can_rewrite(self, size: int) -> bool:
+        return True
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        self._content.seek(offset)
+        self._content.write(data)
+
+    def flush(self) -> None:
+        if self._changed:
+            self._backend.publish(self._path, self._content)
+            self._changed = False
+
+    def close(self) -> None:
+        with self._content:
+            self.flush()
+
+    def abort(self) -> None:
+        self._content.close()

@@ -1,0 +1,184 @@
+"""Read-only HTTP. A directory is a URL that ends in a slash, and its listing is the links on that page."""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import re
+import tempfile
+import threading
+from collections.abc import AsyncIterator
+from html.parser import HTMLParser
+from typing import IO, Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import yarl
+from fsspec.implementations.http import HTTPFileSystem
+
+from ..backend import Backend, FileStat, Guarantees, Listing, Reader
+from ..errors import (
+    InvalidArgumentError,
+    IsDirectoryError,
+    NotFoundError,
+    OpError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
+from .objects import DIRECTORY, RemoteReader, fill
+from .requests import PerProcess, Requests, http_error, replaced_while_read
+
+_LOOKS_ENCODED = re.compile(r"\?.+=|%[0-9A-Fa-f]{2}")
+_UNKNOWN_LENGTH = -1
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.targets += [value for name, value in attrs if tag == "a" and name == "href" and value]
+
+
+def _stat(response: Any) -> FileStat:
+    if response.url.path.endswith("/"):
+        return DIRECTORY
+    headers = response.headers
+    length = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
+    modified = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+    mtime = email.utils.mktime_tz(modified) * 10**9 if modified else 0
+    return FileStat(int(length) if length.isdigit() else _UNKNOWN_LENGTH, mtime, False, headers.get("ETag"))
+
+
+class HttpBackend(Backend):
+    guarantees = Guarantees(writable=False)
+
+    def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
+        self.requests = Requests(options)
+        self._root = f"{protocol}://{authority}"
+        self._encoded = bool(options.get("encoded"))
+        self._query = options.pop("query", "")
+        self._driver = PerProcess(lambda: HTTPFileSystem(**options | {"skip_instance_cache": True}))
+
+    def _url(self, path: str) -> str:
+        if self._encoded:
+            return self._root + path + ("?" + self._query if self._query else "")
+        return self._root + quote(path, errors="surrogateescape")
+
+    @contextlib.asynccontextmanager
+    async def request(self, method: str, path: str, span: str | None = None) -> AsyncIterator[Any]:
+        driver = self._driver.get()
+        session = await driver.set_session()
+        options = {"allow_redirects": True, **driver.kwargs}
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+        if span:
+            options["headers"]["Range"] = f"bytes={span}"
+        async with session.request(method, yarl.URL(self._url(path), encoded=True), **options) as response:
+            if response.status >= 300:
+                error = http_error(response.status, response.reason or "")
+                if not self._encoded and _LOOKS_ENCODED.search(path):
+                    error.message += "; for a query or %-escapes, configure this URL with encoded=True"
+                raise error
+            yield response
+
+    def probe(self, path: str) -> FileStat:
+        async def ask(method: str, span: str | None) -> FileStat:
+            async with self.request(method, path, span) as response:
+                return _stat(response)
+
+        try:
+            return self.requests.run(lambda: ask("HEAD", None))
+        except (PermissionDeniedError, UnimplementedError, InvalidArgumentError):  # a signed URL allows only GET
+            try:
+                return self.requests.run(lambda: ask("GET", "0-0"))
+            except OutOfRangeError:
+                return FileStat(0, 0, False)
+
+    def stat(self, path: str) -> FileStat:
+        found = self.probe(path)
+        if found.length != _UNKNOWN_LENGTH:
+            return found
+        with contextlib.closing(_HttpReader(self, path, found)) as reader:
+            return reader.stat
+
+    def list_dir(self, path: str, prefix: str = "") -> Listing:
+        async def page() -> tuple[str, str]:
+            async with self.request("GET", path.rstrip("/") + "/") as response:
+                return str(response.url), await response.text(errors="replace")
+
+        base, text = self.requests.run(page)
+        links = _Links()
+        links.feed(text)
+        here = urlsplit(base)
+        files, directories = set(), set()
+        for target in (urlsplit(urljoin(base, link)) for link in links.targets):
+            entry = target.path.removeprefix(here.path)
+            name = entry.rstrip("/") if self._encoded else unquote(entry.rstrip("/"), errors="surrogateescape")
+            if target.netloc == here.netloc and target.path.startswith(here.path) and "/" not in name:
+                (directories if entry.endswith("/") else files).add(name)
+        own = {"", ".", ".."}
+        return Listing(sorted(files - directories - own), sorted(directories - own))
+
+    def is_directory(self, path: str) -> bool:
+        try:
+            return self.probe(path).is_directory
+        except NotFoundError:
+            return False
+
+    def open_reader(self, path: str) -> Reader:
+        found = self.probe(path)
+        if found.is_directory:
+            raise IsDirectoryError("path is a directory")
+        return _HttpReader(self, path, found)
+
+
+class _HttpReader(RemoteReader):
+    """A server that ignores Range sends the whole file, which is then kept in a temporary file and not fetched again."""
+
+    def __init__(self, backend: HttpBackend, path: str, found: FileStat) -> None:
+        self._backend = backend
+        self._path = path
+        self._copy: IO[bytes] | None = None
+        self._has_ranges = False
+        self._lock = threading.Lock()
+        self.stat = found
+        if found.length == _UNKNOWN_LENGTH:
+            backend.requests.run(lambda: self._get(None, memoryview(b"")), size=1 << 30)
+
+    async def _get(self, span: str | None, buffer: memoryview) -> None:
+        async with self._backend.request("GET", self._path, span) as response:
+            found = _stat(response)
+            if span and any(new != old for new, old in zip(found, self.stat, strict=True) if new not in (None, 0, -1)):
+                raise replaced_while_read()
+            if response.status == 206:
+                if not response.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
+                    raise UnimplementedError("the server sent another range than the one asked for")
+                await fill(buffer, response.content.iter_any())
+                self._has_ranges = True
+                return
+            with contextlib.ExitStack() as on_failure:
+                copy = on_failure.enter_context(tempfile.TemporaryFile())
+                async for chunk in response.content.iter_any():
+                    copy.write(chunk)
+                if span and copy.tell() != self.stat.length:
+                    raise replaced_while_read()
+                on_failure.pop_all()
+            self.stat = self.stat._replace(length=copy.tell())
+            self._copy = copy
+
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        # One request at a time until the server has shown that it has ranges.
+        with contextlib.nullcontext() if self._has_ranges else self._lock:
+            if self._copy is None:
+                span = f"{offset}-{offset + len(buffer) - 1}"
+                size = len(buffer) if self._has_ranges else self.stat.length
+                self._backend.requests.run(lambda: self._get(span, buffer), size=size)
+            if self._copy is not None:
+                self._copy.seek(offset)
+                buffer[:] = self._copy.read(len(buffer))
+
+    def close(self) -> None:
+        if self._copy is not None:
+            with contextlib.suppress(OpError):
+                self._copy.close()

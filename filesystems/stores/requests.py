@@ -1,0 +1,169 @@
+"""Requests to a remote store: one deadline and one retry loop for every driver, whose own retries are off."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import fsspec.asyn
+
+from .. import errors
+from ..errors import DeadlineExceededError, OpError, UnavailableError
+from ..failures import classify
+
+T = TypeVar("T")
+
+DEFAULT_DEADLINE = 60.0
+DEFAULT_ATTEMPTS = 5
+_SLOWEST_TRANSFER = 1 << 15  # bytes a second, for which the default deadline makes allowance
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 10.0
+
+_BY_HTTP_STATUS: dict[int, type[OpError]] = {
+    400: errors.InvalidArgumentError,
+    401: errors.UnauthenticatedError,
+    403: errors.PermissionDeniedError,
+    404: errors.NotFoundError,
+    405: errors.UnimplementedError,
+    408: errors.UnavailableError,
+    409: errors.FailedPreconditionError,
+    410: errors.NotFoundError,
+    412: errors.AbortedError,
+    413: errors.OutOfRangeError,
+    414: errors.InvalidArgumentError,
+    416: errors.OutOfRangeError,
+    429: errors.UnavailableError,
+    501: errors.UnimplementedError,
+    507: errors.ResourceExhaustedError,
+}
+# By name, since most of these libraries are optional. The first that a class or its bases match decides.
+_BY_CLASS_NAME: dict[str, type[OpError]] = {
+    **dict.fromkeys(
+        ("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "TokenRetrievalError"),
+        errors.UnauthenticatedError,
+    ),
+    **dict.fromkeys(
+        ("RefreshError", "DefaultCredentialsError", "ClientAuthenticationError"), errors.UnauthenticatedError
+    ),
+    **dict.fromkeys(("ParamValidationError", "InvalidURL"), errors.InvalidArgumentError),
+    **dict.fromkeys(
+        ("ClientConnectionError", "ClientPayloadError", "ClientResponseError"), UnavailableError
+    ),  # aiohttp
+    **dict.fromkeys(("ConnectionError", "HTTPClientError", "IncompleteReadError"), UnavailableError),  # botocore
+    **dict.fromkeys(("ServiceRequestError", "ServiceResponseError"), UnavailableError),  # Azure
+    **dict.fromkeys(("TransportError", "gaierror"), UnavailableError),  # httpx and google-auth; name lookups
+}
+TRANSIENT = (UnavailableError, DeadlineExceededError)
+
+
+def http_error(status: int, detail: str = "") -> OpError:
+    kind = _BY_HTTP_STATUS.get(status, UnavailableError if status >= 500 else errors.UnknownError)
+    return kind(f"the server answered {status} {' '.join(detail.split())[:300]}".rstrip())
+
+
+def replaced_while_read() -> OpError:
+    return errors.AbortedError("the file was replaced or removed while it was being read")
+
+
+def classify_driver_error(error: BaseException) -> OpError:
+    if not isinstance(error, OpError):
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return http_error(status, str(error))
+        for base in type(error).__mro__:
+            if kind := _BY_CLASS_NAME.get(base.__name__):
+                return kind(f"{type(error).__name__}: {error}")
+    return classify(error)
+
+
+class PerProcess(Generic[T]):
+    """A client that is made on first use, and again in a forked child."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        # A child keeps its parent's entry: collecting that client would close the sockets that they share.
+        self._by_process: dict[int, T] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        if pid not in self._by_process:
+            with self._locks.setdefault(pid, threading.Lock()):
+                if pid not in self._by_process:
+                    self._by_process[pid] = self._make()
+        return self._by_process[pid]
+
+
+class Requests:
+    """Takes our own two options out of `options`, and leaves the driver's."""
+
+    def __init__(
+        self, options: dict[str, Any], translate: Callable[[BaseException], OpError] = classify_driver_error
+    ) -> None:
+        self._deadline: float | None = options.pop("deadline", None)
+        self._attempts = int(options.pop("attempts", DEFAULT_ATTEMPTS))
+        self._translate = translate
+
+    def seconds_for(self, size: int = 0) -> float:
+        return self._deadline or DEFAULT_DEADLINE + size / _SLOWEST_TRANSFER
+
+    def _pauses(self, size: int, retry: bool) -> Iterator[float]:
+        """The pause before each further attempt, while there is time for one."""
+        ends = time.monotonic() + self.seconds_for(size)
+
+        def pauses() -> Iterator[float]:
+            for attempt in range(self._attempts - 1 if retry else 0):
+                pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
+                if time.monotonic() + pause >= ends:
+                    return
+                yield pause
+
+        return pauses()
+
+    def _pause_after(self, error: Exception, pauses: Iterator[float]) -> float:
+        ours = self._translate(error)
+        if isinstance(ours, TRANSIENT) and (pause := next(pauses, None)) is not None:
+            return pause
+        if ours is error:
+            raise ours
+        raise ours from error
+
+    async def _attempt(self, request: Callable[[], Awaitable[T]], size: int, retry: bool) -> T:
+        pauses = self._pauses(size, retry)
+        try:
+            async with asyncio.timeout(self.seconds_for(size)):
+                while True:
+                    try:
+                        return await request()
+                    except Exception as error:
+                        pause = self._pause_after(error, pauses)
+                    await asyncio.sleep(pause)
+        except OpError:
+            raise
+        except TimeoutError:
+            raise DeadlineExceededError(f"no answer within the deadline of {self.seconds_for(size):g} s") from None
+
+    def start(self, request: Callable[[], Awaitable[T]], *, size: int = 0, retry: bool = True) -> Future[T]:
+        """Runs on fsspec's loop. `size` is the payload; `retry=False` is for what must not happen twice."""
+        return asyncio.run_coroutine_threadsafe(self._attempt(request, size, retry), fsspec.asyn.get_loop())
+
+    def run(self, request: Callable[[], Awaitable[T]], *, size: int = 0, retry: bool = True) -> T:
+        future = self.start(request, size=size, retry=retry)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def run_blocking(self, request: Callable[[], T], *, retry: bool = True) -> T:
+        """For a driver that blocks. It cannot be interrupted, so the deadline ends only the retries."""
+        pauses = self._pauses(0, retry)
+        while True:
+            try:
+                return request()
+            except Exception as error:
+                time.sleep(self._pause_after(error, pauses))

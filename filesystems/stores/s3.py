@@ -1,0 +1,157 @@
+"""Amazon S3 and its imitators. s3fs supplies the session and the settings; keys never pass through its path parsing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import s3fs
+from botocore.exceptions import ClientError
+
+from ..backend import FileStat
+from ..errors import AbortedError, OpError, UnauthenticatedError, UnavailableError, UnknownError
+from .objects import WRITE_ID, ObjectStore, Page, Put, fill
+from .requests import classify_driver_error, http_error
+
+_LARGEST_SINGLE_COPY = 1 << 30  # S3 allows 5 GiB, but a long request outlasts timeouts
+_COPY_PART_BYTES = 1 << 29
+_BY_ERROR_CODE: dict[str, type[OpError]] = {
+    **dict.fromkeys(
+        ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"), UnauthenticatedError
+    ),
+    **dict.fromkeys(
+        ("SlowDown", "InternalError", "RequestTimeout", "ConditionalRequestConflict", "BadDigest"), UnavailableError
+    ),
+}
+
+
+def _stat(size: int, answer: dict[str, Any]) -> FileStat:
+    return FileStat(size, int(answer["LastModified"].timestamp()) * 10**9, False, answer["ETag"])
+
+
+def _conditions(put: Put) -> dict[str, str]:
+    return {"IfNoneMatch": "*"} if put.if_absent else {"IfMatch": put.if_version} if put.if_version else {}
+
+
+class S3Backend(ObjectStore):
+    def connect(self, options: dict[str, Any]) -> Any:
+        import fsspec.config
+
+        config = fsspec.config.apply_config(s3fs.S3FileSystem, options).get("config_kwargs") or {}
+        config = {"retries": {"total_max_attempts": 1, "mode": "standard"}, "max_pool_connections": 32, **config}
+        return s3fs.S3FileSystem(**{**options, "config_kwargs": config})
+
+    def translate(self, error: BaseException) -> OpError:
+        if not isinstance(error, ClientError):
+            return classify_driver_error(error)
+        details = error.response.get("Error", {})
+        text = f"{details.get('Code', '')}: {details.get('Message', '')}"
+        if kind := _BY_ERROR_CODE.get(details.get("Code", "")):
+            return kind(text)
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        return http_error(status, text.removeprefix(f"{status}: "))
+
+    async def _call(self, driver: Any, method: str, **parameters: Any) -> Any:
+        await driver.set_session()
+        client = await driver.get_s3(self.bucket)
+        known = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape.members
+        settings = {
+            name: value for name, value in (driver.s3_additional_kwargs | driver.req_kw).items() if name in known
+        }
+        if "Metadata" in parameters:
+            parameters["Metadata"] |= settings.get("Metadata", {})
+        return await getattr(client, method)(**settings | parameters, Bucket=self.bucket)
+
+    async def head(self, driver: Any, key: str) -> tuple[FileStat, str | None]:
+        answer = await self._call(driver, "head_object", Key=key)
+        metadata = {name.lower(): value for name, value in answer.get("Metadata", {}).items()}
+        return _stat(answer["ContentLength"], answer), metadata.get(WRITE_ID)
+
+    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int) -> Page:
+        resume = {"ContinuationToken": token} if token else {}
+        answer = await self._call(driver, "list_objects_v2", Prefix=prefix, Delimiter="/", MaxKeys=limit, **resume)
+        return Page(
+            {item["Key"]: _stat(item["Size"], item) for item in answer.get("Contents", ())},
+            [item["Prefix"] for item in answer.get("CommonPrefixes", ())],
+            answer.get("NextContinuationToken"),
+        )
+
+    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
+        span = f"bytes={offset}-{offset + len(buffer) - 1}"
+        answer = await self._call(driver, "get_object", Key=key, Range=span, IfMatch=version)
+        async with answer["Body"]:
+            if answer["ETag"] != version:
+                raise AbortedError("the ETag changed")
+            await fill(buffer, answer["Body"].iter_chunks(1 << 20))
+
+    async def put(self, driver: Any, put: Put, data: bytes) -> None:
+        metadata = {WRITE_ID: put.write_id}
+        await self._call(driver, "put_object", Key=put.key, Body=data, Metadata=metadata, **_conditions(put))
+
+    async def begin_upload(self, driver: Any, put: Put) -> str:
+        answer = await self._call(driver, "create_multipart_upload", Key=put.key, Metadata={WRITE_ID: put.write_id})
+        return str(answer["UploadId"])
+
+    async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: bytes) -> Any:
+        answer = await self._call(driver, "upload_part", Key=put.key, UploadId=upload, PartNumber=number, Body=data)
+        receipt = {"PartNumber": number, "ETag": answer["ETag"]}
+        if algorithm := driver.s3_additional_kwargs.get("ChecksumAlgorithm"):
+            receipt[f"Checksum{algorithm}"] = answer[f"Checksum{algorithm}"]
+        return receipt
+
+    async def finish_upload(self, driver: Any, put: Put, upload: str, receipts: list[Any], size: int) -> None:
+        parameters = {"Key": put.key, "UploadId": upload, "MultipartUpload": {"Parts": receipts}, **_conditions(put)}
+        await self._call(driver, "complete_multipart_upload", **parameters)
+
+    async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None:
+        await self._call(driver, "abort_multipart_upload", Key=put.key, UploadId=upload)
+
+    async def delete(self, driver: Any, key: str) -> None:
+        await self._call(driver, "delete_object", Key=key)
+
+    async def _delete_batch(self, driver: Any, keys: list[str]) -> None:
+        batch = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+        if refused := (await self._call(driver, "delete_objects", Delete=batch)).get("Errors"):
+            raise UnknownError(f"{refused[0].get('Key')}: {refused[0].get('Message')}")
+
+    def delete_files(self, paths: Iterable[str]) -> bool:
+        keys = (path[1:] for path in paths)
+        while batch := list(itertools.islice(keys, 1000)):
+            self.run(self._delete_batch, batch)
+        return True
+
+    async def _copy_whole(self, driver: Any, source: dict[str, Any], target: str) -> None:
+        await self._call(driver, "copy_object", Key=target, **source)
+
+    async def _copy_part(
+        self, driver: Any, source: dict[str, Any], put: Put, upload: str, number: int, size: int
+    ) -> Any:
+        span = f"bytes={(number - 1) * _COPY_PART_BYTES}-{min(number * _COPY_PART_BYTES, size) - 1}"
+        parameters = {"Key": put.key, "UploadId": upload, "PartNumber": number, "CopySourceRange": span, **source}
+        answer = await self._call(driver, "upload_part_copy", **parameters)
+        return {"PartNumber": number, "ETag": answer["CopyPartResult"]["ETag"]}
+
+    def copy(self, source: str, target: str) -> bool:
+        found = self.stat(source)
+        size = found.length
+        origin = {"CopySource": {"Bucket": self.bucket, "Key": source[1:]}, "CopySourceIfMatch": found.version}
+        if size <= _LARGEST_SINGLE_COPY:
+            self.run(self._copy_whole, origin, target[1:], size=size)
+            return True
+        put = Put(target[1:], "copy")
+        upload = self.run(self.begin_upload, put)
+        numbers = range(1, -(-size // _COPY_PART_BYTES) + 1)
+        try:
+            receipts = []
+            for first in range(0, len(numbers), 8):
+                batch = numbers[first : first + 8]
+                parts = [
+                    self.start(self._copy_part, origin, put, upload, n, size, size=_COPY_PART_BYTES) for n in batch
+                ]
+                receipts += [part.result() for part in parts]
+            self.run(self.finish_upload, put, upload, receipts, size, size=size)
+        except BaseException:
+            self.start(self.cancel_upload, put, upload, retry=False).exception()
+            raise
+        return True

@@ -1,0 +1,267 @@
+"""SFTP, through asyncssh, with sshfs's options. Servers often say only "Failure", so no error is read by its text."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import stat
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import asyncssh
+import fsspec.config
+import sshfs
+
+from .. import errors
+from ..backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
+from ..errors import AlreadyExistsError, OpError, UnimplementedError, UnknownError
+from ..failures import remember_secrets
+from .objects import RemoteReader
+from .requests import PerProcess, Requests, classify_driver_error, replaced_while_read
+
+T = TypeVar("T")
+
+_WRITE_BYTES = 4 << 20
+_NOT_FOR_ASYNCSSH = ("pool_type", "max_sessions", "timeout", "skip_instance_cache", "use_listings_cache")
+_ERRORS: tuple[tuple[Any, type[OpError]], ...] = (
+    ((asyncssh.SFTPNoSuchFile, asyncssh.SFTPNoSuchPath), errors.NotFoundError),
+    ((asyncssh.SFTPPermissionDenied, asyncssh.SFTPWriteProtect), errors.PermissionDeniedError),
+    (asyncssh.SFTPFileAlreadyExists, AlreadyExistsError),
+    ((asyncssh.SFTPNoSpaceOnFilesystem, asyncssh.SFTPQuotaExceeded), errors.ResourceExhaustedError),
+    (asyncssh.SFTPOpUnsupported, UnimplementedError),
+    ((asyncssh.PermissionDenied, asyncssh.HostKeyNotVerifiable), errors.UnauthenticatedError),
+    (
+        (asyncssh.SFTPNoConnection, asyncssh.SFTPConnectionLost, asyncssh.DisconnectError, asyncssh.ChannelOpenError),
+        errors.UnavailableError,
+    ),
+    (asyncssh.SFTPError, UnknownError),
+)
+
+
+def _translate(error: BaseException) -> OpError:
+    for theirs, ours in _ERRORS:
+        if isinstance(error, theirs):
+            return ours(f"the server answered: {error}")
+    return classify_driver_error(error)
+
+
+def _stat(attributes: Any) -> FileStat:
+    return FileStat(attributes.size or 0, (attributes.mtime or 0) * 10**9, stat.S_ISDIR(attributes.permissions or 0))
+
+
+class _Connection:
+    """One SFTP session, made again when it has broken."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = dict(options)
+        self._session_options = self._options.pop("sftp_client_kwargs", None) or {}
+        self._connecting = asyncio.Lock()
+        self._ssh: Any = None
+        self._client: Any = None
+
+    async def client(self) -> Any:
+        async with self._connecting:
+            if self._client is None or self._ssh.is_closed():
+                try:
+                    self._ssh = await asyncssh.connect(**self._options)
+                except FileNotFoundError as error:  # a key file, which must not pass for the remote path
+                    raise errors.UnauthenticatedError(f"cannot read {error.filename}") from error
+                self._client = await self._ssh.start_sftp_client(**self._session_options)
+            return self._client
+
+    async def use(self, request: Callable[[Any], Awaitable[T]]) -> T:
+        client = await self.client()
+        try:
+            return await request(client)
+        except BaseException as error:
+            if client is self._client and isinstance(_translate(error), errors.UnavailableError):
+                self._client = None
+                self._ssh.abort()
+            raise
+
+
+class SftpBackend(Backend):
+    guarantees = Guarantees(real_directories=True, atomic_rename=True, append=True, exclusive_create=True)
+
+    def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
+        self._requests = Requests(options, _translate)
+        url = urlsplit("//" + authority)
+        named = {"host": url.hostname, "port": url.port, "username": url.username, "password": url.password}
+        options |= {name: unquote(value) if isinstance(value, str) else value for name, value in named.items() if value}
+        options = {"known_hosts": None, "keepalive_interval": 15} | fsspec.config.apply_config(
+            sshfs.SSHFileSystem, options
+        )
+        remember_secrets(options)
+        for name in _NOT_FOR_ASYNCSSH:
+            options.pop(name, None)
+        self._connection = PerProcess(lambda: _Connection(options))
+
+    def run(self, request: Callable[[Any], Awaitable[T]], *, size: int = 0, retry: bool = True) -> T:
+        connection = self._connection.get()
+        if not retry:
+            self._requests.run(connection.client)  # connecting is always safe to repeat
+        return self._requests.run(lambda: connection.use(request), size=size, retry=retry)
+
+    def stat(self, path: str) -> FileStat:
+        try:
+            return _stat(self.run(lambda sftp: sftp.stat(path)))
+        except UnknownError as error:  # which is how some servers report a file where a directory should be
+            parent = path.rpartition("/")[0]
+            if parent and not self.stat(parent).is_directory:
+                raise errors.NotFoundError("no such file or directory") from error
+            raise
+
+    def is_link(self, path: str) -> bool:
+        try:
+            return stat.S_ISLNK(self.run(lambda sftp: sftp.lstat(path)).permissions or 0)
+        except (errors.NotFoundError, UnknownError):
+            return False
+
+    def list_dir(self, path: str, prefix: str = "") -> Listing:
+        stats, directories, links = {}, [], []
+        try:
+            entries = self.run(lambda sftp: sftp.readdir(path))
+        except UnknownError as error:
+            if not self.is_directory(path):
+                raise errors.NotFoundError("no such directory") from error
+            raise
+        for entry in entries:
+            name = entry.filename
+            if name in (".", ".."):
+                continue
+            if stat.S_ISLNK(entry.attrs.permissions or 0) and self.is_directory(f"{path.rstrip('/')}/{name}"):
+                links.append(name)
+            elif (found := _stat(entry.attrs)).is_directory:
+                directories.append(name)
+            else:
+                stats[name] = found
+        return Listing(list(stats), directories + links, links, stats)
+
+    def open_reader(self, path: str) -> Reader:
+        return _SftpReader(self, path)
+
+    def open_writer(self, path: str, mode: WriteMode) -> Writer:
+        try:
+            return _SftpWriter(self, path, mode)
+        except UnknownError as error:
+            if mode is WriteMode.EXCLUSIVE and self.is_directory(path.rpartition("/")[0] or "/"):
+                raise AlreadyExistsError("the file exists") from error
+            raise
+
+    def delete_file(self, path: str) -> None:
+        self.run(lambda sftp: sftp.remove(path), retry=False)
+
+    def make_dir(self, path: str) -> None:
+        self.run(lambda sftp: sftp.mkdir(path), retry=False)
+
+    def remove_dir(self, path: str) -> None:
+        self.run(lambda sftp: sftp.rmdir(path), retry=False)
+
+    def rename(self, source: str, target: str, overwrite: bool) -> bool:
+        if overwrite:
+            with contextlib.suppress(UnimplementedError):
+                self.run(lambda sftp: sftp.posix_rename(source, target), retry=False)
+                return True
+        try:
+            self.run(lambda sftp: sftp.rename(source, target), retry=False)
+        except (UnknownError, AlreadyExistsError) as error:
+            try:
+                self.stat(target)
+            except errors.NotFoundError:
+                raise error from None
+            if overwrite:
+                raise UnimplementedError("this server cannot replace a file in one step (no posix-rename)") from error
+            raise AlreadyExistsError("target path exists") from error
+        return True
+
+    def link(self, source: str, target: str) -> bool:
+        try:
+            self.run(lambda sftp: sftp.link(source, target), retry=False)
+        except (UnimplementedError, UnknownError, errors.PermissionDeniedError):
+            return False
+        return True
+
+    def sync_dir(self, path: str) -> None:
+        async def sync(sftp: Any) -> None:
+            try:
+                directory = await sftp.open(path, "rb")
+            except asyncssh.SFTPFailure:  # OpenSSH opens a directory; the protocol does not promise it
+                return
+            async with directory:
+                await directory.fsync()
+
+        with contextlib.suppress(UnimplementedError):
+            self.run(sync)
+
+
+class _SftpReader(RemoteReader):
+    request_bytes = 4 << 20
+    concurrency = 2
+
+    def __init__(self, backend: SftpBackend, path: str) -> None:
+        self._backend = backend
+        self._path = path
+        self._opened: tuple[Any, Any] = (None, None)
+        self.stat = backend.run(self._open)
+        if self.stat.is_directory:
+            self.close()
+            raise errors.IsDirectoryError("path is a directory")
+
+    async def _open(self, sftp: Any) -> FileStat:
+        self._opened = (sftp, await sftp.open(self._path, "rb"))
+        return _stat(await self._opened[1].stat())
+
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        async def read(sftp: Any) -> None:
+            if sftp is not self._opened[0] and await self._open(sftp) != self.stat:  # after a reconnection or a fork
+                self._opened = (None, None)
+                raise replaced_while_read()
+            count = 0
+            while count < len(buffer):
+                if not (data := await self._opened[1].read(len(buffer) - count, offset + count)):
+                    raise replaced_while_read()
+                buffer[count : count + len(data)] = data
+                count += len(data)
+
+        self._backend.run(read, size=len(buffer))
+
+    def close(self) -> None:
+        async def close(sftp: Any) -> None:
+            if sftp is self._opened[0]:
+                await self._opened[1].close()
+
+        with contextlib.suppress(OpError):
+            self._backend.run(close, retry=False)
+
+
+class _SftpWriter(Writer):
+    """Nothing is retried: a handle dies with its connection."""
+
+    def __init__(self, backend: SftpBackend, path: str, mode: WriteMode) -> None:
+        self._backend = backend
+        self._file = backend.run(lambda sftp: sftp.open(path, mode.value + "b"), retry=False)
+        self._appending = mode is WriteMode.APPEND
+        self._end = self.start = self._do(self._file.stat).size if self._appending else 0
+
+    def _do(self, request: Callable[[], Awaitable[Any]], size: int = 0) -> Any:
+        return self._backend.run(lambda _: request(), size=size, retry=False)
+
+    def write(self, data: memoryview) -> None:
+        for offset in range(0, len(data), _WRITE_BYTES):
+            piece = bytes(data[offset : offset + _WRITE_BYTES])
+            self.write_at(self._end, memoryview(piece))
+            self._end += len(piece)
+
+    def can_rewrite(self, size: int) -> bool:
+        return not self._appending
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        self._do(lambda: self._file.write(bytes(data), offset), len(data))
+
+    def sync(self) -> None:
+        with contextlib.suppress(UnimplementedError):  # a server without the fsync extension
+            self._do(self._file.fsync)
+
+    def close(self) -> None:
+        self._do(self._file.close)

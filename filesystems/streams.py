@@ -1,0 +1,321 @@
+"""GFile and atomic_write: our files as Python file objects."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from . import lifecycle, operations
+from .backend import WriteMode, as_bytes
+from .errors import ClosedFileError, InvalidArgumentError, OutOfRangeError, PermissionDeniedError
+from .failures import reporting, without_credentials
+from .paths import PathArg, as_text
+from .raw import Duplex, Sink, Source
+from .reading import RandomAccessFile
+from .registry import locate
+from .text import TextReader, check_encoding
+from .writing import StagedFile, WritableFile
+
+_WRITE_BUFFER = 1 << 18
+_READ_BUFFER = 1 << 13  # Source reads further ahead when that pays
+_WRITE_MODES = {"w": WriteMode.CREATE, "a": WriteMode.APPEND, "r": WriteMode.UPDATE}
+
+# Were a GFile and its buffer collected together, the file beneath might close before the buffer is written.
+_open_buffers: set[io.IOBase] = set()
+
+
+def _not_ready(data: object) -> int:
+    raise TypeError  # sends `write` down its slow path
+
+
+class GFile(io.IOBase):
+    """A file on any store, in place of `tf.io.gfile.GFile`.
+
+    Modes are `r`, `w` and `a`, each with an optional `+` and `b`. A file for reading is opened on first use. Text has
+    no newline translation, and positions count bytes. On an object store `flush`, `sync` and `close` upload.
+    """
+
+    _stream: Any = None
+    _file: WritableFile | None = None
+    _is_closed = True  # until the constructor has succeeded
+
+    def __init__(self, name: PathArg, mode: str = "r", encoding: str | None = None) -> None:
+        self._name = name
+        self._url = as_text(name)
+        self._mode = mode
+        kind = mode.replace("b", "", 1)
+        self._binary = kind != mode
+        if kind not in ("r", "w", "a", "r+", "w+", "a+"):
+            raise InvalidArgumentError(f"open {self._shown}: mode {mode!r} is not r, w or a, with an optional + and b")
+        with reporting("open", self._shown):
+            if encoding is not None and self._binary:
+                raise InvalidArgumentError("a binary mode takes no encoding")
+            self._encoding = check_encoding(encoding or "utf-8")
+        self._kind = kind
+        self._pid = os.getpid()
+        self._encoder: codecs.IncrementalEncoder | None = None
+        self._text: TextReader | None = None
+        self._write_directly: Callable[[Any], int] = _not_ready
+        if kind[0] != "r":
+            self._open()
+        self._is_closed = False
+
+    @property
+    def _shown(self) -> str:
+        return without_credentials(self._url)
+
+    def _open(self) -> None:
+        if self._kind == "r":
+            self._stream = io.BufferedReader(Source(RandomAccessFile(locate(self._url))), _READ_BUFFER)
+        elif "+" in self._kind:
+            self._stream = io.BufferedRandom(Duplex(locate(self._url), _WRITE_MODES[self._kind[0]]), _WRITE_BUFFER)
+        else:
+            self._file = self._open_writable()
+            self._stream = io.BufferedWriter(Sink(self._file), _WRITE_BUFFER)
+            self._write_directly = self._stream.write
+        if self.readable() and not self._binary:
+            self._text = TextReader(self._stream, self._encoding)
+        if self.writable():
+            _open_buffers.add(self._stream)
+            lifecycle.settle_at_exit(self)
+
+    def _open_writable(self) -> WritableFile:
+        return WritableFile(locate(self._url), _WRITE_MODES[self._kind])
+
+    def _ready(self, operation: str, allowed: bool = True) -> Any:
+        if self._is_closed:
+            raise ClosedFileError(f"{operation} {self._shown}: the file is closed")
+        if not allowed:
+            raise PermissionDeniedError(f"{operation} {self._shown}: the file was opened with mode {self._mode!r}")
+        if self._stream is None:
+            self._open()
+        return self._stream
+
+    def _reader(self) -> Any:
+        stream = self._ready("read", self._kind not in ("w", "a"))
+        return self._text or stream
+
+    @property
+    def name(self) -> PathArg:
+        return self._name
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    @property
+    def encoding(self) -> str | None:
+        return None if self._binary else self._encoding
+
+    @property
+    def closed(self) -> bool:
+        return self._is_closed
+
+    def readable(self) -> bool:
+        return self._kind not in ("w", "a")
+
+    def writable(self) -> bool:
+        return self._kind != "r"
+
+    def seekable(self) -> bool:
+        return self.readable()
+
+    def size(self) -> int:
+        if self._file is not None and not self._is_closed:
+            return self.tell()
+        if self._stream is not None and not self._is_closed and self.writable():
+            self._stream.flush()
+            return int(self._stream.raw.size())
+        return operations.stat(locate(self._url)).length
+
+    def read(self, n: int | None = -1) -> Any:
+        """Reads `n` bytes, or `n` characters of text; by default, to the end."""
+        if n is not None and n < -1:
+            raise InvalidArgumentError(f"read {self._shown}: cannot read {n} bytes")
+        return self._reader().read(-1 if n is None else n)
+
+    read1 = read
+
+    def readinto(self, buffer: Any) -> int:
+        return int(self._ready("read", self.readable()).readinto(buffer))
+
+    def readline(self, size: int | None = -1) -> Any:
+        return self._reader().readline(-1 if size is None else size)
+
+    def readlines(self, hint: int | None = -1) -> list[Any]:
+        return list(self) if hint is None or hint <= 0 else super().readlines(hint)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Lines come straight from the C buffer. The second iterator is empty, and only keeps this object alive.
+        return itertools.chain(self._reader(), itertools.repeat(self, 0))
+
+    def __next__(self) -> Any:
+        if line := self.readline():
+            return line
+        raise StopIteration
+
+    def write(self, file_content: Any) -> int:
+        """Takes str or bytes in either mode."""
+        try:
+            if type(file_content) is not str:
+                return self._write_directly(file_content)
+            if self._encoding == "utf-8":
+                self._write_directly(file_content.encode())
+                return len(file_content)
+        except (TypeError, BufferError):
+            pass
+        stream = self._ready("write", self.writable())
+        if self._kind == "a+" and stream.tell() < stream.raw.size():
+            stream.seek(0, os.SEEK_END)
+        if not isinstance(file_content, str):
+            return int(stream.write(as_bytes(file_content)))
+        if self._encoder is None:
+            self._encoder = codecs.getincrementalencoder(self._encoding)()
+            if stream.tell():
+                self._encoder.setstate(0)  # a byte order mark belongs at the start only
+        stream.write(self._encoder.encode(file_content))
+        return len(file_content)
+
+    def writelines(self, lines: Iterable[Any]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def tell(self) -> int:
+        return int(self._ready("tell").tell())
+
+    def seek(self, offset: int | None = None, whence: int = os.SEEK_SET, position: int | None = None) -> int:
+        """`position` is an older name for `offset`. Past the end, it moves to the end and gives OUT_OF_RANGE."""
+        if (offset is None) == (position is None):
+            raise TypeError("seek() takes exactly one of offset and position")
+        stream = self._ready("seek", self.seekable())
+        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            raise InvalidArgumentError(f"seek {self._shown}: whence must be 0, 1 or 2, not {whence!r}")
+        if self.writable():
+            stream.flush()
+        size = stream.raw.size()
+        if self._kind == "r" and not stream.raw.file.location.head and (whence or (offset or position or 0) > size):
+            size = max(size, self._grown_size())
+        target = int((offset or position or 0) + (0, stream.tell(), size)[whence])
+        if target < 0:
+            raise InvalidArgumentError(f"seek {self._shown}: position {target} is before the start")
+        (self._text or stream).seek(min(target, size))
+        if target > size:
+            raise OutOfRangeError(f"seek {self._shown}: position {target} is past the end, at {size}")
+        return target
+
+    def _grown_size(self) -> int:
+        """A local file may have been appended to since it was opened."""
+        file = self._stream.raw.file
+        found = operations.find(file.location)
+        return found.length if found and found.version == file.stat.version else 0
+
+    def _publish(self, durable: bool) -> None:
+        if self._is_closed or self._stream is None or not self.writable():
+            return
+        self._stream.flush()
+        if self._file is None:
+            self._stream.raw.publish(durable)
+        elif durable:
+            self._file.sync()
+        else:
+            self._file.flush()
+
+    def flush(self) -> None:
+        """Lets other readers see what was written."""
+        self._publish(durable=False)
+
+    def sync(self) -> None:
+        """Like `flush`, and what was written survives a power cut."""
+        self._ready("sync")
+        self._publish(durable=True)
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        try:
+            if self._file is None:
+                self.flush()
+        finally:
+            self._mark_closed()
+            if self._file is not None:
+                with self._file:
+                    self._stream.close()
+            elif self._stream is not None:
+                self._stream.close()
+
+    def settle(self, last_round: bool) -> None:
+        self.flush()
+
+    def _mark_closed(self) -> None:
+        self._is_closed = True
+        self._write_directly = _not_ready
+        _open_buffers.discard(self._stream)
+
+    def _abandon(self) -> None:
+        """Closing the raw stream first keeps the buffer from writing what it holds."""
+        self._mark_closed()
+        if self._file is not None:
+            self._stream.raw.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __del__(self) -> None:
+        if not self._is_closed and not lifecycle.finalize(self._pid, self.close):
+            self._abandon()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._shown!r} mode={self._mode!r}>"
+
+
+class _AtomicFile(GFile):
+    _file: StagedFile
+
+    def __init__(self, name: PathArg, overwrite: bool, durable: bool) -> None:
+        self._overwrite = overwrite
+        self._durable = durable
+        super().__init__(name, "wb")
+        self._committing = False
+
+    def _open_writable(self) -> WritableFile:
+        location = locate(self._url)
+        with reporting("open", location):
+            self._target = location.following_links().absolute()
+        return StagedFile(self._target, overwrite=self._overwrite, durable=self._durable)
+
+    def __enter__(self) -> Self:
+        self._committing = True
+        return self
+
+    def close(self) -> None:
+        """Inside a `with` block the commit waits for the block's end: a wrapper closes on an exception too."""
+        if self._committing:
+            return
+        was_open = not self._is_closed
+        super().close()
+        if was_open and self._durable:
+            operations.sync_dir(self._target.parent)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._committing = False
+        if error is None:
+            self.close()
+        else:
+            self._abandon()
+            self._file.abort()
+
+    def __del__(self) -> None:
+        if not self._is_closed:
+            self._abandon()  # the staged file aborts itself
+
+    def settle(self, last_round: bool) -> None:
+        pass
+
+
+def atomic_write(path: PathArg, *, overwrite: bool = True, durable: bool = True) -> GFile:
+    """A binary file that appears whole when its `with` block ends, or not at all if the block raises."""
+    return _AtomicFile(path, overwrite, durable)

@@ -1,0 +1,64 @@
+"""System calls that not every platform has, each with its fallback."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import sys
+from typing import Any
+
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+MAX_BUFFERS = 1024  # IOV_MAX on Linux and the BSDs
+HAS_VECTORED_IO = hasattr(os, "preadv") and hasattr(os, "writev")
+
+
+@functools.cache
+def _linux_libc() -> Any:
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return None
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return libc
+
+
+def preallocate(descriptor: int, size: int) -> None:
+    """A hint: if space is short, the writes say so. `posix_fallocate` would emulate it by writing the file twice."""
+    if libc := _linux_libc():
+        libc.fallocate(descriptor, _KEEP_SIZE, 0, size)
+
+
+def start_write_back(descriptor: int, offset: int, size: int) -> None:
+    """A hint that shortens the next sync. It does not wait, so it consumes no error that the sync must report."""
+    if libc := _linux_libc():
+        libc.sync_file_range(descriptor, offset, size, _START_WRITING)
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync stops at the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+def sync_directory(path: str) -> None:
+    if sys.platform == "win32":  # which cannot open a directory
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts have no such operation
+            raise
+    finally:
+        os.close(descriptor)

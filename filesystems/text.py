@@ -1,0 +1,69 @@
+"""Text over a binary stream whose position stays an exact count of bytes, which io.TextIOWrapper's does not."""
+
+from __future__ import annotations
+
+import codecs
+import io
+from collections.abc import Iterator
+
+from .errors import InvalidArgumentError
+
+
+def check_encoding(encoding: str) -> str:
+    """The encoding's canonical name."""
+    try:
+        newline = "\n".encode(encoding)
+    except LookupError as error:
+        raise InvalidArgumentError(f"unknown text encoding {encoding!r}") from error
+    if b"\n" not in newline:
+        raise InvalidArgumentError(f"encoding {encoding!r} has no line feed byte; wrap a binary file in TextIOWrapper")
+    return codecs.lookup(encoding).name
+
+
+class TextReader:
+    """Never reads past the characters that it returns. Only a line feed ends a line."""
+
+    def __init__(self, stream: io.BufferedIOBase, encoding: str) -> None:
+        self._stream = stream
+        self._is_utf8 = encoding == "utf-8"
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+
+    def _decode(self, data: bytes) -> str:
+        """Reads on to the end of a character that `data` cuts."""
+        text = self._decoder.decode(data)
+        while self._decoder.getstate()[0]:
+            data = self._stream.read(1)
+            text += self._decoder.decode(data, final=not data)
+            if not data:
+                break
+        return text
+
+    def read(self, count: int) -> str:
+        if count < 0:
+            return self._decoder.decode(self._stream.read(), final=True)
+        parts = []
+        while count > 0 and (data := self._stream.read(count)):  # a character has at least one byte
+            parts.append(self._decode(data))
+            count -= len(parts[-1])
+        return "".join(parts)
+
+    def readline(self, limit: int = -1) -> str:
+        if self._is_utf8 and limit < 0:
+            return self._stream.readline().decode()
+        line = ""
+        while not line.endswith("\n") and not 0 <= limit <= len(line):
+            data = self._stream.readline(limit - len(line) if limit >= 0 else -1)
+            if not data:
+                break
+            line += self._decode(data)
+        return line
+
+    def __iter__(self) -> Iterator[str]:
+        return map(bytes.decode, self._stream) if self._is_utf8 else iter(self.readline, "")
+
+    def seek(self, position: int) -> None:
+        self._stream.seek(position)
+        if position:
+            self._decoder.setstate((b"", self._decoder.getstate()[1]))  # keeps the byte order
+        else:
+            self._decoder.reset()

@@ -1,0 +1,208 @@
+"""The writable file: the one way in which gfile, the TF_* calls and checkpoints write."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from . import checks, lifecycle
+from .backend import Buffer, WriteMode, Writer, as_bytes
+from .errors import AlreadyExistsError, ClosedFileError, FailedPreconditionError, UnimplementedError
+from .failures import reporting
+from .location import Location
+from .paths import staging_name
+
+
+class WritableFile:
+    """The plain mode, for logs: `flush` and `sync` publish, and what was written before an exception stays."""
+
+    _writer: Writer | None = None
+
+    def __init__(self, location: Location, mode: WriteMode = WriteMode.CREATE) -> None:
+        self.location = location
+        guarantees = location.backend.guarantees
+        with reporting("open", location):
+            location.require_writable()
+            if mode is WriteMode.APPEND and not guarantees.append:
+                raise UnimplementedError("this store cannot append")
+            if not guarantees.precise_errors:
+                checks.require_room_for_file(location)
+            self._start(location, mode)
+
+    def _start(self, location: Location, mode: WriteMode) -> None:
+        self._pid = os.getpid()
+        self._busy = threading.RLock()
+        self._writer = location.backend.open_writer(location.path, mode)
+        self._position = self._writer.start
+        lifecycle.settle_at_exit(self)
+
+    @contextlib.contextmanager
+    def _doing(self, operation: str) -> Iterator[Writer]:
+        with self._busy, reporting(operation, self.location):
+            if self._writer is None:
+                raise ClosedFileError("the file is closed")
+            yield self._writer
+
+    @property
+    def closed(self) -> bool:
+        return self._writer is None
+
+    def append(self, data: Buffer) -> None:
+        view = as_bytes(data)
+        with self._doing("write") as writer:
+            writer.write(view)
+            self._position += len(view)
+
+    def append_gathered(self, buffers: Sequence[Buffer], size: int) -> None:
+        """Appends many buffers, `size` bytes in all, in as few calls as the store allows."""
+        with self._doing("write") as writer:
+            writer.write_gathered(buffers, size)
+            self._position += size
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        view = as_bytes(data)
+        with self._doing("write") as writer:
+            writer.write_at(offset, view)
+            self._position = max(self._position, offset + len(view))
+
+    def tell(self) -> int:
+        with self._doing("tell"):
+            return self._position
+
+    def flush(self) -> None:
+        with self._doing("flush") as writer:
+            writer.flush()
+
+    def sync(self) -> None:
+        with self._doing("sync") as writer:
+            writer.sync()
+
+    def close(self) -> None:
+        with self._doing("close") as writer:
+            self._writer = None
+            writer.close()
+
+    def abort(self) -> None:
+        """Lets go of the file, and drops whatever the store has not published yet. It never fails."""
+        with self._busy:
+            writer, self._writer = self._writer, None
+        if writer is not None:
+            with contextlib.suppress(Exception):
+                writer.abort()
+
+    def settle(self, last_round: bool) -> None:
+        """Flushing, unlike closing, leaves a log open for other threads and exit handlers."""
+        if not self.closed:
+            self.flush()
+
+    def _drop(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self.closed:
+            self.close()
+
+    def __del__(self) -> None:
+        if self._writer is not None:
+            lifecycle.finalize(self._pid, self._drop)
+
+
+class StagedFile(WritableFile):
+    """The staged mode: nothing shows until `close` commits. An exception or garbage collection aborts.
+
+    With `durable`, the bytes are synced before they get their name; syncing the directory is left to the caller, who
+    may have several files. `checked=False` is for a caller who has just listed the directory.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        *,
+        overwrite: bool = True,
+        durable: bool = True,
+        size: int | None = None,
+        checked: bool = True,
+    ) -> None:
+        self.location = location
+        self._overwrite = overwrite
+        self._durable = durable
+        self._staging: Location | None = None
+        self._failed = False
+        guarantees = location.backend.guarantees
+        with reporting("open", location):
+            if checked:
+                checks.require_room_for_file(location)
+                if not overwrite and checks.find(location):
+                    raise AlreadyExistsError("the file exists")
+            self._target = location.absolute()
+            if guarantees.atomic_upload:
+                exclusive = not overwrite and guarantees.exclusive_create
+                self._start(location, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
+            else:
+                self._staging = self._target.sibling(staging_name(location.name))
+                self._start(self._staging, WriteMode.CREATE)
+        if size is not None:
+            with self._doing("write") as writer:
+                writer.expect(size, durable)
+
+    @contextlib.contextmanager
+    def _doing(self, operation: str) -> Iterator[Writer]:
+        with super()._doing(operation) as writer:
+            if self._failed:
+                raise FailedPreconditionError("an earlier write failed, so the file is incomplete")
+            self._failed = True
+            yield writer
+            self._failed = False
+
+    def reserve(self, size: int) -> bool:
+        """Skips the first `size` bytes, for `write_at` to fill last. False where the store cannot do that."""
+        with self._doing("write") as writer:
+            possible = writer.can_rewrite(size)
+        if possible:
+            self.append(bytes(size))
+        return possible
+
+    def flush(self) -> None:
+        """Does nothing: a staged file is published whole."""
+
+    sync = flush
+
+    def close(self) -> None:
+        try:
+            with self._doing("commit") as writer:
+                if self._staging is not None and self._durable:
+                    writer.sync()
+                self._writer = None
+                writer.close()
+                if (staging := self._staging) is not None:
+                    if not staging.backend.rename(staging.path, self._target.path, self._overwrite):
+                        raise UnimplementedError("this store has neither rename nor atomic upload")
+                    self._staging = None
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        super().abort()
+        staging, self._staging = self._staging, None
+        if staging is not None:
+            with contextlib.suppress(Exception):
+                staging.backend.delete_file(staging.path)
+
+    def settle(self, last_round: bool) -> None:
+        if last_round:
+            self.abort()
+
+    def _drop(self) -> None:
+        self.abort()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.abort()
+        elif not self.closed:
+            self.close()

@@ -1,0 +1,212 @@
+"""GFile and atomic_write, as other libraries and programs use them."""
+
+import csv
+import gc
+import gzip
+import io
+import json
+import os
+import pickle
+import stat
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import filesystems
+from filesystems import errors, gfile
+from filesystems.backend import WriteMode
+from filesystems.reading import RandomAccessFile
+from filesystems.registry import locate
+from filesystems.writing import WritableFile
+from tests.support.helpers import names, read, write
+from tests.support.stores import on
+
+ARRAY = np.arange(50_000.0).reshape(100, -1)
+
+
+def save_zip(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a", "text")
+
+
+def save_tar(file):
+    with tarfile.open(fileobj=file, mode="w:gz") as archive:
+        member = tarfile.TarInfo("a")
+        member.size = 4
+        archive.addfile(member, io.BytesIO(b"text"))
+
+
+def save_gzip(file):
+    with gzip.open(file, "wt") as text:
+        text.write("text")
+
+
+USERS = {
+    "npy": ("b", lambda f: np.save(f, ARRAY), lambda f: np.array_equal(np.load(f), ARRAY)),
+    "npz": ("b", lambda f: np.savez(f, a=ARRAY), lambda f: np.array_equal(np.load(f)["a"], ARRAY)),
+    "zipfile": ("b", save_zip, lambda f: zipfile.ZipFile(f).read("a") == b"text"),
+    "tarfile": ("b", save_tar, lambda f: tarfile.open(fileobj=f).extractfile("a").read() == b"text"),  # noqa: SIM115
+    "gzip": ("b", save_gzip, lambda f: gzip.open(f).read() == b"text"),  # noqa: SIM115
+    "pickle": ("b", lambda f: pickle.dump(ARRAY, f, 5), lambda f: np.array_equal(pickle.load(f), ARRAY)),
+    "fortran": ("b", lambda f: pickle.dump(ARRAY.T, f, 5), lambda f: np.array_equal(pickle.load(f), ARRAY.T)),
+    "csv": ("", lambda f: csv.writer(f).writerow(["a\r\nb", "é"]), lambda f: list(csv.reader(f)) == [["a\r\nb", "é"]]),
+    "json": ("", lambda f: json.dump({"é": 1}, f), lambda f: json.load(f) == {"é": 1}),
+    "wrapper": ("b", lambda f: f.write(b"a\nb"), lambda f: list(io.TextIOWrapper(f)) == ["a\n", "b"]),
+}
+
+
+@on("local", "memory", "s3", "sftp")
+@pytest.mark.parametrize("user", USERS)
+def test_libraries_take_a_gfile(store, user):
+    binary, save, check = USERS[user]
+    with gfile.GFile(store.url("f"), "w" + binary) as file:
+        assert isinstance(file, io.IOBase)
+        save(file)
+    with gfile.GFile(store.url("f"), "r" + binary) as file:
+        assert check(file)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "shift_jis", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    lines = ["a€\r\n", "b\n", "c"] if encoding == "cp1252" else ["a上日\r\n", "本\n", "c"]  # 上 holds the byte 0a
+    for mode, text in zip("waa", lines, strict=True):
+        with gfile.GFile(tmp_path / "f", mode, encoding=encoding) as file:
+            assert file.write(text) == len(text)
+    assert (tmp_path / "f").read_bytes() == "".join(lines).encode(encoding)
+    with gfile.GFile(tmp_path / "f", encoding=encoding) as file:
+        assert [file.read(2), file.readline()] == [lines[0][:2], lines[0][2:]]
+        position = file.tell()
+        assert list(file) == lines[1:]
+        file.seek(position)
+        assert file.read() == "".join(lines[1:])
+        file.seek(0)
+        assert file.readlines() == lines
+
+
+@pytest.mark.parametrize(("mode", "encoding"), [("w", "klingon"), ("wb", "utf-8"), ("w", "cp500")])
+def test_a_bad_encoding_is_refused_before_the_file_is_emptied(tmp_path, mode, encoding):
+    write(tmp_path / "f", b"kept")
+    with pytest.raises(errors.InvalidArgumentError):
+        gfile.GFile(tmp_path / "f", mode, encoding=encoding)
+    assert read(tmp_path / "f") == b"kept"
+
+
+@on("local", "memory")
+@given(st.sampled_from(["r+b", "w+b"]), st.lists(st.tuples(st.sampled_from("rws"), st.integers(0, 30)), max_size=12))
+def test_update_modes_act_like_a_bytes_buffer(store, mode, steps):
+    write(store.url("f"), b"0123456789")
+    model = io.BytesIO(b"0123456789" if mode == "r+b" else b"")
+    with gfile.GFile(store.url("f"), mode) as file:
+        for step, count in steps:
+            argument = {"r": count, "w": bytes([65 + count]) * count, "s": min(count, len(model.getvalue()))}[step]
+            method = {"r": "read", "w": "write", "s": "seek"}[step]
+            assert getattr(file, method)(argument) == getattr(model, method)(argument)
+            assert file.tell() == model.tell()
+    assert read(store.url("f")) == model.getvalue()
+
+
+@on("local", "s3")
+def test_a_plain_file_keeps_what_was_written(store):
+    with pytest.raises(KeyError), gfile.GFile(store.url("raised"), "w") as file:
+        file.write("kept")
+        raise KeyError
+    cycle = [gfile.GFile(store.url("collected"), "w")]
+    cycle[0].write("kept")
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert read(store.url("raised")) == read(store.url("collected")) == b"kept"
+
+
+def test_iterating_keeps_an_unnamed_file_open(tmp_path):
+    write(tmp_path / "f", b"line\n" * 100_000)
+    assert sum(1 for _ in gfile.GFile(tmp_path / "f")) == 100_000
+
+
+def test_a_local_reader_can_seek_into_what_was_appended(tmp_path):
+    write(tmp_path / "f", b"old")
+    with gfile.GFile(tmp_path / "f", "rb") as file:
+        assert file.read() == b"old"
+        with open(tmp_path / "f", "ab") as other:
+            other.write(b"+new")
+        assert (file.seek(-3, os.SEEK_END), file.read()) == (4, b"new")
+
+
+def test_a_wrapper_that_closes_on_an_exception_does_not_commit(tmp_path):
+    write(tmp_path / "f", b"old")
+    with pytest.raises(KeyError), filesystems.atomic_write(tmp_path / "f") as file, io.TextIOWrapper(file) as text:
+        text.write("partial")
+        raise KeyError
+    assert (names(tmp_path), read(tmp_path / "f")) == (["f"], b"old")
+    with filesystems.atomic_write(tmp_path / "f") as file, io.TextIOWrapper(file) as text:
+        text.write("whole")
+    assert read(tmp_path / "f") == b"whole"
+
+
+def test_atomic_write_stages_beside_the_target_with_the_umask(tmp_path):
+    name = "é" * 127
+    old = os.umask(0o027)
+    try:
+        with filesystems.atomic_write(tmp_path / name):
+            assert [entry.startswith(".é") for entry in names(tmp_path)] == [True]
+    finally:
+        os.umask(old)
+    assert stat.S_IMODE((tmp_path / name).stat().st_mode) == 0o640
+
+
+def test_atomic_write_follows_a_link_and_spares_a_pipe(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    with filesystems.atomic_write(tmp_path / "link") as file:
+        file.write(b"new")
+    assert (tmp_path / "link").is_symlink() and read(tmp_path / "real") == b"new"
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(errors.FailedPreconditionError):
+        gfile.copy(tmp_path / "real", tmp_path / "pipe", overwrite=True)
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_sync_reaches_the_disk(tmp_path, monkeypatch):
+    synced = []
+    real = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_size, os.path.isdir(fd))) or real(fd))
+    with gfile.GFile(tmp_path / "f", "w") as file:
+        file.write("abc")
+        file.flush()
+        assert synced == []
+        file.sync()
+    with filesystems.atomic_write(tmp_path / "g") as file:
+        file.write(b"ab")
+    assert synced[:2] == [(3, False), (2, False)] and synced[2][1]
+
+
+def test_short_reads_and_writes_are_looped(tmp_path, monkeypatch):
+    writev, preadv = os.writev, os.preadv
+    monkeypatch.setattr(os, "writev", lambda fd, buffers: writev(fd, [buffers[0], buffers[1][:1]]))
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, offset: preadv(fd, [memoryview(buffers[0])[:2]], offset))
+    with WritableFile(locate(tmp_path / "f"), WriteMode.APPEND) as file:
+        file.append_gathered([b"abc", b"def", b"ghi"], 9)
+    buffers = [bytearray(4), bytearray(5)]
+    with RandomAccessFile(locate(tmp_path / "f")) as file:
+        assert (file.read_scattered(0, buffers, 9), buffers) == (9, [b"abcd", b"efghi"])
+
+
+@pytest.mark.full
+def test_more_than_2_gib_in_one_call(tmp_path):
+    data = np.zeros(2**31 + 4096, np.uint8)
+    data[-3:] = 7
+    with WritableFile(locate(tmp_path / "f")) as file:
+        file.append(data)
+    data[-3:] = 0
+    with RandomAccessFile(locate(tmp_path / "f")) as file:
+        assert file.read_into(0, data) == len(data)
+    (tmp_path / "f").unlink()
+    assert data[-4:].tolist() == [0, 7, 7, 7]
+
+
+def test_many_stars_do_not_backtrack_for_ever(tmp_path):
+    write(tmp_path / ("a" * 200), b"")
+    assert gfile.glob(f"{tmp_path}/{'*a' * 40}b") == []

@@ -1,0 +1,15 @@
+import pytest
+
+from filesystems.testing import StatusSuite
+from tests.support.stores import READ_ONLY, WRITABLE, on
+
+
+@on(*WRITABLE, *READ_ONLY)
+class TestEveryStore(StatusSuite):
+    @pytest.fixture
+    def root(self, store):
+        self.store = store
+        return store.root
+
+    def fill(self, root, files):
+        self.store.fill(files)

@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from filesystems import gfile
+
+DATA = Path(__file__).parents[1] / "data"
+ROOT = Path(__file__).parents[2]
+
+
+def write(url, data):
+    with gfile.GFile(url, "wb") as file:
+        file.write(data)
+
+
+def read(url):
+    with gfile.GFile(url, "rb") as file:
+        return file.read()
+
+
+def names(url):
+    return sorted(gfile.listdir(url))
+
+
+def copy_tree(source, target):
+    source = str(source)
+    for directory, _, files in gfile.walk(source):
+        below = directory.removeprefix(source).strip("/")
+        gfile.makedirs(gfile.join(target, below))
+        for name in files:
+            write(gfile.join(target, below, name), read(gfile.join(directory, name)))
+
+
+def flip_bit(url, offset, bit=0):
+    data = bytearray(read(url))
+    data[offset] ^= 1 << bit
+    write(url, data)
+
+
+def python(code, *arguments, check=True, timeout=120, **options):
+    """Runs code in a new interpreter, and returns the finished process."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def environment(**settings):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | settings
