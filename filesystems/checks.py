@@ -76,5 +76,6 @@ def expecting(location: Location, *, directory: bool) -> Iterator[None]:
         yield
     except Exception as error:
         if not location.backend.guarantees.precise_errors and isinstance(classify(error), NotFoundError | UnknownError):
-            (require_directory if directory else require_file)(location)
+            with contextlib.suppress(NotFoundError):  # the backend's own words for that may say more
+                (require_directory if directory else require_file)(location)
         raise

@@ -8,6 +8,7 @@ import posixpath
 from .backend import Backend
 from .errors import UnimplementedError
 from .failures import without_credentials
+from .paths import tidy
 
 
 class Location:
@@ -42,6 +43,10 @@ class Location:
 
     def child(self, name: str) -> Location:
         return self._at(name if self.path == "." else posixpath.join(self.path, name))
+
+    def resolve(self, path: str) -> Location:
+        """Like `child`, for a path that may be absolute or hold `..`."""
+        return self._at(tidy(posixpath.join(self.path, path)))
 
     def sibling(self, name: str) -> Location:
         return self.parent.child(name)

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from . import checks
+from . import checks, operations
 from .backend import Buffer, Reader, as_bytes
-from .errors import ClosedFileError, InvalidArgumentError
+from .errors import ClosedFileError, InvalidArgumentError, UnknownError
 from .failures import described, reporting
 from .location import Location
 
@@ -18,9 +18,11 @@ class RandomAccessFile:
 
     _reader: Reader | None = None
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, *, explain: bool = True) -> None:
+        """Without `explain`, a failure costs no further requests to tell a missing path from a directory."""
         self.location = location
-        with reporting("open", location), checks.expecting(location, directory=False):
+        explaining = checks.expecting(location, directory=False) if explain else contextlib.nullcontext()
+        with reporting("open", location), explaining:
             self._reader = reader = location.backend.open_reader(location.path)
         self.stat = reader.stat
         self.size = reader.stat.length
@@ -83,6 +85,17 @@ class RandomAccessFile:
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             self.close()
+
+
+def open_if_file(location: Location) -> RandomAccessFile | None:
+    try:
+        return RandomAccessFile(location, explain=False)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except UnknownError:  # all that some SFTP servers say of a directory
+        if operations.find(location) is None or operations.stat(location).is_directory:
+            return None
+        raise
 
 
 def read_bytes(location: Location) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from . import checks, lifecycle
@@ -134,6 +134,7 @@ class StagedFile(WritableFile):
         self._durable = durable
         self._staging: Location | None = None
         self._failed = False
+        self.before_commit: Callable[[], object] = lambda: None  # may raise, to call the commit off
         guarantees = location.backend.guarantees
         with reporting("open", location):
             if checked:
@@ -178,6 +179,7 @@ class StagedFile(WritableFile):
             with self._doing("commit") as writer:
                 if self._staging is not None and self._durable:
                     writer.sync()
+                self.before_commit()
                 self._writer = None
                 writer.close()
                 if (staging := self._staging) is not None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import os
 import random
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 import fsspec.asyn
 
-from .. import errors
+from .. import errors, lifecycle
 from ..errors import DeadlineExceededError, OpError, UnavailableError
 from ..failures import classify
 
@@ -89,6 +91,13 @@ class PerProcess(Generic[T]):
         # A child keeps its parent's entry: collecting that client would close the sockets that they share.
         self._by_process: dict[int, T] = {}
         self._locks: dict[int, threading.Lock] = {}
+        lifecycle.after_fork(self._disown)
+
+    def _disown(self) -> None:
+        """A driver's finalizer closes its session on the parent's loop, and at exit would wait for that for ever."""
+        for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+            if (state := finalizer.peek()) and any(state[0] is client for client in self._by_process.values()):
+                finalizer.detach()
 
     def get(self) -> T:
         pid = os.getpid()
@@ -150,6 +159,8 @@ class Requests:
 
     def start(self, request: Callable[[], Awaitable[T]], *, size: int = 0, retry: bool = True) -> Future[T]:
         """Runs on fsspec's loop. `size` is the payload; `retry=False` is for what must not happen twice."""
+        if sys.is_finalizing():
+            raise UnavailableError("Python is shutting down")
         return asyncio.run_coroutine_threadsafe(self._attempt(request, size, retry), fsspec.asyn.get_loop())
 
     def run(self, request: Callable[[], Awaitable[T]], *, size: int = 0, retry: bool = True) -> T:

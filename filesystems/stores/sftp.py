@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import stat
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -102,6 +103,10 @@ class SftpBackend(Backend):
         if not retry:
             self._requests.run(connection.client)  # connecting is always safe to repeat
         return self._requests.run(lambda: connection.use(request), size=size, retry=retry)
+
+    def start(self, request: Callable[[Any], Awaitable[object]]) -> None:
+        connection = self._connection.get()
+        self._requests.start(lambda: connection.use(request), retry=False)
 
     def stat(self, path: str) -> FileStat:
         try:
@@ -202,6 +207,7 @@ class _SftpReader(RemoteReader):
     def __init__(self, backend: SftpBackend, path: str) -> None:
         self._backend = backend
         self._path = path
+        self._pid = os.getpid()
         self._opened: tuple[Any, Any] = (None, None)
         self.stat = backend.run(self._open)
         if self.stat.is_directory:
@@ -231,8 +237,9 @@ class _SftpReader(RemoteReader):
             if sftp is self._opened[0]:
                 await self._opened[1].close()
 
-        with contextlib.suppress(OpError):
-            self._backend.run(close, retry=False)
+        if self._pid == os.getpid():
+            with contextlib.suppress(OpError):
+                self._backend.start(close)  # not awaited, since a finalizer on the store's own thread may call this
 
 
 class _SftpWriter(Writer):

@@ -143,7 +143,8 @@ class Upload:
         try:
             store.run(attempt, size=size)
         except OpError as error:
-            if in_doubt or isinstance(error, TRANSIENT):
+            # Even a refusal may be of a repeat: aiohttp sends a PUT again, unseen, when a reused connection drops.
+            if isinstance(error, (*TRANSIENT, AbortedError, NotFoundError)):
                 with contextlib.suppress(OpError):
                     if store.run(landed, retry=False):
                         return

@@ -1,0 +1,171 @@
+"""The small key-value interface through which processes coordinate. No tensor data passes through it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from filesystems import operations
+from filesystems.errors import AbortedError, AlreadyExistsError, DeadlineExceededError, UnavailableError
+from filesystems.paths import PathArg
+from filesystems.reading import open_if_file
+from filesystems.registry import locate
+from filesystems.writing import StagedFile
+
+
+class KeyValueStore(ABC):
+    """A new store needs `insert`, `peek` and `delete`, each safe to call from any thread."""
+
+    longest_pause = 0.02  # between two looks for a key
+
+    @abstractmethod
+    def insert(self, key: str, value: bytes) -> None:
+        """Gives ALREADY_EXISTS if the key is set: of racing writers, exactly one succeeds."""
+
+    @abstractmethod
+    def peek(self, key: str) -> bytes | None:
+        """The value, or None at once if the key is not set."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Does nothing if the key is not set."""
+
+    def get(self, key: str, timeout: float | None = None) -> bytes:
+        """Waits for the key, and gives DEADLINE_EXCEEDED after `timeout` seconds."""
+        started = time.monotonic()
+        while (value := self.peek(key)) is None:
+            waited = time.monotonic() - started
+            if timeout is not None and waited >= timeout:
+                raise DeadlineExceededError(f"get {key!r}: it was not set within {timeout:g} s")
+            time.sleep(min(0.0005 + waited / 10, self.longest_pause))
+        return value
+
+    def barrier(self, name: str, rank: int, size: int, timeout: float = 600.0) -> None:
+        """Returns once all `size` ranks have called it, and otherwise names the missing. A name can be used again."""
+        from .group import Group
+        from .meeting import Meeting
+
+        with Meeting(Group(rank, size, self, timeout=timeout), "barrier", name) as meeting:
+            meeting.agree(None, lambda _: None)
+
+
+def _taken(key: str) -> AlreadyExistsError:
+    return AlreadyExistsError(f"insert {key!r}: the key is set already")
+
+
+class MemoryStore(KeyValueStore):
+    """For threads of one process."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+        self._waiting: dict[str, list[threading.Event]] = {}
+        self._lock = threading.Lock()
+
+    def insert(self, key: str, value: bytes) -> None:
+        with self._lock:
+            if key in self._values:
+                raise _taken(key)
+            self._values[key] = bytes(value)
+            for waiter in self._waiting.get(key, ()):
+                waiter.set()
+
+    def peek(self, key: str) -> bytes | None:
+        return self._values.get(key)
+
+    def delete(self, key: str) -> None:
+        self._values.pop(key, None)
+
+    def get(self, key: str, timeout: float | None = None) -> bytes:
+        started, inserted = time.monotonic(), threading.Event()
+        with self._lock:
+            self._waiting.setdefault(key, []).append(inserted)
+        try:
+            if key not in self._values:
+                inserted.wait(timeout)
+        finally:
+            with self._lock:
+                self._waiting[key].remove(inserted)
+                if not self._waiting[key]:
+                    del self._waiting[key]
+        if (value := self.peek(key)) is not None:
+            return value
+        return super().get(key, timeout and max(0, round(timeout - (time.monotonic() - started), 3)))
+
+
+class DirectoryStore(KeyValueStore):
+    """One file for each key, in a directory that all processes can reach, on any store with exclusive create."""
+
+    def __init__(self, directory: PathArg) -> None:
+        self._directory = locate(directory).absolute()
+        self._is_made = not self._directory.backend.guarantees.real_directories
+        self.longest_pause = 0.25 if self._directory.head else 0.05
+
+    def _file(self, key: str) -> Any:
+        name = "k-" + quote(key, safe="", errors="surrogateescape")
+        if len(name) > 200:
+            import hashlib
+
+            name = "h-" + hashlib.sha256(name.encode()).hexdigest()
+        return self._directory.child(name)
+
+    def insert(self, key: str, value: bytes) -> None:
+        if not self._is_made:
+            operations.create_dirs(self._directory)
+            self._is_made = True
+        if self.peek(key) is not None:
+            raise _taken(key)
+        try:
+            with StagedFile(self._file(key), overwrite=False, durable=False, checked=False) as file:
+                file.append(value)
+        except AlreadyExistsError as error:
+            raise _taken(key) from error
+
+    def peek(self, key: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError, AbortedError):  # deleted between the open and the read
+            if file := open_if_file(self._file(key)):
+                with file:
+                    return b"".join(file.chunks())
+        return None
+
+    def delete(self, key: str) -> None:
+        operations.discard(self._file(key))
+
+
+class TorchStore(KeyValueStore):
+    """Over a `torch.distributed.Store`. It polls, since a blocking call would hold up torch's own use of the store."""
+
+    longest_pause = 0.005
+    _TAG_BYTES = 8
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise UnavailableError(f"torch's store, which rank 0 or the launcher hosts, has gone: {cause}") from error
+
+    def insert(self, key: str, value: bytes) -> None:
+        tagged = os.urandom(self._TAG_BYTES) + value  # tells our own write from an equal one
+        with self._reaching():
+            if self._store.compare_set(f"tensorenv/{key}", "", tagged) != tagged:
+                raise _taken(key)
+
+    def peek(self, key: str) -> bytes | None:
+        # `get` would block if the key were deleted just after a `check`. Comparing with what no value is changes nothing.
+        with self._reaching():
+            value = bytes(self._store.compare_set(f"tensorenv/{key}", "?", "?"))
+        return value[self._TAG_BYTES :] if len(value) >= self._TAG_BYTES else None
+
+    def delete(self, key: str) -> None:
+        with self._reaching():
+            self._store.delete_key(f"tensorenv/{key}")

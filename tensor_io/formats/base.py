@@ -1,0 +1,261 @@
+"""What a checkpoint format supplies: a reader that says where each tensor's bytes are, and a way to write them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+
+from filesystems import operations
+from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, OpError, UnimplementedError
+from filesystems.location import Location
+from filesystems.reading import RandomAccessFile, read_bytes
+from filesystems.writing import StagedFile
+
+from .. import boxes, limits
+from ..boxes import Box, Shape
+from ..checksum import CASTAGNOLI, crc32c
+from ..dtypes import Array, DType
+from ..progress import Meter
+from ..tensors import Tensor
+from .foreign import placeholder_in
+
+FORMAT_VERSION = 1
+_MOST_OPEN_FILES = 64
+
+# What we add to a format: "structure", "metadata", "framework" and "run". docs/formats.md describes them.
+Extras: TypeAlias = dict[str, Any]
+
+# (file number, offset, size, the CRC of those bytes if one is stored): a run of raw, C-order elements.
+Extent: TypeAlias = tuple[int, int, int, int | None]
+
+
+class Spec(NamedTuple):
+    dtype: DType
+    shape: Shape
+    nbytes: int
+
+
+class Cursor(Protocol):
+    def fill(self, out: Array) -> None:
+        """Reads the next elements into a contiguous array. Reading the last of them checks the checksum."""
+
+
+class Piece(NamedTuple):
+    """A stored part of a tensor. It has an `extent` if it is raw bytes, and otherwise a `decode`."""
+
+    box: Box
+    extent: Extent | None = None
+    decode: Callable[[bool], Cursor] | None = None  # its argument: whether to verify
+    swapped: bool = False  # big-endian
+    transposed: bool = False  # stored in Fortran order
+
+
+class ArrayCursor:
+    """For a piece that can only be decoded whole."""
+
+    def __init__(self, values: Array) -> None:
+        self._rest = values.reshape(-1)
+
+    def fill(self, out: Array) -> None:
+        out.reshape(-1)[:] = self._rest[: out.size]
+        self._rest = self._rest[out.size :]
+
+
+def raw_spec(dtype: DType, shape: Shape) -> Spec:
+    return Spec(dtype, shape, limits.element_count(shape, dtype.itemsize) * dtype.itemsize)
+
+
+def encode_extras(extras: Extras) -> str:
+    return json.dumps({"version": FORMAT_VERSION, **extras}, separators=(",", ":"), allow_nan=False)
+
+
+def parse_json(text: str | bytes | bytearray, what: str, **options: Any) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text, **options)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DataLossError(f"{what} is not valid JSON: {error}") from error
+    if not isinstance(parsed, dict):
+        raise DataLossError(f"{what} is not a JSON object")
+    return parsed
+
+
+def decode_extras(text: str | bytes) -> Extras:
+    extras = parse_json(text, "the tensorenv record")
+    if type(version := extras.pop("version", None)) is not int:
+        raise DataLossError("the tensorenv record has no version")
+    if version > FORMAT_VERSION:
+        raise UnimplementedError(f"it has format version {version}, from a later tensorenv: upgrade to read it")
+    return extras
+
+
+class Reader:
+    """An open checkpoint. A format's constructor fills in the tables, and checks whatever needs no tensor data."""
+
+    format: ClassVar[str]
+    crc = CASTAGNOLI
+
+    def __init__(self, record: RandomAccessFile) -> None:
+        self.record = record  # the file whose appearance committed the checkpoint
+        self.location = record.location  # the path that people know it by
+        self.data_files: Sequence[Location] = [record.location]
+        self.specs: dict[str, Spec] = {}  # every tensor, in the order in which it was saved
+        self.extents: dict[str, Extent] = {}  # the tensors that are one little-endian run, which most are
+        self.pieces: dict[str, list[Piece]] = {}  # the others
+        self.extras: Extras = {}
+        self.broken: dict[str, OpError] = {}  # tensors already known to be damaged
+        self._record_crc: int | None = None
+        self._open: dict[int, RandomAccessFile] = {}
+        self._opening = threading.Lock()
+        self._closed = False
+
+    def read_record(self, most_bytes: int) -> bytes:
+        if self.record.size > most_bytes:
+            raise DataLossError(f"its {self.record.size} bytes are above the limit of {most_bytes}")
+        data = bytes(self.record.read(0, self.record.size))
+        self._record_crc = crc32c(data)
+        return data
+
+    def files(self) -> list[Location]:
+        """Every file of the checkpoint, the commit record last."""
+        record = self.record.location
+        return [*(file for file in self.data_files if file.path != record.path), record]
+
+    def pieces_of(self, name: str) -> list[Piece]:
+        if name in self.extents:
+            return [Piece(boxes.whole(self.specs[name].shape), self.extents[name])]
+        return self.pieces.get(name, [])
+
+    def has_checksum(self, name: str) -> bool:
+        return all(piece.extent is None or piece.extent[3] is not None for piece in self.pieces_of(name))
+
+    def check_opaque(self, name: str) -> bool:
+        """Verifies a tensor that has no values to load. False if the format cannot."""
+        return False
+
+    def file(self, number: int) -> RandomAccessFile:
+        if self._closed or self.data_files[number].path == self.record.location.path:
+            return self.record
+        if (file := self._open.get(number)) is None:
+            try:
+                file = RandomAccessFile(self.data_files[number])
+            except FileNotFoundError:
+                self.require_unchanged()
+                raise
+            self.require_unchanged()
+            with self._opening:
+                self._open[number] = file
+                if len(self._open) > _MOST_OPEN_FILES:
+                    del self._open[next(iter(self._open))]  # it closes when its last reader is done
+        return file
+
+    def require_unchanged(self) -> None:
+        """Data files change only after the record has, so one opened while the record stands belongs to it."""
+        location = self.record.location
+        found = operations.find(location)
+        if found and found == self.record.stat and found.version is not None:
+            return
+        try:
+            if found and crc32c(read_bytes(location)) == self._record_crc:
+                return
+        except FileNotFoundError:
+            pass
+        raise AbortedError(f"read {self.location}: the checkpoint was replaced or removed after it was opened")
+
+    @functools.cached_property
+    def fingerprint(self) -> object:
+        """Equal in two processes that have opened the same version."""
+        return self._record_crc or (self.record.stat[:2], crc32c(repr(self.extents).encode()))
+
+    def damage(self, name: str, number: int, cause: str) -> DataLossError:
+        cause = placeholder_in(self.file(number)) or cause
+        return DataLossError(f"read {self.data_files[number]}: tensor {name!r} is damaged: {cause}")
+
+    def require_present(self, name: str, extent: Extent) -> None:
+        number, offset, size, _ = extent
+        try:
+            length = self.file(number).size if size else offset
+        except FileNotFoundError as error:
+            where = self.data_files[number]
+            raise type(error)(f"read {where}: this shard is missing, and tensor {name!r} is in it") from error
+        if offset + size > length:
+            raise self.damage(name, number, f"the file is truncated to {length} bytes, and needs {offset + size}")
+
+    def require_backed(self, name: str, piece: Piece) -> None:
+        """Called before memory is allocated for a piece: the file must be large enough to justify it."""
+        if piece.extent:
+            self.require_present(name, piece.extent)
+
+    def close(self) -> None:
+        self._closed = True
+        while self._open:
+            self._open.popitem()[1].close()
+        self.record.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Format(ABC):
+    """A checkpoint named `name` is one file of that name, or shards and a record named `name + record_suffix`."""
+
+    name: ClassVar[str]
+    suffix: ClassVar[str | None] = None  # the ending that chooses this format on writing
+    record_suffix: ClassVar[str | None] = None
+    always_has_record: ClassVar[bool] = False  # even for a single shard
+    reserved_names: ClassVar[frozenset[str]] = frozenset({""})
+
+    def recognizes(self, start: bytes, file: RandomAccessFile) -> bool:
+        """Whether a file of any name, which begins with `start`, is a whole checkpoint in this format."""
+        return False
+
+    def open_file(self, file: RandomAccessFile) -> Reader:
+        raise NotImplementedError
+
+    def open_record(self, record: RandomAccessFile) -> Reader:
+        raise NotImplementedError
+
+    @abstractmethod
+    def holds(self, dtype: DType) -> bool: ...
+
+    def check_names(self, names: Iterable[str]) -> None:
+        require_encodable(names, "strict")
+
+    @abstractmethod
+    def write_file(self, create: Create, tensors: Sequence[Tensor], extras: Extras, meter: Meter) -> Any:
+        """Writes and commits one file. For a shard, the result goes to `encode_record`, and `extras` is empty."""
+
+    def shard_name(self, name: str, number: int, count: int) -> str:
+        raise NotImplementedError
+
+    def shard_pattern(self, name: str) -> re.Pattern[str] | None:
+        """Matches the names that shards of `name` have under any count."""
+        return None
+
+    def encode_record(self, name: str, shards: Sequence[Any], count: int, extras: Extras) -> bytes:
+        """`count` is above `len(shards)` while a checkpoint is being replaced; the spare shards are empty."""
+        raise NotImplementedError
+
+    def with_compression(self) -> Format:
+        raise InvalidArgumentError(f"the {self.name} format has no compression; npz has")
+
+
+Create: TypeAlias = Callable[[int | None], StagedFile]  # given the file's size, if that is known
+
+
+def require_encodable(names: Iterable[str], errors: str) -> None:
+    for name in names:
+        if not name.isascii():
+            try:
+                if name.encode(errors=errors).decode(errors=errors) == name:
+                    continue
+            except UnicodeError:
+                pass
+            raise InvalidArgumentError(f"the tensor name {name!r} is not valid Unicode")

@@ -1,0 +1,151 @@
+"""The messages in a bundle's index. Many entries are encoded and decoded at once with NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from filesystems.errors import DataLossError, InvalidArgumentError
+
+from ... import dtypes, limits
+from ...boxes import Cut, Shape
+from ...checksum import mask, unmask
+from ...dtypes import Array, DType
+from .. import messages, wire
+from ..base import Extras, Spec, decode_extras, encode_extras, raw_spec
+from ..table import encode_table
+from ..wire import Message
+
+INDEX_SUFFIX = ".index"
+SHARD_SUFFIX = r"\.data-\d{5}-of-\d{5}"
+_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
+_CRC_TAG = _CRC << 3 | wire.FIXED32
+_EXTRAS_FIELD = 2026  # of the header; TensorFlow passes over fields that it does not know
+
+# (name, dtype, the whole tensor's shape, the slice or None, offset, size, CRC): what a shard holds.
+Entry: TypeAlias = tuple[str, DType, Shape, Cut | None, int, int, int]
+
+
+class Header(NamedTuple):
+    shard_count: int
+    big_endian: bool
+    extras: Extras
+
+
+class Columns(NamedTuple):
+    """The entries of an index, by row."""
+
+    specs: list[Spec]
+    shards: Array
+    offsets: Array
+    sizes: Array
+    crcs: Array
+    slices: dict[int, list[Message]]  # for the rows of tensors that are stored in pieces
+
+
+def shard_name(prefix: str, number: int, count: int) -> str:
+    return f"{prefix}.data-{number:05d}-of-{count:05d}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode_head(dtype: DType, shape: Shape) -> bytes:
+    return wire.number_field(_DTYPE, dtype.number) + wire.bytes_field(_SHAPE, messages.encode_shape(shape))
+
+
+def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras) -> bytes:
+    header = wire.number_field(1, count) + wire.bytes_field(3, wire.number_field(1, 1))
+    if extras:
+        header += wire.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
+    entries = [entry for shard in shards for entry in shard]
+    names, types, shapes, cuts, offsets, sizes, crcs = zip(*entries, strict=True) if entries else [()] * 7
+    keys = list(map(messages.encode_name, names))
+    heads = list(map(_encode_head, types, shapes))
+    sliced: dict[bytes, list[bytes]] = {}
+    for row in (row for row, cut in enumerate(cuts) if cut is not None):
+        parts = sliced.setdefault(keys[row], [heads[row]])
+        if parts[0] != heads[row]:
+            raise InvalidArgumentError(f"the slices of tensor {names[row]!r} differ in dtype or in full shape")
+        parts.append(wire.bytes_field(_SLICES, messages.encode_cut(cuts[row])))
+        keys[row] = messages.slice_key(keys[row], cuts[row])
+        own_shape = tuple(size if n == -1 else n for (_, n), size in zip(cuts[row], shapes[row], strict=True))
+        heads[row] = _encode_head(types[row], own_shape)
+
+    checksums = np.zeros(len(entries), [("tag", "u1"), ("value", "<u4")])
+    checksums["tag"], checksums["value"] = _CRC_TAG, mask(np.array(crcs, np.int64))
+    checksum_fields = checksums.view("V5").tolist()
+    for row in np.flatnonzero(checksums["value"] == 0).tolist():
+        checksum_fields[row] = b""
+    columns = (
+        heads,
+        wire.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards])),
+        wire.number_fields(_OFFSET, np.array(offsets, np.int64)),
+        wire.number_fields(_SIZE, np.array(sizes, np.int64)),
+        checksum_fields,
+    )
+    keys = [b"", *keys, *sliced]
+    values = [header, *map(b"".join, zip(*columns, strict=True)), *map(b"".join, sliced.values())]
+    table = dict(zip(keys, values, strict=True))
+    if len(table) < len(keys):
+        seen: set[bytes] = set()
+        row = next(row for row, key in enumerate(keys) if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        name = names[row - 1] if row <= len(names) else messages.decode_name(keys[row])
+        raise InvalidArgumentError(f"the tensor name {name!r} is empty, or it or one of its slices is given twice")
+    keys.sort()
+    return encode_table(keys, list(map(table.__getitem__, keys)))
+
+
+def decode_header(value: bytes) -> Header:
+    header = Message(value)
+    messages.check_version(header.message(3))
+    if not 0 < header.number(1) <= limits.SHARDS:
+        raise DataLossError(f"its header gives {header.number(1)} shards")
+    extras = header.data(_EXTRAS_FIELD)
+    return Header(header.number(1), header.number(2) == 1, decode_extras(extras) if extras else {})
+
+
+def _decode_spec(entry: Message) -> Spec:
+    return raw_spec(dtypes.numbered(entry.number(_DTYPE)), messages.decode_shape(entry.message(_SHAPE)))
+
+
+def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
+    """Entries in the form that TensorFlow writes are decoded in step, field by field; any other, one at a time."""
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    data = np.frombuffer(b"".join(values) + bytes(8), np.uint8)
+
+    def byte(positions: Array) -> Array:
+        return data.take(positions, mode="clip").astype(np.int64)
+
+    head_sizes = 4 + byte(starts + 3)
+    usual = (byte(starts) == _DTYPE << 3) & (byte(starts + 1) < 0x80) & (head_sizes < 4 + 0x80)
+    usual &= byte(starts + 2) == (_SHAPE << 3 | wire.BYTES)
+    at = starts + head_sizes
+    numbers = []
+    for field in (_SHARD, _OFFSET, _SIZE):
+        present = usual & (at < ends) & (byte(at) == field << 3)
+        value, at = wire.read_varints_at(data, at + present, present)
+        usual &= at >= 0
+        numbers.append(value)
+    usual &= (at + 5 == ends) & (byte(at) == _CRC_TAG)
+    masked = byte(at + 1) | byte(at + 2) << 8 | byte(at + 3) << 16 | byte(at + 4) << 24
+
+    heads = [value[:size] for value, size in zip(values, np.where(usual, head_sizes, lengths).tolist(), strict=True)]
+    specs: dict[bytes, Spec] = {}
+    slices = {}
+    unusual = np.flatnonzero(~usual).tolist()
+    for row in {*dict(zip(heads, range(len(heads)), strict=True)).values(), *unusual}:
+        try:
+            entry = Message(values[row])
+            specs[heads[row]] = _decode_spec(entry)
+        except DataLossError as error:
+            raise DataLossError(f"tensor {messages.decode_name(keys[row])!r}: {error}") from error
+        for column, field in zip(numbers, (_SHARD, _OFFSET, _SIZE), strict=True):
+            column[row] = entry.number(field)
+        masked[row] = int.from_bytes(entry.data(_CRC, wire.FIXED32), "little")
+        if entry.all(_SLICES):
+            slices[row] = entry.messages(_SLICES)
+    return Columns(list(map(specs.__getitem__, heads)), numbers[0], numbers[1], numbers[2], unmask(masked), slices)

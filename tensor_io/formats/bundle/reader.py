@@ -1,0 +1,140 @@
+"""Opens a bundle: reads its index, and checks that the entries make sense together."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from filesystems.errors import DataLossError
+from filesystems.reading import RandomAccessFile
+
+from ... import boxes, limits
+from ...boxes import Box, Cut
+from ...dtypes import STRING, VARIANT
+from .. import messages
+from ..base import ArrayCursor, Cursor, Extent, Piece, Reader, Spec
+from ..table import Table
+from .index import INDEX_SUFFIX, Columns, Entry, decode_entries, decode_header, shard_name
+from .strings import check_variants, decode_strings
+
+T = TypeVar("T")
+
+
+def _check_layout(keys: list[bytes], columns: Columns, shard_count: int) -> list[int]:
+    """Returns the rows in the order of their bytes, which is the order in which they were saved."""
+    shards, offsets, sizes = columns.shards, columns.offsets, columns.sizes
+    has_bytes = np.ones(len(keys), bool)
+    has_bytes[list(columns.slices)] = False
+    expected = np.array([spec.nbytes if spec.dtype.is_raw else -1 for spec in columns.specs], np.int64)
+    order = np.lexsort((sizes, offsets, shards))
+    filled = order[(has_bytes & (sizes > 0))[order]]
+    before, after = filled[:-1], filled[1:]
+    overlapping = np.zeros(len(keys), bool)
+    overlapping[after] = (shards[before] == shards[after]) & (offsets[before] + sizes[before] > offsets[after])
+    faults = {
+        "lies in a shard that does not exist": (shards < 0) | (shards >= shard_count),
+        "has an impossible offset or size": (offsets | sizes) >> 62 != 0,
+        "has a size that does not fit its shape": (expected >= 0) & (expected != sizes),
+        "overlaps another tensor": overlapping,
+    }
+    for fault, rows in faults.items():
+        if (rows := rows & has_bytes).any():
+            raise DataLossError(f"tensor {messages.decode_name(keys[rows.argmax()])!r} {fault}")
+    rows_in_order: list[int] = order.tolist()
+    return rows_in_order
+
+
+class BundleReader(Reader):
+    format = "bundle"
+
+    def __init__(self, record: RandomAccessFile) -> None:
+        super().__init__(record)
+        prefix = record.location.name.removesuffix(INDEX_SUFFIX)
+        self.location = record.location.sibling(prefix)
+        data = self.read_record(limits.INDEX_BYTES)
+        keys, values = Table(lambda offset, size: memoryview(data)[offset : offset + size], len(data)).items()
+        if not keys or keys[0]:
+            raise DataLossError("it has no header")
+        count, self.big_endian, self.extras = decode_header(values[0])
+        directory = record.location.parent
+        self.data_files = [directory.child(shard_name(prefix, number, count)) for number in range(count)]
+
+        del keys[0], values[0]
+        columns = decode_entries(keys, values)
+        order = _check_layout(keys, columns, count)
+        extents: list[Extent] = list(zip(*(column.tolist() for column in columns[1:5]), strict=True))  # type: ignore[union-attr]
+        names = list(map(messages.decode_name, keys))
+        # For the tensors that are not in `extents`: each piece's slice as it is stored, and its bytes.
+        self._stored: dict[str, list[tuple[Cut | None, Box, Extent]]] = {}
+        taken = self._find_slices(keys, names, columns, extents)
+        if taken:
+            order = [row for row in order if row not in taken]
+        self.specs = {names[row]: columns.specs[row] for row in order}
+        self.extents = {names[row]: extents[row] for row in order}
+        for name, spec in self.specs.items():
+            if self.big_endian or not spec.dtype.is_raw or name in self._stored:
+                extent = self.extents.pop(name)
+                self._describe_pieces(name, spec, self._stored.setdefault(name, [(None, boxes.whole(spec.shape), extent)]))
+
+    def _find_slices(self, keys: list[bytes], names: list[str], columns: Columns, extents: list[Extent]) -> set[int]:
+        """Fills `_stored` for sliced tensors, and returns the rows that are their pieces."""
+        rows = dict(zip(keys, range(len(keys)), strict=True)) if columns.slices else {}
+        taken: set[int] = set()
+        for row, slices in columns.slices.items():
+            dtype, shape, _ = columns.specs[row]
+            stored = self._stored[names[row]] = []
+            for cut, box in (messages.decode_cut(message, shape) for message in slices):
+                piece = rows.get(messages.slice_key(keys[row], cut))
+                if piece is None or piece in taken or piece in columns.slices:
+                    raise DataLossError(f"a slice of tensor {names[row]!r} is missing or repeated")
+                if (columns.specs[piece].dtype.number, columns.specs[piece].shape) != (dtype.number, boxes.shape_of(box)):
+                    raise DataLossError(f"a slice of tensor {names[row]!r} has the wrong dtype or shape")
+                taken.add(piece)
+                stored.append((cut, box, extents[piece]))
+        return taken
+
+    def _describe_pieces(self, name: str, spec: Spec, stored: list[tuple[Cut | None, Box, Extent]]) -> None:
+        if spec.dtype.is_raw:
+            self.pieces[name] = [Piece(box, extent, swapped=self.big_endian) for _, box, extent in stored]
+            return
+        self.specs[name] = spec._replace(nbytes=sum(extent[2] for _, _, extent in stored))
+        if spec.dtype is STRING:
+            if any(boxes.volume(box) > extent[2] for _, box, extent in stored):
+                raise DataLossError(f"tensor {name!r} has more strings than bytes")
+            self.pieces[name] = [
+                Piece(box, decode=functools.partial(self._strings, name, box, extent)) for _, box, extent in stored
+            ]
+
+    def _decode(self, name: str, extent: Extent, decode: Callable[[Any], T]) -> T:
+        self.require_present(name, extent)
+        stored = self.file(extent[0]).read(extent[1], extent[2])
+        try:
+            return decode(stored)
+        except DataLossError as error:
+            raise self.damage(name, extent[0], error.message) from error
+
+    def _strings(self, name: str, box: Box, extent: Extent, verify: bool) -> Cursor:
+        crc = extent[3] if verify else None
+        return ArrayCursor(self._decode(name, extent, lambda stored: decode_strings(stored, boxes.volume(box), crc)))
+
+    def require_backed(self, name: str, piece: Piece) -> None:
+        for extent in [piece.extent] if piece.extent else [row[2] for row in self._stored[name] if row[1] == piece.box]:
+            self.require_present(name, extent)
+
+    def check_opaque(self, name: str) -> bool:
+        spec = self.specs[name]
+        if spec.dtype is not VARIANT or len(self._stored[name]) != 1:
+            return False
+        extent = self._stored[name][0][2]
+        self._decode(name, extent, lambda stored: check_variants(stored, math.prod(spec.shape), extent[3]))
+        return True
+
+    def entries(self) -> Iterator[tuple[int, Entry]]:
+        """What each shard holds, for building another index over the same data."""
+        for name, (dtype, shape, _) in self.specs.items():
+            for cut, _, (shard, offset, size, crc) in self._stored.get(name) or [(None, (), self.extents[name])]:
+                yield shard, (name, dtype, shape, cut, offset, size, crc or 0)

@@ -1,0 +1,39 @@
+"""Writes tensors to a bundle's data shard."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from filesystems.writing import StagedFile
+
+from ...dtypes import STRING
+from ...progress import Meter
+from ...tensors import Tensor, chunks, write_raw
+from .index import Entry
+from .strings import encode_strings
+
+
+def shard_size(tensors: Sequence[Tensor]) -> int:
+    """Exact, but for the few bytes that strings add."""
+    return sum([tensor.nbytes for tensor in tensors])
+
+
+def write_tensors(file: StagedFile, tensors: Sequence[Tensor], meter: Meter) -> list[Entry]:
+    entries: list[Entry] = []
+    for are_strings, group in itertools.groupby(tensors, lambda tensor: tensor.dtype is STRING):
+        run = list(group)
+        start = file.tell()
+        if are_strings:
+            sizes, crcs = [], []
+            for tensor in run:
+                stored, crc = encode_strings(item for chunk in chunks(tensor) for item in chunk.ravel().tolist())
+                file.append(stored)
+                meter.add(tensor.nbytes)
+                sizes.append(len(stored))
+                crcs.append(crc)
+        else:
+            sizes, crcs = [tensor.nbytes for tensor in run], write_raw(file, run, meter)
+        names, types, shapes, _, _, cuts = zip(*run, strict=True)
+        entries += zip(names, types, shapes, cuts, itertools.accumulate(sizes, initial=start), sizes, crcs, strict=False)
+    return entries

@@ -1,0 +1,40 @@
+"""Says what a file is when it is not a checkpoint that we read."""
+
+from __future__ import annotations
+
+from filesystems.reading import RandomAccessFile
+
+_PICKLE_ADVICE = "which runs code when it is loaded: load it with its own library, and give the result to tensor_io.save"
+PYTORCH = f"a PyTorch pickle, {_PICKLE_ADVICE}"
+KERAS = "a Keras model: load it with Keras, and save its weights"
+_SIGNATURES = {
+    b"\x89HDF\r\n": "an HDF5 file, as Keras's .h5 is: read it with h5py",
+    b"\x93NUMPY": "a single NumPy array: read it with numpy.load",
+    b"GGUF": "a GGUF model",
+    b"\x1f\x8b": "compressed with gzip: unpack it first",
+    b"\x80\x02\x8a\x0a": PYTORCH,
+    **{bytes([0x80, protocol]): f"a Python pickle, {_PICKLE_ADVICE}" for protocol in range(2, 6)},
+}
+SUFFIXES = {
+    **dict.fromkeys((".pt", ".pth"), "PyTorch"),
+    **dict.fromkeys((".h5", ".hdf5"), "HDF5"),
+    **dict.fromkeys((".pkl", ".pickle"), "pickle"),
+    ".keras": "Keras",
+    ".npy": "single NumPy array",
+    ".onnx": "ONNX",
+    ".gguf": "GGUF",
+}
+
+
+def identify(start: bytes) -> str | None:
+    return next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
+
+
+def placeholder_in(file: RandomAccessFile) -> str | None:
+    """Explains a file that stands where a download should."""
+    start = bytes(file.read(0, 64))
+    if start.startswith(b"version https://git-lfs"):
+        return "the file is a Git LFS pointer, not the data: run `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "the file is a web page, not the data: download it again"
+    return None

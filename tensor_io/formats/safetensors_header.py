@@ -1,0 +1,170 @@
+"""The header of one safetensors file, with our checksums and record in its metadata."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Sequence
+from json.encoder import encode_basestring
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from filesystems.errors import DataLossError
+from filesystems.reading import RandomAccessFile
+
+from .. import dtypes, limits, structure
+from ..checksum import crc32c
+from ..dtypes import DType
+from ..tensors import Tensor
+from .base import Extent, Extras, Spec, decode_extras, encode_extras, parse_json, raw_spec
+
+METADATA = "__metadata__"
+RECORD_KEY = "tensorenv"
+_HEADER_CRC_KEY = "tensorenv.header_crc32c"
+_DATA_CRC_KEY = "tensorenv.crc32c"
+# No other writer leaves these spaces. So a file that another tool saved with a copy of our metadata, whose checksums
+# are stale, can be told from one of ours that is damaged.
+_SIGNATURE = b'{   "%b"   :   {   "%b"   :   "' % (METADATA.encode(), _HEADER_CRC_KEY.encode())
+_SIGNATURE_DAMAGE = 8  # bytes
+
+CODES = {
+    "bool": "BOOL", "uint8": "U8", "int8": "I8", "uint16": "U16", "int16": "I16", "uint32": "U32", "int32": "I32",
+    "uint64": "U64", "int64": "I64", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
+    "complex64": "C64", "float8_e5m2": "F8_E5M2", "float8_e4m3fn": "F8_E4M3", "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0",
+}  # fmt: skip
+_DTYPES = {code: dtypes.named(name) for name, code in CODES.items()}
+_PACKED = {code: DType(f"packed {code}", 0, None) for code in ("F4", "F6_E2M3", "F6_E3M2")}
+
+
+class Header(NamedTuple):
+    specs: dict[str, Spec]
+    extents: dict[str, Extent]
+    extras: Extras
+    crc: int | None  # of the header itself, if we wrote it
+    file_size: int
+
+
+class HeaderWriter:
+    """The header's size is known before the checksums are."""
+
+    def __init__(self, tensors: Sequence[Tensor], extras: Extras) -> None:
+        # Wider types go first, which keeps every tensor aligned without padding.
+        self.in_data_order = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
+        starts = np.cumsum([0, *(tensor.nbytes for tensor in self.in_data_order)]).tolist()
+        start_of = dict(zip((tensor.name for tensor in self.in_data_order), starts, strict=False))
+        middles = {
+            kind: f':{{"dtype":"{CODES[kind[0].plain.name]}","shape":[{",".join(map(str, kind[1]))}],"data_offsets":['
+            for kind in {tensor[1:3] for tensor in tensors}
+        }
+        entries = [
+            f",{encode_basestring(name)}{middles[dtype, shape]}{start_of[name]},{start_of[name] + nbytes}]}}"
+            for name, dtype, shape, nbytes, _, _ in tensors
+        ]
+        metadata = {"format": "pt", **_text_metadata(extras), RECORD_KEY: encode_extras(extras)}  # transformers wants one
+        self._tail = f'",{json.dumps(metadata, separators=(",", ":"))[1:]}{"".join(entries)}}}'.encode()
+        self._middle = f'","{_DATA_CRC_KEY}":"'.encode()
+        self._tail += b" " * (-(len(_SIGNATURE) + len(self._middle) + len(self._tail)) % 8)
+        self.size = 8 + len(_SIGNATURE) + 8 + len(self._middle) + 8 * len(tensors) + len(self._tail)
+        self.file_size = self.size + starts[-1]
+
+    def encode(self, crcs: Sequence[int]) -> tuple[bytes, int]:
+        """Takes the CRCs in data order. Returns the header and its own CRC."""
+        covered = self._middle + np.array(crcs, ">u4").tobytes().hex().encode() + self._tail
+        crc = crc32c(covered)
+        return (self.size - 8).to_bytes(8, "little") + _SIGNATURE + b"%08x" % crc + covered, crc
+
+
+def _text_metadata(extras: Extras) -> dict[str, str]:
+    """The part of the user's metadata that other readers can show."""
+    metadata = structure.decode_plain(extras["metadata"]) if "metadata" in extras else {}
+    return {
+        key: value
+        for key, value in metadata.items()
+        if type(key) is type(value) is str and not key.startswith(RECORD_KEY) and (key + value).replace("\n", "").isprintable()
+    }
+
+
+def _own_crc(text: bytes) -> int | None:
+    """None for a header that we did not write."""
+    if sum(ours != found for ours, found in zip(_SIGNATURE, text.ljust(len(_SIGNATURE)), strict=False)) > _SIGNATURE_DAMAGE:
+        return None
+    crc = crc32c(memoryview(text)[len(_SIGNATURE) + 8 :])
+    if not text.startswith(_SIGNATURE + b"%08x" % crc):
+        raise DataLossError("the header's checksum does not match")
+    return crc
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise DataLossError(f"{collections.Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return result
+
+
+def _spec(code: str, shape: tuple[int, ...]) -> Spec:
+    if code in _PACKED:
+        return Spec(_PACKED[code], shape, limits.element_count(shape, 1) * int(code[1]) // 8)
+    if code not in _DTYPES:
+        raise DataLossError(f"its dtype {code!r} is unknown")
+    return raw_spec(_DTYPES[code], shape)
+
+
+def read_header(file: RandomAccessFile, number: int) -> Header:
+    """`number` is the file's place among the shards. The caller compares `file_size` with the real size."""
+    size = int.from_bytes(file.read(0, 8), "little")
+    if size > min(limits.HEADER_BYTES, file.size - 8):
+        raise DataLossError(f"its header claims {size} bytes; the file has {file.size}, the limit is {limits.HEADER_BYTES}")
+    text = bytes(file.read(8, size))
+    crc = _own_crc(text)
+    entries = parse_json(text, "its header", object_pairs_hook=_refuse_repeats if crc is None else None)
+    metadata = entries.pop(METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise DataLossError("its metadata is not all text")
+
+    known: dict[tuple[Any, ...], Spec] = {}
+    specs, starts, sizes = [], [], []
+    name = ""
+    try:
+        for name, entry in entries.items():  # noqa: B007
+            kind = (entry["dtype"], *entry["shape"])
+            spec = known.get(kind) or known.setdefault(kind, _spec(kind[0], kind[1:]))
+            start, stop = entry["data_offsets"]
+            if type(start) is not int or not 0 <= start <= stop < 1 << 62 or stop - start != spec.nbytes:
+                raise DataLossError("its offsets do not fit its shape")
+            specs.append(spec)
+            starts.append(start)
+            sizes.append(spec.nbytes)
+    except (KeyError, TypeError, ValueError, DataLossError) as error:
+        cause = error if isinstance(error, DataLossError) else "its entry is malformed"
+        raise DataLossError(f"tensor {name!r}: {cause}") from error
+
+    offsets, lengths = np.array(starts, np.int64), np.array(sizes, np.int64)
+    order = np.lexsort((lengths, offsets))
+    if (misplaced := offsets[order] != np.cumsum(lengths[order]) - lengths[order]).any():
+        raise DataLossError(f"tensor {list(entries)[order[misplaced.argmax()]]!r} overlaps another, or follows a gap")
+    crcs: list[Any] = [None] * len(specs)
+    if crc is None:
+        theirs = {key: value for key, value in metadata.items() if not key.startswith(RECORD_KEY)}
+        extras = {"metadata": structure.encode_plain(theirs)} if theirs else {}
+    else:
+        extras = decode_extras(metadata.get(RECORD_KEY, ""))
+        crcs = _data_crcs(metadata.get(_DATA_CRC_KEY, ""), specs)
+    extents = zip([number] * len(specs), (offsets + 8 + size).tolist(), sizes, crcs, strict=True)
+    return Header(
+        dict(zip(entries, specs, strict=True)), dict(zip(entries, extents, strict=True)), extras, crc, 8 + size + sum(sizes)
+    )
+
+
+def _data_crcs(digits: str, specs: list[Spec]) -> list[int]:
+    """They are stored in data order, and returned in the header's."""
+    crcs = np.empty(len(specs), np.int64)
+    try:
+        if len(digits) != 8 * len(specs):
+            raise ValueError
+        order = np.argsort([-spec.dtype.itemsize for spec in specs], kind="stable")
+        crcs[order] = np.frombuffer(bytes.fromhex(digits), ">u4")
+    except ValueError as error:
+        raise DataLossError("its list of checksums is malformed") from error
+    result: list[int] = crcs.tolist()
+    return result

@@ -1,0 +1,70 @@
+"""What a framework's adapter supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..boxes import Box, Shape
+from ..dtypes import Array, DType
+
+
+class Part(NamedTuple):
+    """The values of a box that this process holds."""
+
+    box: Box | None  # None: the whole tensor
+    values: Any  # a NumPy array, or a Fetcher
+
+
+class Fetcher:
+    """Values that are not in host memory. Slicing it brings just that much, as a NumPy array."""
+
+    def __init__(self, fetch: Callable[[Any], Array]) -> None:
+        self._fetch = fetch
+
+    def __getitem__(self, index: Any) -> Array:
+        return self._fetch(index)
+
+
+class Slot(NamedTuple):
+    """A box to load: straight into `memory`, or, without that, into a new array that goes to `deliver`."""
+
+    box: Box | None
+    memory: Array | None = None
+    deliver: Callable[[Array], object] | None = None
+
+
+class Target(NamedTuple):
+    slots: list[Slot]
+    result: Callable[[], Any]  # the leaf for the result, once every slot is filled
+
+
+class Framework(ABC):
+    name: str
+
+    @abstractmethod
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        """The whole tensor's, even if this process holds a part. Gives INVALID_ARGUMENT for what cannot be stored."""
+
+    @abstractmethod
+    def parts(self, value: Any) -> list[Part]: ...
+
+    def target(self, value: Any) -> Target:
+        """How to load into `value`. By default it is replaced."""
+        loaded: list[Array] = []
+        return Target([Slot(None, deliver=loaded.append)], lambda: self.wrap(loaded.pop(), self.describe(value)[0]))
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """Memory that `wrap` can share."""
+        return np.empty(shape, dtype.storage)
+
+    @abstractmethod
+    def wrap(self, array: Array, dtype: DType) -> Any:
+        """The framework's tensor over the same memory. A type that it lacks stays a NumPy array."""
+
+
+def as_numpy(array: Array, dtype: DType) -> Array:
+    return array.view(dtype.numpy) if dtype.from_ml_dtypes else array

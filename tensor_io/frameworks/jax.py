@@ -1,0 +1,98 @@
+"""JAX's arrays, sharded ones and random keys included."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from filesystems.errors import InvalidArgumentError
+
+from .. import dtypes
+from ..boxes import Box, Shape
+from ..dtypes import Array, DType
+from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
+
+_ALIGNMENT = 64  # XLA copies memory that is aligned to less
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def _box(index: tuple[slice, ...], shape: Shape) -> Box:
+    return tuple(range(size)[axis] for axis, size in zip(index, shape, strict=True))
+
+
+def _put(array: Array, device: Any = None) -> Any:
+    if array.itemsize < 8:
+        return jax.device_put(array, device)
+    with jax.enable_x64(True):  # or JAX would silently halve the width
+        return jax.device_put(array, device)
+
+
+def _host_values(data: Any) -> Any:
+    if next(iter(data.devices())).platform == "cpu":
+        return np.asarray(data)
+
+    def fetch(index: Any) -> Array:
+        with jax.enable_x64(True):
+            return np.asarray(data[index].copy())  # of a copy, since an array keeps its host value for good
+
+    return Fetcher(fetch)
+
+
+class JaxAdapter(Framework):
+    name = "jax"
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        if not isinstance(value, jax.Array | jax.ShapeDtypeStruct) or isinstance(value, jax.core.Tracer):
+            raise InvalidArgumentError(f"is a {type(value).__name__}, not a concrete array")
+        value = jax.eval_shape(jax.random.key_data, value) if _is_key(value) else value
+        return dtypes.of_numpy(np.dtype(value.dtype)), tuple(value.shape)
+
+    def parts(self, value: Any) -> list[Part]:
+        if not isinstance(value, jax.Array):
+            raise InvalidArgumentError("is only a shape, and has no values")
+        value = jax.random.key_data(value) if _is_key(value) else value
+        distinct = {_box(shard.index, value.shape): shard for shard in value.addressable_shards}
+        return [Part(box, _host_values(shard.data)) for box, shard in distinct.items()]
+
+    def target(self, value: Any) -> Target:
+        dtype, shape = self.describe(value)
+        if _is_key(value):
+            slots, data = super().target(jax.ShapeDtypeStruct(shape, dtype.numpy))
+            return Target(slots, lambda: jax.device_put(jax.random.wrap_key_data(data(), dtype=value.dtype), value.sharding))
+        if value.sharding is None or not getattr(value, "committed", True):
+            return super().target(value)
+        homes: dict[Box, list[Any]] = {}
+        for device, index in value.sharding.addressable_devices_indices_map(shape).items():
+            homes.setdefault(_box(index, shape), []).append(device)
+        placed: list[Any] = []
+
+        def place(devices: list[Any], array: Array) -> None:
+            placed.extend(_put(as_numpy(array, dtype), device) for device in devices)
+
+        def assemble() -> Any:
+            with jax.enable_x64(True):
+                return jax.make_array_from_single_device_arrays(shape, value.sharding, placed)
+
+        return Target([Slot(box, deliver=functools.partial(place, devices)) for box, devices in homes.items()], assemble)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        if not dtype.is_raw:
+            return super().empty(shape, dtype)
+        size = math.prod(shape) * dtype.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        return memory[start : start + size].view(dtype.storage).reshape(shape)
+
+    def wrap(self, array: Array, dtype: DType) -> Any:
+        array = as_numpy(array, dtype)
+        return _put(array) if dtype.is_raw and dtype.name in dtypes.BY_NAME else array
+
+
+ADAPTER = JaxAdapter()

@@ -1,0 +1,40 @@
+"""NumPy's arrays and scalars."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from filesystems.errors import InvalidArgumentError
+
+from .. import dtypes
+from ..boxes import Shape
+from ..dtypes import Array, DType
+from .base import Framework, Part, Slot, Target, as_numpy
+
+
+class NumpyAdapter(Framework):
+    name = "numpy"
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        if type(value) is not np.ndarray and (not isinstance(value, np.ndarray | np.generic) or hasattr(value, "mask")):
+            raise InvalidArgumentError(f"is a {type(value).__name__}, which cannot be stored as one array")
+        return dtypes.of_numpy(value.dtype), value.shape
+
+    def parts(self, value: Any) -> list[Part]:
+        return [Part(None, np.asarray(value))]
+
+    def target(self, value: Any) -> Target:
+        if isinstance(value, np.generic):
+            scalar = np.empty((), value.dtype)
+            return Target([Slot(None, scalar)], lambda: scalar[()])
+        if not value.flags.writeable:
+            return super().target(value)
+        return Target([Slot(None, np.asarray(value))], lambda: value)
+
+    def wrap(self, array: Array, dtype: DType) -> Any:
+        return as_numpy(array, dtype)
+
+
+ADAPTER = NumpyAdapter()

@@ -1,0 +1,59 @@
+"""One process's part of a tensor, for jobs that use no framework's own sharded arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from filesystems.errors import InvalidArgumentError
+
+from .. import boxes, frameworks
+from ..boxes import Shape
+from ..dtypes import Array, DType
+from .base import Framework, Part, Target
+
+
+class Shard:
+    """A leaf for `save` or `into=`: `array` is the box at `start` within a tensor of `shape`."""
+
+    def __init__(self, array: Any, shape: Sequence[int], start: Sequence[int]) -> None:
+        self.array = array
+        self.shape = tuple(map(operator.index, shape))
+        self.start = tuple(map(operator.index, start))
+        own = getattr(array, "shape", None)
+        fits = frameworks.of(array) and own is not None and len(own) == len(self.start)
+        box = boxes.from_cut(tuple(zip(self.start, own or (), strict=True)), self.shape) if fits else None
+        if box is None:
+            raise InvalidArgumentError(f"an array of shape {own} at {self.start} is no part of shape {self.shape}")
+        self._box = box
+
+    def __repr__(self) -> str:
+        return f"Shard(array of shape {tuple(self.array.shape)}, shape={self.shape}, start={self.start})"
+
+
+def _inner(shard: Shard) -> Framework:
+    framework = frameworks.of(shard.array)
+    assert framework is not None
+    return framework
+
+
+class ShardAdapter(Framework):
+    name = "numpy"
+
+    def describe(self, value: Shard) -> tuple[DType, Shape]:
+        return _inner(value).describe(value.array)[0], value.shape
+
+    def parts(self, value: Shard) -> list[Part]:
+        [part] = _inner(value).parts(value.array)
+        return [Part(value._box, part.values)]
+
+    def target(self, value: Shard) -> Target:
+        [slot], result = _inner(value).target(value.array)
+        return Target([slot._replace(box=value._box)], lambda: Shard(result(), value.shape, value.start))
+
+    def wrap(self, array: Array, dtype: DType) -> Any:
+        return frameworks.named("numpy").wrap(array, dtype)
+
+
+ADAPTER = ShardAdapter()

@@ -1,0 +1,45 @@
+"""TensorFlow's eager tensors and variables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from filesystems.errors import InvalidArgumentError
+
+from .. import dtypes
+from ..boxes import Shape
+from ..dtypes import Array, DType
+from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
+
+
+class TensorflowAdapter(Framework):
+    name = "tensorflow"
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        if not hasattr(value, "numpy") or not isinstance(value, tf.Tensor | tf.Variable):
+            raise InvalidArgumentError(f"is a {type(value).__name__}, not a dense eager tensor")
+        return dtypes.numbered(value.dtype.as_datatype_enum), tuple(value.shape)
+
+    def parts(self, value: Any) -> list[Part]:
+        tensor = tf.convert_to_tensor(value)
+        if value.dtype == tf.string:
+            return [Part(None, np.array(tensor.numpy(), object))]
+        if "CPU" in tensor.device:
+            return [Part(None, np.asarray(tensor))]
+        return [Part(None, Fetcher(lambda index: np.asarray(tensor[index])))]
+
+    def target(self, value: Any) -> Target:
+        if not isinstance(value, tf.Variable):
+            return super().target(value)
+        dtype = self.describe(value)[0]
+        return Target([Slot(None, deliver=lambda array: value.assign(self.wrap(array, dtype)))], lambda: value)
+
+    def wrap(self, array: Array, dtype: DType) -> Any:
+        array = as_numpy(array, dtype)
+        return tf.constant(array, tf.as_dtype(dtype.number)) if dtype.number else array
+
+
+ADAPTER = TensorflowAdapter()

@@ -1,0 +1,58 @@
+"""A few threads for the length of one call. Unlike a pool, this works after a fork and while Python exits."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+REMOTE_THREADS = 16  # for small requests, which mostly wait
+
+
+def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Takes items in order. The first failure stops the rest, and is raised once no thread is working."""
+    source = iter(items)
+    taking = threading.Lock()
+    failures: list[BaseException] = []
+    done: Any = object()
+
+    def drain() -> None:
+        try:
+            while not failures:
+                with taking:
+                    item = next(source, done)
+                if item is done:
+                    return
+                work(item)
+        except BaseException as error:
+            failures.append(error)
+
+    helpers = []
+    try:
+        for _ in range(min(threads, len(items) if isinstance(items, Sequence) else threads) - 1):
+            helper = threading.Thread(target=drain, name="tensorenv-worker", daemon=True)
+            try:
+                helper.start()
+            except RuntimeError:  # no new threads at exit
+                break
+            helpers.append(helper)
+        drain()
+        for helper in helpers:
+            helper.join()
+    except BaseException as interrupt:
+        failures.append(interrupt)
+        raise
+    if failures:
+        try:
+            raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+        finally:
+            failures[:] = [Exception()]  # the traceback's frames hold this list, and with it large buffers
+
+
+def mapped(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    results: list[Any] = [None] * len(items)
+    for_each(lambda index: results.__setitem__(index, work(items[index])), range(len(items)), threads)
+    return results

@@ -1,0 +1,1 @@
+"""A training run: a directory of numbered checkpoints."""

@@ -1,0 +1,52 @@
+"""One save at a time, on a thread of its own."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+
+from filesystems import lifecycle
+
+
+class BackgroundJob:
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._error: BaseException | None = None
+        self._done = threading.Event()
+        self._pid = os.getpid()
+        _unfinished.add(self)
+        lifecycle.settle_at_exit(self)
+        try:
+            threading.Thread(target=self._run, name="tensorenv-save").start()
+        except RuntimeError:  # no new threads at exit
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            if self._work is not None:
+                self._work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._work = None  # and with it the copy of the state
+            self._done.set()
+
+    def wait(self) -> None:
+        """Raises the job's error, once. A forked child has no such job."""
+        if self._pid == os.getpid():
+            self._done.wait()
+            _unfinished.discard(self)
+            error, self._error = self._error, None
+            if error is not None:
+                raise error
+
+    def settle(self, last_round: bool) -> None:
+        if last_round:
+            self.wait()
+        else:
+            self._done.wait()
+
+
+# Keeps a job whose manager is gone, so that its error is still told at exit.
+_unfinished: set[BackgroundJob] = set()

@@ -1,0 +1,184 @@
+"""Nested state: taking it apart into named leaves, and the stored record that puts it together again.
+
+A tree is the state with each array replaced by a `Ref`, and each container by a plain dict, list or tuple.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from filesystems.errors import DataLossError, InvalidArgumentError
+
+from . import limits
+
+Path: TypeAlias = tuple[str | int, ...]
+Tree: TypeAlias = Any
+
+PLAIN_TYPES = (type(None), bool, int, float, str, bytes)
+_BARE_ARRAY_NAME = "value"
+
+
+class Ref:
+    """Stands for a tensor. `text` is the NumPy dtype, or "str", that a string tensor was made from."""
+
+    __slots__ = ("name", "text")
+
+    def __init__(self, name: str, text: str | None = None) -> None:
+        self.name = name
+        self.text = text
+
+
+def join(path: Path) -> str:
+    return "/".join(map(str, path)) if path else _BARE_ARRAY_NAME
+
+
+def is_plain(value: object) -> bool:
+    return isinstance(value, PLAIN_TYPES) and not isinstance(value, np.generic)
+
+
+def is_record(value: object) -> bool:
+    """A named tuple or a dataclass, which is stored as the dict of its fields."""
+    return hasattr(value, "_fields") if isinstance(value, tuple) else dataclasses.is_dataclass(type(value))
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A container's keys and values; None for a leaf."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return zip(value._fields, value, strict=True) if is_record(value) else enumerate(value)  # type: ignore[union-attr]
+    if is_record(value):  # flax marks functions and settings as not being state
+        fields = [field.name for field in dataclasses.fields(value) if field.metadata.get("pytree_node", True)]
+        return [(name, getattr(value, name)) for name in fields]
+    return None
+
+
+def take_apart(value: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
+    """`leaf(path, value)` gives the tree's node for whatever is neither a container nor a plain value."""
+    if is_plain(value):
+        return value
+    if type(value) is np.ndarray or (items := children(value)) is None:
+        return leaf(path, value)
+    if len(path) >= limits.NESTING:
+        raise InvalidArgumentError(f"{join(path[:5])!r}... is nested over {limits.NESTING} deep, or contains itself")
+    if isinstance(value, list | tuple) and not is_record(value):
+        nodes = [take_apart(item, leaf, (*path, key)) for key, item in items]
+        return nodes if isinstance(value, list) else tuple(nodes)
+    tree = {}
+    for key, item in items:
+        key = key.item() if isinstance(key, np.generic) else key
+        if not isinstance(key, str | int):
+            raise InvalidArgumentError(f"the key {key!r} in {join(path) if path else 'the state'!r} is no str or int")
+        tree[key] = take_apart(item, leaf, (*path, key))
+    return tree
+
+
+def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Refs and plain values."""
+    if isinstance(tree, dict | list | tuple):
+        for key, node in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(node, (*path, key))
+    else:
+        yield path, tree
+
+
+def put_together(tree: Tree, value_of: Callable[[Any], Any]) -> Any:
+    """A copy of the tree in which each node that is neither container nor plain has become `value_of(node)`."""
+    if isinstance(tree, dict):
+        return {key: put_together(node, value_of) for key, node in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(put_together(node, value_of) for node in tree)
+    return tree if is_plain(tree) else value_of(tree)
+
+
+def make_distinct(refs: list[Ref], reserved: Iterable[str]) -> None:
+    """A name that is reserved, or that an earlier leaf has, gets `~2`, `~3` and so on. No other name changes."""
+    used = set(reserved)
+    natural = {ref.name for ref in refs}
+    for ref in refs:
+        if ref.name in used:
+            number = 2
+            while (name := f"{ref.name}~{number}") in used or name in natural:
+                number += 1
+            ref.name = name
+        used.add(ref.name)
+
+
+def merge(first: Tree, second: Tree) -> Tree:
+    """The union of two writers' trees. Where both have a value, the first's stays. It may change `first`."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key, node in second.items():
+            first[key] = merge(first[key], node) if key in first else node
+    elif isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return type(first)([*map(merge, first, second), *first[len(second) :], *second[len(first) :]])
+    return second if first is None else first
+
+
+def encode(tree: Tree) -> Any:
+    """As JSON values."""
+    if isinstance(tree, Ref):
+        return {"tensor": tree.name} if tree.text is None else {"tensor": tree.name, "text": tree.text}
+    if isinstance(tree, dict):
+        return {"dict": [[encode(key), encode(node)] for key, node in tree.items()]}
+    if isinstance(tree, list | tuple):
+        return list(map(encode, tree)) if isinstance(tree, list) else {"tuple": list(map(encode, tree))}
+    if isinstance(tree, bytes):
+        return {"bytes": base64.b64encode(tree).decode()}
+    if isinstance(tree, float) and not math.isfinite(tree):
+        return {"float": repr(float(tree))}
+    if isinstance(tree, int) and tree.bit_length() > 63:
+        return {"int": hex(tree)}
+    return tree
+
+
+def _decode(node: Any, depth: int) -> Tree:
+    if depth > limits.NESTING:
+        raise ValueError(f"it is nested over {limits.NESTING} deep")
+    if isinstance(node, list):
+        return [_decode(item, depth + 1) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if isinstance(node.get("tensor"), str):
+        if node.get("text", "str") != "str" and np.dtype(node["text"]).kind not in "SUT":
+            raise ValueError(f"{node['text']!r} is not a text type")
+        return Ref(node["tensor"], node.get("text"))
+    [(kind, content)] = node.items()
+    if kind == "dict":
+        return {_decode(key, depth): _decode(item, depth + 1) for key, item in content}
+    if kind == "tuple":
+        return tuple(_decode(item, depth + 1) for item in content)
+    scalars: dict[str, Callable[[Any], Any]] = {"bytes": base64.b64decode, "float": float, "int": lambda text: int(text, 16)}
+    return scalars[kind](content)
+
+
+def decode(node: Any) -> Tree:
+    try:
+        return _decode(node, 0)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise DataLossError(f"the stored structure is malformed: {error}") from error
+
+
+def encode_plain(mapping: Mapping[Any, Any]) -> Any:
+    """For metadata, which holds no arrays."""
+
+    def scalar(path: Path, value: Any) -> Any:
+        if isinstance(value, np.generic) and is_plain(value.item()):
+            return value.item()
+        raise InvalidArgumentError(f"metadata {join(path)!r} is a {type(value).__name__}, not a plain value")
+
+    if not isinstance(mapping, Mapping):
+        raise InvalidArgumentError(f"metadata must be a dict, not {type(mapping).__name__}")
+    return encode(take_apart(mapping, scalar))
+
+
+def decode_plain(node: Any) -> dict[Any, Any]:
+    mapping = decode(node)
+    if not isinstance(mapping, dict) or any(isinstance(leaf, Ref) for _, leaf in leaves(mapping)):
+        raise DataLossError("the stored metadata is malformed")
+    return mapping

@@ -1,0 +1,133 @@
+"""A tensor on its way to storage, and the writing of its bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from filesystems.lifecycle import available_cores
+from filesystems.writing import StagedFile
+
+from . import boxes, parallel
+from .boxes import Cut, Shape
+from .checksum import crc32c
+from .dtypes import Array, DType
+from .progress import Meter
+
+BLOCK_BYTES = 8 << 20
+_BATCH_BYTES = 16 << 20
+_BATCH_BUFFERS = 1024
+
+# An array, or a function that yields arrays holding the elements in C order. The function may be called again.
+Data: TypeAlias = Array | Callable[[], Iterator[Array]]
+
+
+class Tensor(NamedTuple):
+    """With a `cut`, `data` and `nbytes` are that slice's, and `shape` is still the whole tensor's."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    data: Data
+    cut: Cut | None = None
+
+    @property
+    def stored_shape(self) -> Shape:
+        if self.cut is None:
+            return self.shape
+        return tuple(size if length == -1 else length for (_, length), size in zip(self.cut, self.shape, strict=True))
+
+
+def in_blocks(source: Any, shape: Shape, dtype: DType) -> Iterator[Array]:
+    """The elements of anything that slices into arrays, in bounded memory."""
+    for block in boxes.blocks(shape, dtype.itemsize, BLOCK_BYTES):
+        yield source[boxes.as_index(block)]
+
+
+def _contiguous(array: Array) -> Array:
+    return np.asarray(array, dtype=None if array.dtype.isnative else array.dtype.newbyteorder("="), order="C")
+
+
+def chunks(tensor: Tensor) -> Iterator[Array]:
+    """Contiguous, native-endian runs of elements: views of the tensor's own memory where that is laid out so."""
+    data = tensor.data
+    return map(_contiguous, data() if callable(data) else in_blocks(data, data.shape, tensor.dtype))
+
+
+def materialize(tensor: Tensor) -> Array:
+    """The tensor's values in an array of their own."""
+    out = np.empty(math.prod(tensor.stored_shape), tensor.dtype.storage)
+    at = 0
+    for chunk in chunks(tensor):
+        out[at : at + chunk.size] = chunk.reshape(-1).view(out.dtype)
+        at += chunk.size
+    return out.reshape(tensor.stored_shape)
+
+
+def snapshot(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies that later changes to the originals cannot reach."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        name, dtype, shape, nbytes, data, cut = tensor
+        return Tensor(name, dtype, shape, nbytes, materialize(tensor) if callable(data) else data.copy("K"), cut)
+
+    are_large = sum(tensor.nbytes for tensor in tensors) > len(tensors) << 18
+    return parallel.mapped(copy, tensors, min(available_cores(), 8)) if are_large else list(map(copy, tensors))
+
+
+def _batches(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Array], int]]:
+    """Buffers to write in one call, the number of the tensor that each belongs to, and their total size."""
+    owners: list[int] = []
+    buffers: list[Array] = []
+    size = 0
+    for number, tensor in enumerate(tensors):
+        data = tensor.data
+        ready = tensor.nbytes <= BLOCK_BYTES and not callable(data) and data.flags.c_contiguous and data.dtype.isnative
+        for chunk in (data,) if ready else chunks(tensor):
+            assert not callable(chunk)
+            owners.append(number)
+            buffers.append(chunk)
+            size += chunk.nbytes
+            if size >= _BATCH_BYTES or len(buffers) == _BATCH_BUFFERS:
+                yield owners, buffers, size
+                owners, buffers, size = [], [], 0
+    if size:
+        yield owners, buffers, size
+
+
+def write_raw(file: StagedFile | None, tensors: Sequence[Tensor], meter: Meter) -> list[int]:
+    """Appends the tensors' bytes, and returns the CRC-32C of each. Without a file it only computes those."""
+    crcs = [0] * len(tensors)
+
+    def checksum(owners: list[int], buffers: list[Array], size: int) -> None:
+        for owner, buffer in zip(owners, buffers, strict=True):
+            crcs[owner] = crc32c(buffer, crcs[owner])
+
+    def write(owners: list[int], buffers: list[Array], size: int) -> None:
+        if file is not None:
+            file.append_gathered(buffers, size)
+            meter.add(size)
+
+    for batch in _batches(tensors):
+        threads = min(2, available_cores()) if batch[2] >= 1 << 22 else 1
+        parallel.for_each(lambda job: job[0](*job[1]), [(checksum, batch), (write, batch)], threads)
+    return crcs
+
+
+def split_into_shards(tensors: Sequence[Tensor], most_bytes: int | None) -> list[Sequence[Tensor]]:
+    """Keeps the order, and never cuts a tensor: one larger than the limit gets a shard to itself."""
+    if most_bytes is None:
+        return [tensors]
+    shards: list[list[Tensor]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if shards[-1] and size + tensor.nbytes > most_bytes:
+            shards.append([])
+            size = 0
+        shards[-1].append(tensor)
+        size += tensor.nbytes
+    return list(shards)

@@ -1,0 +1,72 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from filesystems.errors import DataLossError, NotFoundError
+from filesystems.location import Location
+from filesystems.paths import PathArg
+from filesystems.registry import locate
+
+from . import assembly
+from .checkpoint import Checkpoint
+from .finding import open_reader
+from .formats.base import Reader
+from .progress import Meter, Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyReport:
+    """True if nothing is damaged."""
+
+    path: str
+    verified: list[str]  # tensors whose checksums match
+    unverified: list[str]  # tensors that have no checksum
+    damaged: dict[str, str]  # tensor name -> what is wrong
+    error: str | None = None  # damage to the index or header, which hides any other
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged and self.error is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        counts = f"{len(self.verified)} verified, {len(self.unverified)} without a checksum, {len(self.damaged)} damaged"
+        return self.error or "\n  ".join([f"{self.path}: {counts}", *self.damaged.values()])
+
+
+def _check(reader: Reader, name: str, streams: assembly.Streams, meter: Meter) -> bool:
+    """Whether there was a checksum to check."""
+    if not reader.specs[name].dtype.has_values:
+        return reader.check_opaque(name)
+    if streams.prefetched(name) is None:
+        assembly.check(reader, name, meter)
+    else:
+        meter.add(reader.specs[name].nbytes)
+    return reader.has_checksum(name)
+
+
+def verify(path: PathArg | Location, *, progress: Progress = None) -> VerifyReport:
+    """Reads every tensor, in bounded memory, and reports all damage. An outage, a denial or a wrong path raises."""
+    try:
+        reader = open_reader(path, tolerant=True)
+    except DataLossError as error:
+        return VerifyReport(str(locate(path)), [], [], {}, error.message)
+    report = VerifyReport(str(reader.location), [], [], {name: error.message for name, error in reader.broken.items()})
+    names = [name for name in reader.specs if name not in reader.broken]
+    streams = assembly.Streams(reader, names)
+    total = sum(reader.specs[name].nbytes for name in names)
+    with Checkpoint(reader) as ckpt, Meter(progress, total, f"verifying {reader.location.name}") as meter:
+        for name in names:
+            try:
+                (report.verified if _check(reader, name, streams, meter) else report.unverified).append(name)
+            except (DataLossError, NotFoundError) as error:
+                report.damaged[name] = error.message
+        try:
+            _ = report.damaged or (ckpt._tree, ckpt.metadata)
+        except DataLossError as error:
+            return dataclasses.replace(report, error=error.message)
+    return report
