@@ -29,12 +29,16 @@ _SHORTEST_SECRET = 6  # hiding anything shorter would garble ordinary words
 _secrets: set[str] = set()
 
 
+def is_secret_option(name: str) -> bool:
+    return _SECRET_OPTION.search(name) is not None
+
+
 def remember_secrets(options: Mapping[str, Any]) -> None:
     """Notes the credentials among storage options, so that a driver's message cannot repeat them."""
     for name, value in options.items():
         if isinstance(value, Mapping):
             remember_secrets(value)
-        elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET and _SECRET_OPTION.search(str(name)):
+        elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET and is_secret_option(str(name)):
             _secrets.add(value)
 
 

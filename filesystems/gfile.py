@@ -111,10 +111,7 @@ def remove(path: PathArg) -> None:
 
 def rmtree(path: PathArg) -> None:
     """Removes a file or a whole directory. Links are removed, never followed."""
-    try:
-        trees.TreeRemoval().run(locate(path))
-    except NotADirectoryError as error:
-        raise NotFoundError(str(error)) from error
+    trees.TreeRemoval().run(locate(path), file_as_parent_is_missing=True)
 
 
 def copy(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:

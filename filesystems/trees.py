@@ -49,15 +49,19 @@ class TreeRemoval:
 
     def __init__(self) -> None:
         self.undeleted_files = 0
-        self.undeleted_dirs = 0
+        self.undeleted_dirs = 1  # until it has started
         self._first_error: OpError | None = None
 
-    def run(self, top: Location) -> None:
+    def run(self, top: Location, *, file_as_parent_is_missing: bool = False) -> None:
+        """TensorFlow's shipped calls say NOT_FOUND below a file, where its filesystem interface says otherwise."""
         with reporting("delete", top):
-            self.undeleted_dirs = 1  # until it has started
             top.require_writable()
-            is_link = top.backend.is_link(top.path)
-            found = None if is_link else checks.require(top)
+            try:
+                found = None if top.backend.is_link(top.path) else checks.require(top)
+            except NotADirectoryError as error:
+                if file_as_parent_is_missing:
+                    raise NotFoundError("no such file or directory") from error
+                raise
             self.undeleted_dirs = 0
             if found and found.is_directory:
                 self._remove_tree(top)

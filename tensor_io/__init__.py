@@ -1,10 +1,12 @@
 """Tensor checkpoints that are TensorFlow-compatible and crash-safe, on local disk and any fsspec store."""
 
 from . import distributed
-from .checkpoint import Checkpoint, TensorInfo, open
+from .catalog import TensorInfo
+from .checkpoint import Checkpoint, open
 from .converting import ConvertReport, convert
 from .frameworks.shard import Shard
-from .loading import CheckpointWarning, load
+from .loading import load
+from .notices import CheckpointWarning
 from .runs.manager import CheckpointManager
 from .runs.stopping import StopSignal
 from .saving import save

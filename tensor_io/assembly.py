@@ -32,6 +32,13 @@ def _overlapping(reader: Reader, name: str, selection: Box) -> list[tuple[Piece,
     return [(piece, *shared) for piece, shared in found if shared]
 
 
+def is_covered(reader: Reader, name: str, selection: Box | None) -> bool:
+    """Whether each selected element is stored exactly once."""
+    selection = boxes.whole(reader.specs[name].shape) if selection is None else selection
+    in_result = (part[1] for part in _overlapping(reader, name, selection))
+    return name in reader.extents or boxes.tiles(in_result, boxes.shape_of(selection))
+
+
 def require_readable(reader: Reader, wanted: Sequence[tuple[str, Box | None]]) -> None:
     """Whatever can be checked before memory is allocated or a target is changed."""
     farthest: dict[int, tuple[int, str]] = {}  # in each file, so that most tensors need no check of their own
@@ -39,16 +46,16 @@ def require_readable(reader: Reader, wanted: Sequence[tuple[str, Box | None]]) -
     for name, selection in wanted:
         dtype, shape, _ = reader.specs[name]
         if not dtype.has_values:
-            raise UnimplementedError(f"read {reader.location}: tensor {name!r} is of type {dtype}, which has no array form")
+            raise UnimplementedError(
+                f"read {reader.location}: tensor {name!r} is of type {dtype}, which has no array form"
+            )
         if (extent := reader.extents.get(name)) is not None:
             if extent[2] and extent[1] >= farthest.get(extent[0], (0,))[0]:
                 farthest[extent[0]] = (extent[1], name)
             continue
-        selection = boxes.whole(shape) if selection is None else selection
-        parts = _overlapping(reader, name, selection)
-        if not boxes.tiles([in_result for _, in_result, _ in parts], boxes.shape_of(selection)):
+        if not is_covered(reader, name, selection):
             raise DataLossError(f"read {reader.location}: the slices of tensor {name!r} leave a gap, or overlap")
-        others += [(name, piece) for piece, _, _ in parts]
+        others += [(name, piece) for piece, _, _ in _overlapping(reader, name, selection or boxes.whole(shape))]
     checks = others + [(name, reader.pieces_of(name)[0]) for _, name in farthest.values()]
     threads = parallel.REMOTE_THREADS if reader.location.head else 1
     parallel.for_each(lambda check: reader.require_backed(*check), checks, threads)
@@ -99,7 +106,9 @@ def fill(
             continue
         dtype, shape, _ = reader.specs[name]
         out = out.view(dtype.storage) if dtype.is_raw and out.dtype.isnative else out
-        for piece, in_result, wanted in _overlapping(reader, name, boxes.whole(shape) if selection is None else selection):
+        for piece, in_result, wanted in _overlapping(
+            reader, name, boxes.whole(shape) if selection is None else selection
+        ):
             target = out[boxes.as_index(in_result)]
             if piece.transposed:
                 target, wanted = target.T, wanted[::-1]

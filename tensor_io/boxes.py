@@ -44,7 +44,9 @@ def from_cut(cut: Cut, shape: Shape) -> Box | None:
 
 
 def to_cut(box: Box, shape: Shape) -> Cut:
-    return tuple((0, -1) if len(axis) == size else (axis.start, len(axis)) for axis, size in zip(box, shape, strict=True))
+    return tuple(
+        (0, -1) if len(axis) == size else (axis.start, len(axis)) for axis, size in zip(box, shape, strict=True)
+    )
 
 
 def as_index(box: Box) -> Any:

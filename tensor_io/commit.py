@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -15,6 +18,7 @@ from filesystems import checks, locks, moving, operations
 from filesystems.errors import (
     AlreadyExistsError,
     DataLossError,
+    FailedPreconditionError,
     InvalidArgumentError,
     IsDirectoryError,
     OpError,
@@ -31,6 +35,13 @@ from .formats.base import Create, Format
 
 LOCK_SUFFIX = ".lock"
 
+# By URL. A thread that waited for a claim of its own would wait for ever.
+_holders: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
+
+
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
+
 
 class Claim:
     """The sole right to change the checkpoint of one name, from `__enter__` to `__exit__`."""
@@ -43,6 +54,7 @@ class Claim:
         self._durable = durable
         self._overwrite = overwrite
         self._wait = wait
+        self._owner = _this_thread()
         self._records = dict(records.candidates(location.name))
         self._patterns = [p for each in formats.FORMATS.values() if (p := each.shard_pattern(location.name))]
         self._files: set[str] = set()  # the records and shards of this name that exist
@@ -57,6 +69,8 @@ class Claim:
                 operations.create_dirs(self._directory)
             else:
                 checks.require_parent(self.location)
+        if self._wait is None and (holder := _holders.get(self.location.url)) and holder._owner == _this_thread():
+            raise FailedPreconditionError(f"save {self.location}: this thread has an unfinished writer for it")
         self._lock = locks.acquire(self._directory.child(hidden_name(self.location.name, LOCK_SUFFIX)), self._wait)
         try:
             # A writer that was killed may have left a record that is visible, but not yet durable.
@@ -67,6 +81,7 @@ class Claim:
         except BaseException:
             self._lock.release(leave_file=True)
             raise
+        _holders[self.location.url] = self
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -79,6 +94,8 @@ class Claim:
                     self.clear_leftovers()
                     tidy = True
         finally:
+            if _holders.get(self.location.url) is self:
+                del _holders[self.location.url]
             self._lock.release(leave_file=not tidy)
 
     def _sync(self) -> None:
@@ -91,7 +108,9 @@ class Claim:
     def _survey(self) -> None:
         name = self.location.name
         has_staging_files = not self.location.backend.guarantees.atomic_upload
-        listing = operations.list_if_present(self._directory, "" if has_staging_files else name.rpartition(".")[0] or name)
+        listing = operations.list_if_present(
+            self._directory, "" if has_staging_files else name.rpartition(".")[0] or name
+        )
         self._directories = set(listing.directories)
         self._files = {each for each in listing.files if self._is_ours(each) or self._is_ours(staged_for(each) or "")}
         self._live = [each for each in self._records if each in self._files]
@@ -144,7 +163,9 @@ class Claim:
             raise AlreadyExistsError(f"save {self.location}: it exists, and overwrite is off")
 
     def _staged(self, name: str, size: int | None, overwrite: bool = True) -> StagedFile:
-        file = StagedFile(self._directory.child(name), overwrite=overwrite, durable=self._durable, size=size, checked=False)
+        file = StagedFile(
+            self._directory.child(name), overwrite=overwrite, durable=self._durable, size=size, checked=False
+        )
         file.before_commit = self._lock.check
         return file
 
@@ -164,7 +185,9 @@ class Claim:
         self.clear_leftovers()
         for chosen in itertools.count(count):
             if chosen > limits.SHARDS:
-                raise InvalidArgumentError(f"save {self.location}: {count} shards are above the limit of {limits.SHARDS}")
+                raise InvalidArgumentError(
+                    f"save {self.location}: {count} shards are above the limit of {limits.SHARDS}"
+                )
             if not any(format.shard_name(name, number, chosen) in self._used for number in range(chosen)):
                 break
         return chosen

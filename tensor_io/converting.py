@@ -16,17 +16,24 @@ from filesystems.failures import reporting
 from filesystems.paths import PathArg
 from filesystems.registry import locate
 
-from . import assembly, checkpoint, dtypes, structure
-from .checkpoint import Checkpoint, Names
+from . import assembly, dtypes, structure
+from .catalog import Catalog, Names
 from .dtypes import Array, DType
 from .flattening import require_held
 from .formats.base import Extras, Format
-from .loading import some, warn
+from .notices import some, warn
 from .object_graph import GRAPH_NAME
 from .plan import plan_for, write_alone
 from .tensors import Tensor, in_blocks
 
-_SHORT_NAMES = {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32"}
+_SHORT_NAMES = {
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "f32": "float32",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +51,9 @@ def _float_type(wanted: Any) -> DType:
     return dtype
 
 
-def _cast(chunks: Callable[[], Iterator[Array]], old: DType, new: DType, on_overflow: Callable[[], object]) -> Iterator[Array]:
+def _cast(
+    chunks: Callable[[], Iterator[Array]], old: DType, new: DType, on_overflow: Callable[[], object]
+) -> Iterator[Array]:
     for chunk in chunks():
         for block in in_blocks(chunk.view(old.numpy), chunk.shape, dtypes.named("float64")):
             with np.errstate(all="ignore"):
@@ -55,9 +64,11 @@ def _cast(chunks: Callable[[], Iterator[Array]], old: DType, new: DType, on_over
             yield result
 
 
-def _new_names(ckpt: Checkpoint, names: list[str], rename: Mapping[str, str] | Callable[[str], str | None] | None) -> dict[str, Any]:
+def _new_names(
+    catalog: Catalog, names: list[str], rename: Mapping[str, str] | Callable[[str], str | None] | None
+) -> dict[str, Any]:
     if isinstance(rename, Mapping):
-        ckpt._select(list(rename))  # a mistyped name is an error
+        catalog.select(list(rename))  # a mistyped name is an error
         return {name: rename.get(name, name) for name in names}
     return {name: rename(name) if rename else name for name in names}
 
@@ -65,16 +76,18 @@ def _new_names(ckpt: Checkpoint, names: list[str], rename: Mapping[str, str] | C
 def _check_new_names(names: list[Any], format: Format) -> None:
     for name, count in collections.Counter(names).items():
         if not isinstance(name, str) or name in format.reserved_names or count > 1:
-            raise InvalidArgumentError(f"{name!r} cannot be a tensor's name in {format.name}, or is the name of several")
+            raise InvalidArgumentError(
+                f"{name!r} cannot be a tensor's name in {format.name}, or is the name of several"
+            )
     format.check_names(names)
 
 
-def _carried_extras(ckpt: Checkpoint, is_unchanged: bool, left_out: dict[str, str]) -> Extras:
+def _carried_extras(catalog: Catalog, is_unchanged: bool, left_out: dict[str, str]) -> Extras:
     """A step's place in its run stays behind, and so does a structure that no longer fits."""
     if not is_unchanged:
-        left_out.update(dict.fromkeys(ckpt._plain_values(), "a plain value, and the result is flat"))
+        left_out.update(dict.fromkeys(catalog.plain_values(), "a plain value, and the result is flat"))
     kept = ("metadata", "structure", "framework") if is_unchanged else ("metadata",)
-    return {key: value for key, value in ckpt._reader.extras.items() if key in kept}
+    return {key: value for key, value in catalog.reader.extras.items() if key in kept}
 
 
 def convert(
@@ -99,13 +112,13 @@ def convert(
         save_options: `format`, `overwrite`, `durable`, `max_shard_size`, `compress` and `progress`, as for `save`.
     """
     report = ConvertReport([], {}, [])
-    with checkpoint.open(source, plain_names=plain_names, optimizer_slots=optimizer_slots) as ckpt:
-        reader = ckpt._reader
-        with reporting("convert", f"{ckpt.path} to {locate(target)}"):
+    with Catalog(source, plain_names=plain_names, optimizer_slots=optimizer_slots) as catalog:
+        reader = catalog.reader
+        with reporting("convert", f"{catalog.path} to {locate(target)}"):
             plan = plan_for(target, **save_options)
             cast_to = None if dtype is None else _float_type(dtype)
-        new_names = _new_names(ckpt, ckpt._select(names), rename)
-        shown = {stored: name for name, stored in ckpt._stored.items()}
+        new_names = _new_names(catalog, catalog.select(names), rename)
+        shown = {stored: name for name, stored in catalog.keys.items()}
         kept: dict[str, str] = {}
         for stored, spec in reader.specs.items():
             name = shown.get(stored, stored)
@@ -119,11 +132,11 @@ def convert(
                 kept[stored] = new_names[name]
         unasked = [name for name, why in report.left_out.items() if why != "not selected"]
         is_unchanged = all(kept.get(name) == name for name in reader.specs if name != GRAPH_NAME)
-        plan.extras = _carried_extras(ckpt, is_unchanged, report.left_out)
+        plan.extras = _carried_extras(catalog, is_unchanged, report.left_out)
 
         streams = assembly.Streams(reader, kept)
         overflowed: dict[str, None] = {}
-        with reporting("convert", f"{ckpt.path} to {plan.location}"):
+        with reporting("convert", f"{catalog.path} to {plan.location}"):
             _check_new_names(list(kept.values()), plan.format)
             if metadata is not None:
                 plan.extras["metadata"] = structure.encode_plain(metadata)
@@ -140,7 +153,7 @@ def convert(
     report.written.extend(kept.values())
     report.overflowed.extend(overflowed)
     if unasked:
-        warn(f"{ckpt.path}: left out {some(unasked)}, which {plan.format.name} cannot take")
+        warn(f"{catalog.path}: left out {some(unasked)}, which {plan.format.name} cannot take")
     if overflowed:
-        warn(f"{ckpt.path}: values of {some(report.overflowed)} are too large for {cast_to}, and became Inf or NaN")
+        warn(f"{catalog.path}: values of {some(report.overflowed)} are too large for {cast_to}, and became Inf or NaN")
     return report

@@ -29,7 +29,8 @@ class DType:
             return self.storage
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return extension
 
     @property
     def is_float(self) -> bool:

@@ -102,7 +102,12 @@ def read_extents(reader: Reader, jobs: list[Job], verify: bool, meter: Meter) ->
             reading.add_large(job)
         elif size:
             gap = offset - end
-            if number != file or not 0 <= gap <= store.skip_bytes or offset + size - start > most_bytes or len(buffers) >= most_buffers - 1:
+            if (
+                number != file
+                or not 0 <= gap <= store.skip_bytes
+                or offset + size - start > most_bytes
+                or len(buffers) >= most_buffers - 1
+            ):
                 if merged:
                     reading.add_small(merged, buffers, end - start)
                 merged, buffers = [], []
@@ -149,7 +154,9 @@ def ranged_tasks(reader: Reader, name: str, extent: Extent, shape: Shape, select
     steps = [stride * axis.step if len(axis) > 1 else 0 for stride, axis in zip(strides, selection, strict=True)]
 
     def span(box: Box) -> int:
-        return itemsize + sum((len(axis) - 1) * step for axis, step in zip(box, steps[len(shape) - len(box) :], strict=True))
+        return itemsize + sum(
+            (len(axis) - 1) * step for axis, step in zip(box, steps[len(shape) - len(box) :], strict=True)
+        )
 
     def read(part: Box) -> None:
         first = sum(selection[axis][part[axis].start] * strides[axis] for axis in range(len(shape)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import dataclasses
 import math
@@ -15,11 +14,11 @@ import numpy as np
 from filesystems.errors import InvalidArgumentError
 
 from . import assembly, boxes, frameworks, limits, structure
-from .checkpoint import Checkpoint, Names
+from .catalog import Catalog, Names
 from .dtypes import STRING
 from .flattening import restore_text
 from .frameworks.base import Framework, Slot
-from .loading import loadable, some, warn
+from .notices import some, warn
 from .object_graph import GRAPH_NAME
 from .progress import Meter, Progress
 from .structure import Path, Ref, Tree
@@ -54,20 +53,23 @@ def _rebuild(template: Any, items: dict[Any, Any]) -> Any:
         return result
     if not isinstance(template, dict):
         return type(template)(items)
-    result = copy.copy(template)  # with its attributes, such as the versions in torch's state dict
-    dict.update(result, items) if isinstance(template, collections.Counter) else result.update(items)
-    return result
+    mapping = copy.copy(template)  # with its attributes, such as the versions in torch's state dict
+    for key, value in items.items():
+        mapping[key] = value
+    return mapping
 
 
 class _Matching:
-    def __init__(self, ckpt: Checkpoint, names: Names) -> None:
-        self._ckpt = ckpt
-        self._reader = ckpt._reader
-        self._selected = None if names is None else {ckpt._stored[name] for name in ckpt._select(names)}
-        self._is_nested = ckpt._tree is not None
-        self._flat = {name: Ref(ckpt._stored[name]) for name in loadable(ckpt, list(ckpt)) if name != GRAPH_NAME}
-        if ckpt._tree:  # so that a flat template finds nested tensors, whatever their stored names
-            refs = [(path, leaf) for path, leaf in structure.leaves(ckpt._tree[0]) if isinstance(leaf, Ref)]
+    def __init__(self, catalog: Catalog, names: Names) -> None:
+        self._catalog = catalog
+        self._reader = catalog.reader
+        self._selected = None if names is None else {catalog.keys[name] for name in catalog.select(names)}
+        self._is_nested = catalog.is_nested
+        self._flat = {
+            name: Ref(catalog.keys[name]) for name in catalog.loadable(list(catalog.keys)) if name != GRAPH_NAME
+        }
+        if catalog.is_nested:  # so that a flat template finds nested tensors, whatever their stored names
+            refs = [(path, leaf) for path, leaf in structure.leaves(catalog.tree) if isinstance(leaf, Ref)]
             self._flat = {structure.join(path): ref for path, ref in refs} | {ref.name: ref for _, ref in refs}
         self._unused = {ref.name for ref in self._flat.values() if self._is_selected(ref)}
         self.missing: list[str] = []
@@ -78,7 +80,7 @@ class _Matching:
 
     @property
     def extra(self) -> list[str]:
-        return [name for name, stored in self._ckpt._stored.items() if stored in self._unused]
+        return [name for name, stored in self._catalog.keys.items() if stored in self._unused]
 
     def _is_selected(self, ref: Ref) -> bool:
         return self._selected is None or ref.name in self._selected
@@ -91,20 +93,21 @@ class _Matching:
             node = self._flat.get(structure.join(path), _ABSENT) if node is _ABSENT else node
             return self._match_leaf(template, node, path)
         items = list(items)
-        if not structure.is_record(template) and (not items or (type(template) is not dict and _is_all_plain(template))):
+        if not structure.is_record(template) and (
+            not items or (type(template) is not dict and _is_all_plain(template))
+        ):
             return self._take_whole(template, node, path)
         parts = {key: self.match(item, _child(node, key), (*path, key)) for key, item in items}
         if isinstance(template, Mapping) and isinstance(node, dict):  # a plain value has no array to need
             for key in [key for key in node if key not in parts]:
-                if not any(isinstance(leaf, Ref) for _, leaf in structure.leaves(node[key])):
+                if not structure.refs(node[key]):
                     parts[key] = self._take(node[key])
         return lambda: _rebuild(template, {key: later() for key, later in parts.items()})
 
     def _take(self, node: Tree) -> Later:
-        for _, leaf in structure.leaves(node):
-            if isinstance(leaf, Ref):
-                self.fresh[leaf.name] = None
-                self._unused.discard(leaf.name)
+        for ref in structure.refs(node):
+            self.fresh[ref.name] = None
+            self._unused.discard(ref.name)
         return lambda: structure.put_together(node, lambda ref: restore_text(self.fresh[ref.name], ref.text))
 
     def _take_whole(self, template: Any, node: Tree, path: Path) -> Later:
@@ -112,7 +115,7 @@ class _Matching:
         if not self._is_nested and isinstance(template, dict):
             prefix = structure.join(path) + "/" if path else ""
             node = {name.removeprefix(prefix): ref for name, ref in self._flat.items() if name.startswith(prefix)}
-        refs = [leaf for _, leaf in structure.leaves(node) if isinstance(leaf, Ref)]
+        refs = structure.refs(node)
         if node is _ABSENT or not all(map(self._is_selected, refs)):
             if len(template) and self._selected is None:
                 self.missing.append(structure.join(path))
@@ -121,7 +124,9 @@ class _Matching:
 
         def fill() -> Any:
             value = later()
-            if len(template) or not any(isinstance(template, kind) and isinstance(value, kind) for kind in (dict, list)):
+            if len(template) or not any(
+                isinstance(template, kind) and isinstance(value, kind) for kind in (dict, list)
+            ):
                 return value
             template.update(value) if isinstance(template, dict) else template.extend(value)
             return template
@@ -168,13 +173,15 @@ class _Matching:
         return "".join(f"\n  {line}" for line in lines)
 
 
-def _framework_for_fresh(ckpt: Checkpoint, seen: set[Framework]) -> Framework:
+def _framework_for_fresh(catalog: Catalog, seen: set[Framework]) -> Framework:
     """A fresh optimizer's state should come as its model's kind of tensor, without anyone having to say so."""
     others = {framework.name for framework in seen} - {"numpy"}
-    saved_from = ckpt._reader.extras.get("framework")
+    saved_from = catalog.reader.extras.get("framework")
     if not seen and saved_from in ("torch", "jax", "tensorflow") and saved_from in sys.modules:
         others = {saved_from}
-    return frameworks.named(others.pop()) if ckpt._framework.name == "numpy" and len(others) == 1 else ckpt._framework
+    return (
+        frameworks.named(others.pop()) if catalog.framework.name == "numpy" and len(others) == 1 else catalog.framework
+    )
 
 
 def _in_place_rounds(slots: list[tuple[str, Framework, Slot]]) -> Iterator[list[assembly.Request]]:
@@ -184,7 +191,8 @@ def _in_place_rounds(slots: list[tuple[str, Framework, Slot]]) -> Iterator[list[
         for order, (name, _, slot) in enumerate(slots)
         if slot.memory is not None
     ]
-    alone, shared = [], []
+    alone: list[tuple[int, assembly.Request]] = []
+    shared: list[tuple[int, assembly.Request]] = []
     reached = 0
     for start, stop, order, request in sorted(spans, key=lambda span: (span[0], span[2])):
         (shared if start < reached and stop > start else alone).append((order, request))
@@ -193,22 +201,26 @@ def _in_place_rounds(slots: list[tuple[str, Framework, Slot]]) -> Iterator[list[
     yield from ([request] for _, request in sorted(shared, key=lambda item: item[0]))
 
 
-def _read_slots(ckpt: Checkpoint, slots: list[tuple[str, Framework, Slot]], progress: Progress) -> None:
-    reader = ckpt._reader
+def _read_slots(catalog: Catalog, slots: list[tuple[str, Framework, Slot]], progress: Progress) -> None:
+    reader = catalog.reader
     assembly.require_readable(reader, [(name, slot.box) for name, _, slot in slots])
     shapes = [reader.specs[name].shape if slot.box is None else boxes.shape_of(slot.box) for name, _, slot in slots]
-    sizes = [math.prod(shape) * reader.specs[name].dtype.itemsize for shape, (name, _, _) in zip(shapes, slots, strict=True)]
+    sizes = [
+        math.prod(shape) * reader.specs[name].dtype.itemsize for shape, (name, _, _) in zip(shapes, slots, strict=True)
+    ]
     with Meter(progress, sum(sizes), f"loading {reader.location.name}") as meter:
         for requests in _in_place_rounds(slots):
-            assembly.fill(reader, requests, ckpt._verify, meter)
+            assembly.fill(reader, requests, catalog.verify, meter)
         staged: list[tuple[assembly.Request, Any]] = []
         staged_bytes = 0
         for number, (name, framework, slot) in enumerate(slots):
             if slot.memory is None:
-                staged.append(((name, slot.box, framework.empty(shapes[number], reader.specs[name].dtype)), slot.deliver))
+                staged.append(
+                    ((name, slot.box, framework.empty(shapes[number], reader.specs[name].dtype)), slot.deliver)
+                )
                 staged_bytes += sizes[number]
             if staged_bytes >= _STAGING_BYTES or number == len(slots) - 1:
-                assembly.fill(reader, [request for request, _ in staged], ckpt._verify, meter)
+                assembly.fill(reader, [request for request, _ in staged], catalog.verify, meter)
                 while staged:
                     request, deliver = staged.pop()
                     deliver(request[2])
@@ -216,17 +228,19 @@ def _read_slots(ckpt: Checkpoint, slots: list[tuple[str, Framework, Slot]], prog
                 staged_bytes = 0
 
 
-def load_into(ckpt: Checkpoint, template: Any, names: Names, strict: bool, progress: Progress) -> Any:
-    matching = _Matching(ckpt, names)
+def load_into(catalog: Catalog, template: Any, names: Names, strict: bool, progress: Progress) -> Any:
+    matching = _Matching(catalog, names)
     try:
-        result = matching.match(template, ckpt._tree[0] if ckpt._tree else _ABSENT)
+        result = matching.match(template, catalog.tree if catalog.is_nested else _ABSENT)
     except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"load {ckpt.path}: {error}") from error
+        raise InvalidArgumentError(f"load {catalog.path}: {error}") from error
     if problems := matching.problems():
         if strict:
-            raise InvalidArgumentError(f"load {ckpt.path}: it does not fit into; strict=False loads what does{problems}")
-        warn(f"{ckpt.path} was loaded only in part{problems}")
-    ckpt._framework = _framework_for_fresh(ckpt, matching.seen)
-    matching.fresh = dict(zip(matching.fresh, ckpt._load(list(matching.fresh)), strict=True))
-    _read_slots(ckpt, matching.slots, progress)
+            raise InvalidArgumentError(
+                f"load {catalog.path}: it does not fit into; strict=False loads what does{problems}"
+            )
+        warn(f"{catalog.path} was loaded only in part{problems}")
+    catalog.framework = _framework_for_fresh(catalog, matching.seen)
+    matching.fresh = dict(zip(matching.fresh, catalog.load(list(matching.fresh)), strict=True))
+    _read_slots(catalog, matching.slots, progress)
     return result()

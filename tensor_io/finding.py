@@ -66,7 +66,9 @@ def _open_as_file(location: Location) -> Reader | None:
 
 def _follow_state_file(file: RandomAccessFile) -> Reader | None:
     start = bytes(file.read(0, 4096)).replace(b"\0", b"")
-    if b"model_checkpoint_path" not in start and (file.location.name != state_file.NAME or formats.foreign.identify(start)):
+    if b"model_checkpoint_path" not in start and (
+        file.location.name != state_file.NAME or formats.foreign.identify(start)
+    ):
         return None
     with file, reporting("open", file.location):
         latest = state_file.parse_file(file).latest
@@ -107,7 +109,7 @@ def _checkpoints_among(names: list[str]) -> list[str]:
 
 def latest_in(directory: Location, state_name: str = state_file.NAME) -> Location | None:
     """The newest checkpoint of a run, ours or TensorFlow's. None if the directory is not a run."""
-    if state_name == state_file.NAME and (run := steps.Scanner(directory).scan()).is_a_run and run.steps:
+    if state_name == state_file.NAME and (run := steps.run_at(directory)):
         return run.steps[-1].location
     state = state_file.read(directory, state_name)
     return state_file.follow(directory, state.latest) if state else None
@@ -133,4 +135,6 @@ def _open_directory(directory: Location) -> Reader:
     others = [name for name in sorted(listing.files) if name.endswith((*formats.foreign.SUFFIXES, ".bin"))]
     hint = f"; {others[0]} is in a format that tensorenv does not read" if others else ""
     below = ", ".join(sorted(listing.directories)[:10])
-    raise NotFoundError(f"open {directory}: the directory holds no checkpoint{hint}{below and '; below it are ' + below}")
+    raise NotFoundError(
+        f"open {directory}: the directory holds no checkpoint{hint}{below and '; below it are ' + below}"
+    )

@@ -93,7 +93,11 @@ def _tensors_of(ref: Ref, value: Any, format: Format, in_slices: bool) -> list[T
         return [_tensor(ref.name, dtype, shape, part) for part in parts]
     if not boxes.tiles([box or boxes.whole(shape) for box, _ in parts], shape):
         raise InvalidArgumentError("is only partly held by this process: save it from every process, with group=")
-    return [Tensor(ref.name, dtype, shape, math.prod(shape) * dtype.itemsize, functools.partial(_joined, parts, shape, dtype))]
+    return [
+        Tensor(
+            ref.name, dtype, shape, math.prod(shape) * dtype.itemsize, functools.partial(_joined, parts, shape, dtype)
+        )
+    ]
 
 
 def _plain_arrays(state: Any, format: Format) -> list[Tensor] | None:
@@ -101,7 +105,10 @@ def _plain_arrays(state: Any, format: Format) -> list[Tensor] | None:
     if not isinstance(state, dict) or {*map(type, state.values())} != {np.ndarray} or {*map(type, state)} != {str}:
         return None
     known = {dtype: dtypes.of_numpy(dtype) for dtype in {array.dtype for array in state.values()}}
-    if not all(dtype.is_raw and format.holds(dtype) for dtype in known.values()) or format.reserved_names & state.keys():
+    if (
+        not all(dtype.is_raw and format.holds(dtype) for dtype in known.values())
+        or format.reserved_names & state.keys()
+    ):
         return None
     make = functools.partial(tuple.__new__, Tensor)  # the constructor proper costs as much as all the rest
     return [make((name, known[a.dtype], a.shape, a.nbytes, a, None)) for name, a in state.items()]

@@ -1,4 +1,4 @@
-"""TensorFlow's object graph, by which `tf.train.Checkpoint` matches tensors to variables, and the keys that go with it."""
+"""TensorFlow's object graph, by which `tf.train.Checkpoint` matches tensors to variables, and its keys."""
 
 from __future__ import annotations
 
@@ -35,10 +35,14 @@ def encode_graph(paths: Iterable[Sequence[str]]) -> bytes:
         keys[at] = key_for(path)
 
     def encode_node(number: int) -> bytes:
-        children = (wire.number_field(1, to) + wire.bytes_field(2, encode_name(name)) for name, to in nodes[number].items())
+        children = (
+            wire.number_field(1, to) + wire.bytes_field(2, encode_name(name)) for name, to in nodes[number].items()
+        )
         encoded = b"".join(wire.bytes_field(1, child) for child in children)
         if number in keys:
-            encoded += wire.bytes_field(2, wire.bytes_field(1, _VALUE.encode()) + wire.bytes_field(3, encode_name(keys[number])))
+            encoded += wire.bytes_field(
+                2, wire.bytes_field(1, _VALUE.encode()) + wire.bytes_field(3, encode_name(keys[number]))
+            )
         return encoded
 
     return b"".join(wire.bytes_field(1, encode_node(number)) for number in range(len(nodes)))
@@ -49,7 +53,9 @@ def _plain(key: str) -> str:
     if not marker:
         return key
     variable, _, slot = path.partition(_SLOT)
-    name = re.sub(r"\.([.S])", lambda escape: "/" if escape[1] == "S" else ".", f"{slot}/{variable}" if slot else variable)
+    name = re.sub(
+        r"\.([.S])", lambda escape: "/" if escape[1] == "S" else ".", f"{slot}/{variable}" if slot else variable
+    )
     return name if attribute == _VALUE else f"{name}/{attribute}"
 
 

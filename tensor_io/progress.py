@@ -31,7 +31,9 @@ class _Bar:
         share = done / total if total else 1
         rate = done / max(now - self._started, 1e-9)
         left = f"{(total - done) / rate:.0f} s left" if rate else ""
-        text = f"{self._label} [{'#' * int(24 * share):<24}] {share:4.0%} of {format_size(total)}  {format_size(rate)}/s"
+        text = (
+            f"{self._label} [{'#' * int(24 * share):<24}] {share:4.0%} of {format_size(total)}  {format_size(rate)}/s"
+        )
         print(f"\r{text}  {left:<12}", end="", file=sys.stderr, flush=True)
 
 

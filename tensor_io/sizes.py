@@ -14,7 +14,9 @@ def parse_size(size: int | float | str) -> int:
     """`500MB` and `2g` are powers of 1000, `2GiB` of 1024."""
     count = 0.0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        count = float(match[1]) * (1024 if match[3] else 1000) ** ("kmgtp".index(match[2].lower()) + 1 if match[2] else 0)
+        count = float(match[1]) * (1024 if match[3] else 1000) ** (
+            "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
+        )
     elif isinstance(size, int | float):
         count = size
     if not 1 <= count < math.inf:

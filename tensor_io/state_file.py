@@ -31,7 +31,7 @@ class State(NamedTuple):
 
 def _unquote(literals: bytes) -> str:
     with warnings.catch_warnings(action="ignore"):  # about escapes that mean nothing, which stay as they are
-        data = b"".join(codecs.escape_decode(literal[1:-1])[0] for literal in re.findall(_STRING, literals))  # type: ignore[misc]
+        data = b"".join(codecs.escape_decode(literal[1:-1])[0] for literal in re.findall(_STRING, literals))
     if b"\0" in data:
         raise ValueError("a path contains NUL")
     return os.fsdecode(data)
@@ -61,7 +61,10 @@ def _quote(path: str) -> bytes:
 
 def encode(paths: Sequence[str]) -> bytes:
     """The last path is the latest."""
-    lines = [b"model_checkpoint_path: " + _quote(paths[-1]), *(b"all_model_checkpoint_paths: " + _quote(p) for p in paths)]
+    lines = [
+        b"model_checkpoint_path: " + _quote(paths[-1]),
+        *(b"all_model_checkpoint_paths: " + _quote(p) for p in paths),
+    ]
     return b"\n".join(lines) + b"\n"
 
 
@@ -92,7 +95,11 @@ def follow(directory: Location, path: str) -> Location | None:
     elif path.startswith(directory.head + "/"):  # never into another store
         candidates.append(directory.resolve(path.removeprefix(directory.head)))
     for prefix in candidates:
-        first = prefix.sibling(prefix.name.replace("-?????-of-", "-00000-of-")) if v1.SHARD_NAME.fullmatch(prefix.name) else prefix
+        first = (
+            prefix.sibling(prefix.name.replace("-?????-of-", "-00000-of-"))
+            if v1.SHARD_NAME.fullmatch(prefix.name)
+            else prefix
+        )
         for file in (prefix.plus(INDEX_SUFFIX), first, prefix.plus(".index.json")):
             if (found := operations.find(file)) and not found.is_directory:
                 return prefix

@@ -88,6 +88,10 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
 
 
+def refs(tree: Tree) -> list[Ref]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Ref)]
+
+
 def put_together(tree: Tree, value_of: Callable[[Any], Any]) -> Any:
     """A copy of the tree in which each node that is neither container nor plain has become `value_of(node)`."""
     if isinstance(tree, dict):
@@ -153,7 +157,11 @@ def _decode(node: Any, depth: int) -> Tree:
         return {_decode(key, depth): _decode(item, depth + 1) for key, item in content}
     if kind == "tuple":
         return tuple(_decode(item, depth + 1) for item in content)
-    scalars: dict[str, Callable[[Any], Any]] = {"bytes": base64.b64decode, "float": float, "int": lambda text: int(text, 16)}
+    scalars: dict[str, Callable[[Any], Any]] = {
+        "bytes": base64.b64decode,
+        "float": float,
+        "int": lambda text: int(text, 16),
+    }
     return scalars[kind](content)
 
 
@@ -179,6 +187,6 @@ def encode_plain(mapping: Mapping[Any, Any]) -> Any:
 
 def decode_plain(node: Any) -> dict[Any, Any]:
     mapping = decode(node)
-    if not isinstance(mapping, dict) or any(isinstance(leaf, Ref) for _, leaf in leaves(mapping)):
+    if not isinstance(mapping, dict) or refs(mapping):
         raise DataLossError("the stored metadata is malformed")
     return mapping

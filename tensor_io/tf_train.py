@@ -35,7 +35,9 @@ class CheckpointReader:
     def debug_string(self) -> bytes:
         infos = map(self._ckpt.info, sorted(self._ckpt, key=encode_name))
         aliases = {"float32": "float", "float64": "double", "float16": "half"}
-        lines = (f"{i.name} (DT_{aliases.get(i.dtype, i.dtype).upper()}) [{','.join(map(str, i.shape))}]\n" for i in infos)
+        lines = (
+            f"{i.name} (DT_{aliases.get(i.dtype, i.dtype).upper()}) [{','.join(map(str, i.shape))}]\n" for i in infos
+        )
         return encode_name("".join(lines))
 
 

@@ -10,7 +10,7 @@ from filesystems.paths import PathArg
 from filesystems.registry import locate
 
 from . import assembly
-from .checkpoint import Checkpoint
+from .catalog import Catalog
 from .finding import open_reader
 from .formats.base import Reader
 from .progress import Meter, Progress
@@ -34,7 +34,9 @@ class VerifyReport:
         return self.ok
 
     def __str__(self) -> str:
-        counts = f"{len(self.verified)} verified, {len(self.unverified)} without a checksum, {len(self.damaged)} damaged"
+        counts = (
+            f"{len(self.verified)} verified, {len(self.unverified)} without a checksum, {len(self.damaged)} damaged"
+        )
         return self.error or "\n  ".join([f"{self.path}: {counts}", *self.damaged.values()])
 
 
@@ -59,14 +61,14 @@ def verify(path: PathArg | Location, *, progress: Progress = None) -> VerifyRepo
     names = [name for name in reader.specs if name not in reader.broken]
     streams = assembly.Streams(reader, names)
     total = sum(reader.specs[name].nbytes for name in names)
-    with Checkpoint(reader) as ckpt, Meter(progress, total, f"verifying {reader.location.name}") as meter:
+    with Catalog(reader) as catalog, Meter(progress, total, f"verifying {reader.location.name}") as meter:
         for name in names:
             try:
                 (report.verified if _check(reader, name, streams, meter) else report.unverified).append(name)
             except (DataLossError, NotFoundError) as error:
                 report.damaged[name] = error.message
         try:
-            _ = report.damaged or (ckpt._tree, ckpt.metadata)
+            _ = report.damaged or (catalog.tree, catalog.metadata())
         except DataLossError as error:
             return dataclasses.replace(report, error=error.message)
     return report

@@ -111,7 +111,8 @@ class HttpBackend(Backend):
         links = _Links()
         links.feed(text)
         here = urlsplit(base)
-        files, directories = set(), set()
+        files: set[str] = set()
+        directories: set[str] = set()
         for target in (urlsplit(urljoin(base, link)) for link in links.targets):
             entry = target.path.removeprefix(here.path)
             name = entry.rstrip("/") if self._encoded else unquote(entry.rstrip("/"), errors="surrogateescape")
@@ -134,7 +135,7 @@ class HttpBackend(Backend):
 
 
 class _HttpReader(RemoteReader):
-    """A server that ignores Range sends the whole file, which is then kept in a temporary file and not fetched again."""
+    """A server that ignores Range sends the whole file, which is then kept in a temporary file."""
 
     def __init__(self, backend: HttpBackend, path: str, found: FileStat) -> None:
         self._backend = backend

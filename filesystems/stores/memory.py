@@ -28,7 +28,7 @@ def _stat(file: Any) -> FileStat:
 
 
 class MemoryBackend(Backend):
-    """Works on the store's dict, since the driver's methods give `::` a meaning and share one position among readers."""
+    """Works on the store's dict: the driver's methods give `::` a meaning and share one position among readers."""
 
     guarantees = Guarantees(atomic_rename=True, atomic_upload=True, append=True, exclusive_create=True)
 

@@ -46,14 +46,17 @@ def _write_task(location: Location, tensors: Sequence[Tensor], durable: bool, *c
     try:
         return location.name, shards.write_shard(location, filled, durable, SILENT)
     except AlreadyExistsError:
-        # An earlier run of this task got there, perhaps with other values. The client takes the file whose entries it has.
+        # An earlier run of this task got there, perhaps with other values. Each answer names its own file.
         spare = location.sibling(staging_name(location.name))
         return spare.name, shards.write_shard(spare, filled, durable, SILENT)
 
 
 def _chunk_tensors(tensor: Tensor, array: Any) -> list[Tensor]:
     """One slice for each chunk, whose `data` is the delayed chunk."""
-    edges = [[range(a, b) for a, b in itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))] for sizes in array.chunks]
+    edges = [
+        [range(a, b) for a, b in itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))]
+        for sizes in array.chunks
+    ]
     found = []
     for box, chunk in zip(itertools.product(*edges), array.to_delayed(optimize_graph=False).ravel(), strict=True):
         if nbytes := boxes.volume(box) * tensor.dtype.itemsize:
@@ -110,7 +113,10 @@ class _Source:
         return hash(self.record.url)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Source) and (self.record.url, self.fingerprint) == (other.record.url, other.fingerprint)
+        return isinstance(other, _Source) and (self.record.url, self.fingerprint) == (
+            other.record.url,
+            other.fingerprint,
+        )
 
 
 class _StoredArray:
@@ -143,7 +149,9 @@ def lazy_array(reader: Reader, name: str, verify: bool) -> Any:
     dtype, shape, _ = reader.specs[name]
     if not dtype.has_values:
         assembly.require_readable(reader, [(name, None)])
-    whole_pieces = not dtype.is_raw or 0 in shape or name not in reader.extents or (verify and reader.has_checksum(name))
+    whole_pieces = (
+        not dtype.is_raw or 0 in shape or name not in reader.extents or (verify and reader.has_checksum(name))
+    )
     chunks = _stored_grid([piece.box for piece in reader.pieces_of(name)], shape) if whole_pieces else "auto"
     meta = np.empty((0,) * len(shape), dtype.numpy)
     return dask.array.from_array(_StoredArray(reader, name, verify), chunks, name=False, fancy=False, meta=meta)

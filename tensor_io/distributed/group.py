@@ -32,7 +32,9 @@ class Group:
         if not (isinstance(self.rank, int) and isinstance(self.size, int) and 0 <= self.rank < self.size):
             raise InvalidArgumentError(f"rank {self.rank!r} is not an integer within a group of {self.size!r}")
         if not isinstance(self.store, KeyValueStore):
-            raise InvalidArgumentError(f"store must be a KeyValueStore, such as DirectoryStore(path), not {self.store!r}")
+            raise InvalidArgumentError(
+                f"store must be a KeyValueStore, such as DirectoryStore(path), not {self.store!r}"
+            )
         if not self.timeout > 0:
             raise InvalidArgumentError(f"timeout must be positive, not {self.timeout!r}")
 

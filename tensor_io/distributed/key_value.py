@@ -161,7 +161,7 @@ class TorchStore(KeyValueStore):
                 raise _taken(key)
 
     def peek(self, key: str) -> bytes | None:
-        # `get` would block if the key were deleted just after a `check`. Comparing with what no value is changes nothing.
+        # `get` would block if the key went just after a `check`. No value is "?", so this changes nothing.
         with self._reaching():
             value = bytes(self._store.compare_set(f"tensorenv/{key}", "?", "?"))
         return value[self._TAG_BYTES :] if len(value) >= self._TAG_BYTES else None

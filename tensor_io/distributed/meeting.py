@@ -93,7 +93,9 @@ class Meeting:
         elif verdict := self._wait(self._key("verdict"), time.monotonic() + self._group.timeout):
             self._obey(_decode(verdict))
         else:
-            self._obey({"error": (Code.DEADLINE_EXCEEDED, "rank 0 went silent while committing; it may have succeeded")})
+            self._obey(
+                {"error": (Code.DEADLINE_EXCEEDED, "rank 0 went silent while committing; it may have succeeded")}
+            )
 
     def _exchange(self, report: dict[str, Any], decide: Callable[[list[Any]], tuple[Any, Any]]) -> tuple[Any, Any]:
         self._round += 1
@@ -141,9 +143,16 @@ class Meeting:
 
     def _timed_out(self) -> dict[str, Any]:
         missing = [rank for rank in range(1, self._group.size) if self._store.peek(self._key(rank)) is None]
-        return {"error": (Code.DEADLINE_EXCEEDED, f"{_ranks(missing or [0])} did not report within {self._group.timeout:g} s")}
+        return {
+            "error": (
+                Code.DEADLINE_EXCEEDED,
+                f"{_ranks(missing or [0])} did not report within {self._group.timeout:g} s",
+            )
+        }
 
-    def _lead(self, report: dict[str, Any], decide: Callable[[list[Any]], tuple[Any, Any]], deadline: float) -> tuple[Any, Any]:
+    def _lead(
+        self, report: dict[str, Any], decide: Callable[[list[Any]], tuple[Any, Any]], deadline: float
+    ) -> tuple[Any, Any]:
         reports = [report]
         for rank in range(1, self._group.size):
             self._keys.append(self._key(rank))

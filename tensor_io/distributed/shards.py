@@ -33,7 +33,8 @@ def assign(offers_by_rank: Sequence[Iterable[Sequence[Any]]]) -> list[list[int]]
             first = kinds.setdefault(name, (dtype, tuple(shape), rank))
             if first[:2] != (dtype, tuple(shape)):
                 raise InvalidArgumentError(
-                    f"tensor {name!r} is {first[0]}{list(first[1])} on rank {first[2]}, but {dtype}{list(shape)} on rank {rank}"
+                    f"tensor {name!r} is {first[0]}{list(first[1])} on rank {first[2]}, "
+                    f"but {dtype}{list(shape)} on rank {rank}"
                 )
             holders.setdefault((name, cut and tuple(map(tuple, cut))), (nbytes, []))[1].append((rank, position))
     parts: dict[str, list[boxes.Box]] = {name: [] for name in kinds}

@@ -125,6 +125,10 @@ class Reader:
         record = self.record.location
         return [*(file for file in self.data_files if file.path != record.path), record]
 
+    def record_for_copy(self, name: str, count: int) -> bytes:
+        """The record for a copy of the data files under another name and shard count."""
+        raise NotImplementedError
+
     def pieces_of(self, name: str) -> list[Piece]:
         if name in self.extents:
             return [Piece(boxes.whole(self.specs[name].shape), self.extents[name])]

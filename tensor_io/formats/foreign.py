@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from filesystems.reading import RandomAccessFile
 
-_PICKLE_ADVICE = "which runs code when it is loaded: load it with its own library, and give the result to tensor_io.save"
+_PICKLE_ADVICE = (
+    "which runs code when it is loaded: load it with its own library, and give the result to tensor_io.save"
+)
 PYTORCH = f"a PyTorch pickle, {_PICKLE_ADVICE}"
 KERAS = "a Keras model: load it with Keras, and save its weights"
 _SIGNATURES = {

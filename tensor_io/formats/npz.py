@@ -26,12 +26,14 @@ from ..dtypes import Array, DType
 from ..progress import Meter
 from ..tensors import Tensor, chunks
 from . import foreign
-from .base import Create, Cursor, Extras, Format, Piece, Reader, Spec, decode_extras, encode_extras, raw_spec
+from .base import Create, Extras, Format, Piece, Reader, Spec, decode_extras, encode_extras, raw_spec
 
 _EXTRAS_MEMBER = "__tensorenv__.json"
 _PICKLED = DType("pickled object", 0, None)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LONGEST_DESCRIPTOR = 24  # the sizes and CRC that follow a member in a zip that was written as a stream
+_UTF8_NAME = 0x800
+_DEFLATED_HEADER_BYTES = 1 << 13  # holds any array header that NumPy itself would read
 _PARSE_ERRORS = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, TypeError, SyntaxError, tokenize.TokenError, struct.error,
     RuntimeError, OverflowError,
@@ -95,8 +97,9 @@ class _NpzReader(Reader):
         self._stream = io.BufferedReader(Source(file))
         with _parsing():
             self.archive = zipfile.ZipFile(self._stream)
-            members = sorted(self.archive.infolist(), key=lambda member: member.header_offset)
-            self._refuse_other_formats([member.filename for member in members])
+        members = sorted(self.archive.infolist(), key=lambda member: member.header_offset)
+        self._refuse_other_formats([member.filename for member in members])
+        with _parsing():
             edges = [*(member.header_offset for member in members), self.archive.start_dir]
             if edges[0] != 0:
                 raise DataLossError("the zip's first member is missing")
@@ -115,6 +118,8 @@ class _NpzReader(Reader):
         offset: int = member.header_offset + _LOCAL_HEADER.size + name_size + extra_size
         if magic != b"PK\3\4" or not 0 <= room_ends - offset - member.compress_size <= _LONGEST_DESCRIPTOR:
             raise DataLossError(f"member {member.filename!r} overlaps another, or the one after it is missing")
+        if self._stream.read(name_size).decode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437") != member.filename:
+            raise DataLossError(f"the zip gives member {member.filename!r} two different names")
         ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: limits.DEFLATE_RATIO}.get(member.compress_type, 0)
         if member.file_size > member.compress_size * ratio:
             raise DataLossError(f"member {member.filename!r} has an unknown compression, or an impossible size")
@@ -122,16 +127,20 @@ class _NpzReader(Reader):
 
     def _add(self, member: zipfile.ZipInfo, offset: int) -> None:
         name = member.filename.removesuffix(".npy")
-        try:
-            with _parsing(), self.archive.open(member) as file:
-                if member.filename == _EXTRAS_MEMBER and member.file_size <= limits.INDEX_BYTES:
-                    self.extras = decode_extras(file.read())
-                elif not member.is_dir():
-                    self._add_array(name, member, offset, file)
-        except DataLossError as error:
-            if member.filename == _EXTRAS_MEMBER:
-                raise
-            self.broken[name] = self.damage(name, 0, error.message)
+        if member.filename == _EXTRAS_MEMBER and member.file_size <= limits.INDEX_BYTES:
+            self.extras = decode_extras(self.archive.read(member))
+        elif not member.is_dir():
+            # Not through zipfile, which would read a small member whole, and fail the opening on its CRC.
+            self._stream.seek(offset)
+            try:
+                with _parsing():
+                    start: IO[bytes] = self._stream
+                    if member.compress_type != zipfile.ZIP_STORED:
+                        deflated = start.read(min(member.compress_size, _DEFLATED_HEADER_BYTES))
+                        start = io.BytesIO(zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, 1 << 17))
+                    self._add_array(name, member, offset, start)
+            except DataLossError as error:
+                self.broken[name] = self.damage(name, 0, error.message)
 
     def _add_array(self, name: str, member: zipfile.ZipInfo, offset: int, file: IO[bytes]) -> None:
         shape, fortran, numpy_dtype, header = _read_array_header(file)
@@ -148,7 +157,9 @@ class _NpzReader(Reader):
         self.specs[name] = spec
         piece = Piece(boxes.whole(shape), swapped=not numpy_dtype.isnative, transposed=fortran)
         if member.compress_type != zipfile.ZIP_STORED:
-            self.pieces[name] = [piece._replace(decode=functools.partial(_MemberCursor, self, name, member, len(header)))]
+            self.pieces[name] = [
+                piece._replace(decode=functools.partial(_MemberCursor, self, name, member, len(header)))
+            ]
             return
         # The zip's CRC covers the header too. Joining is an XOR, so it also takes the header's share out again.
         extent = (0, offset + len(header), size, ZIP.join(ZIP.update(header), member.CRC, size))
@@ -159,7 +170,11 @@ class _NpzReader(Reader):
 
 
 def _array_header(tensor: Tensor) -> bytes:
-    fields = {"descr": np.lib.format.dtype_to_descr(tensor.dtype.storage), "fortran_order": False, "shape": tensor.shape}
+    fields = {
+        "descr": np.lib.format.dtype_to_descr(tensor.dtype.storage),
+        "fortran_order": False,
+        "shape": tensor.shape,
+    }
     text = ascii(fields).encode()
     text += b" " * (-(len(text) + 11) % 64) + b"\n"
     return b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text

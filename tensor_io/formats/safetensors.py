@@ -89,7 +89,14 @@ class _SetReader(_SafetensorsReader):
                 self.specs[name], self.extents[name] = header.specs[name], header.extents[name]
             else:
                 error = DataLossError("the shard does not hold it") if isinstance(header, Header) else header
-                self.broken[name] = type(error)(f"read {record.location.sibling(file)}: tensor {name!r} is lost: {error}")
+                self.broken[name] = type(error)(
+                    f"read {record.location.sibling(file)}: tensor {name!r} is lost: {error}"
+                )
+
+    def record_for_copy(self, name: str, count: int) -> bytes:
+        index = parse_json(self.read_record(limits.HEADER_BYTES), "the index")
+        renamed = {file.name: _shard_name(name, number, count) for number, file in enumerate(self.data_files)}
+        return _encode_index(index.get("metadata"), {each: renamed[file] for each, file in index["weight_map"].items()})
 
     def _own_record(self, metadata: dict[str, Any]) -> Extras:
         text, crc = metadata.get(RECORD_KEY), metadata.get(_RECORD_CRC_KEY)
@@ -110,6 +117,14 @@ class _SetReader(_SafetensorsReader):
 
 def _stem(name: str) -> str:
     return name.removesuffix(SUFFIX) if name.endswith(SUFFIX) else name + ".shard"
+
+
+def _shard_name(name: str, number: int, count: int) -> str:
+    return f"{_stem(name)}-{number + 1:05d}-of-{count:05d}{SUFFIX}"
+
+
+def _encode_index(metadata: Any, homes: dict[str, str]) -> bytes:
+    return json.dumps({"metadata": metadata, "weight_map": homes}, indent=2).encode() + b"\n"
 
 
 class SafetensorsFormat(Format):
@@ -147,7 +162,7 @@ class SafetensorsFormat(Format):
         return _Shard([tensor.name for tensor in tensors], header.file_size - header.size, crc)
 
     def shard_name(self, name: str, number: int, count: int) -> str:
-        return f"{_stem(name)}-{number + 1:05d}-of-{count:05d}{SUFFIX}"
+        return _shard_name(name, number, count)
 
     def shard_pattern(self, name: str) -> re.Pattern[str]:
         return re.compile(re.escape(_stem(name)) + r"-\d{5}-of-\d{5}" + re.escape(SUFFIX))
@@ -160,4 +175,4 @@ class SafetensorsFormat(Format):
             _RECORD_CRC_KEY: f"{crc32c(record.encode()):08x}",
         }
         homes = {each: self.shard_name(name, n, count) for n, shard in enumerate(shards) for each in shard.names}
-        return json.dumps({"metadata": metadata, "weight_map": homes}, indent=2).encode() + b"\n"
+        return _encode_index(metadata, homes)

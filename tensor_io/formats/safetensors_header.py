@@ -62,7 +62,11 @@ class HeaderWriter:
             f",{encode_basestring(name)}{middles[dtype, shape]}{start_of[name]},{start_of[name] + nbytes}]}}"
             for name, dtype, shape, nbytes, _, _ in tensors
         ]
-        metadata = {"format": "pt", **_text_metadata(extras), RECORD_KEY: encode_extras(extras)}  # transformers wants one
+        metadata = {
+            "format": "pt",
+            **_text_metadata(extras),
+            RECORD_KEY: encode_extras(extras),
+        }  # transformers wants one
         self._tail = f'",{json.dumps(metadata, separators=(",", ":"))[1:]}{"".join(entries)}}}'.encode()
         self._middle = f'","{_DATA_CRC_KEY}":"'.encode()
         self._tail += b" " * (-(len(_SIGNATURE) + len(self._middle) + len(self._tail)) % 8)
@@ -82,13 +86,18 @@ def _text_metadata(extras: Extras) -> dict[str, str]:
     return {
         key: value
         for key, value in metadata.items()
-        if type(key) is type(value) is str and not key.startswith(RECORD_KEY) and (key + value).replace("\n", "").isprintable()
+        if type(key) is type(value) is str
+        and not key.startswith(RECORD_KEY)
+        and (key + value).replace("\n", "").isprintable()
     }
 
 
 def _own_crc(text: bytes) -> int | None:
     """None for a header that we did not write."""
-    if sum(ours != found for ours, found in zip(_SIGNATURE, text.ljust(len(_SIGNATURE)), strict=False)) > _SIGNATURE_DAMAGE:
+    if (
+        sum(ours != found for ours, found in zip(_SIGNATURE, text.ljust(len(_SIGNATURE)), strict=False))
+        > _SIGNATURE_DAMAGE
+    ):
         return None
     crc = crc32c(memoryview(text)[len(_SIGNATURE) + 8 :])
     if not text.startswith(_SIGNATURE + b"%08x" % crc):
@@ -114,7 +123,9 @@ def read_header(file: RandomAccessFile, number: int) -> Header:
     """`number` is the file's place among the shards. The caller compares `file_size` with the real size."""
     size = int.from_bytes(file.read(0, 8), "little")
     if size > min(limits.HEADER_BYTES, file.size - 8):
-        raise DataLossError(f"its header claims {size} bytes; the file has {file.size}, the limit is {limits.HEADER_BYTES}")
+        raise DataLossError(
+            f"its header claims {size} bytes; the file has {file.size}, the limit is {limits.HEADER_BYTES}"
+        )
     text = bytes(file.read(8, size))
     crc = _own_crc(text)
     entries = parse_json(text, "its header", object_pairs_hook=_refuse_repeats if crc is None else None)
@@ -152,7 +163,11 @@ def read_header(file: RandomAccessFile, number: int) -> Header:
         crcs = _data_crcs(metadata.get(_DATA_CRC_KEY, ""), specs)
     extents = zip([number] * len(specs), (offsets + 8 + size).tolist(), sizes, crcs, strict=True)
     return Header(
-        dict(zip(entries, specs, strict=True)), dict(zip(entries, extents, strict=True)), extras, crc, 8 + size + sum(sizes)
+        dict(zip(entries, specs, strict=True)),
+        dict(zip(entries, extents, strict=True)),
+        extras,
+        crc,
+        8 + size + sum(sizes),
     )
 
 

@@ -11,7 +11,14 @@ from filesystems.errors import InvalidArgumentError, UnimplementedError
 from .base import Framework
 
 # By the top-level package that defines an array's class.
-_ADAPTERS = {"numpy": "numpy", "torch": "torch", "jax": "jax", "jaxlib": "jax", "tensorflow": "tensorflow", "dask": "dask"}
+_ADAPTERS = {
+    "numpy": "numpy",
+    "torch": "torch",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "tensorflow": "tensorflow",
+    "dask": "dask",
+}
 
 
 @functools.cache
@@ -22,7 +29,9 @@ def _adapter(module: str) -> Framework:
 
 def named(name: str) -> Framework:
     if name not in _ADAPTERS.values():
-        raise InvalidArgumentError(f"framework must be one of {', '.join(dict.fromkeys(_ADAPTERS.values()))}, not {name!r}")
+        raise InvalidArgumentError(
+            f"framework must be one of {', '.join(dict.fromkeys(_ADAPTERS.values()))}, not {name!r}"
+        )
     try:
         return _adapter(name)
     except ImportError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 
 from ..boxes import Box, Shape
 from ..dtypes import Array, DType
+
+ALIGNMENT = 64  # JAX and TensorFlow copy memory that is aligned to less
 
 
 class Part(NamedTuple):
@@ -64,6 +67,15 @@ class Framework(ABC):
     @abstractmethod
     def wrap(self, array: Array, dtype: DType) -> Any:
         """The framework's tensor over the same memory. A type that it lacks stays a NumPy array."""
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    if not dtype.is_raw:
+        return np.empty(shape, dtype.storage)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype.storage).reshape(shape)
 
 
 def as_numpy(array: Array, dtype: DType) -> Array:

@@ -1,4 +1,4 @@
-"""Dask's arrays. A bundle is written by the workers (see distributed/dask.py); other formats stream through the client."""
+"""Dask's arrays. Workers write a bundle (see distributed/dask.py); other formats stream through the client."""
 
 from __future__ import annotations
 

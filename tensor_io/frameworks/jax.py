@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -14,9 +13,7 @@ from filesystems.errors import InvalidArgumentError
 from .. import dtypes
 from ..boxes import Box, Shape
 from ..dtypes import Array, DType
-from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
-
-_ALIGNMENT = 64  # XLA copies memory that is aligned to less
+from .base import Fetcher, Framework, Part, Slot, Target, aligned_empty, as_numpy
 
 
 def _is_key(value: Any) -> bool:
@@ -65,7 +62,9 @@ class JaxAdapter(Framework):
         dtype, shape = self.describe(value)
         if _is_key(value):
             slots, data = super().target(jax.ShapeDtypeStruct(shape, dtype.numpy))
-            return Target(slots, lambda: jax.device_put(jax.random.wrap_key_data(data(), dtype=value.dtype), value.sharding))
+            return Target(
+                slots, lambda: jax.device_put(jax.random.wrap_key_data(data(), dtype=value.dtype), value.sharding)
+            )
         if value.sharding is None or not getattr(value, "committed", True):
             return super().target(value)
         homes: dict[Box, list[Any]] = {}
@@ -80,15 +79,12 @@ class JaxAdapter(Framework):
             with jax.enable_x64(True):
                 return jax.make_array_from_single_device_arrays(shape, value.sharding, placed)
 
-        return Target([Slot(box, deliver=functools.partial(place, devices)) for box, devices in homes.items()], assemble)
+        return Target(
+            [Slot(box, deliver=functools.partial(place, devices)) for box, devices in homes.items()], assemble
+        )
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        if not dtype.is_raw:
-            return super().empty(shape, dtype)
-        size = math.prod(shape) * dtype.itemsize
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
-        return memory[start : start + size].view(dtype.storage).reshape(shape)
+        return aligned_empty(shape, dtype)
 
     def wrap(self, array: Array, dtype: DType) -> Any:
         array = as_numpy(array, dtype)

@@ -16,7 +16,8 @@ from filesystems.registry import locate
 
 from .. import formats, saving, state_file
 from ..formats.base import Extras
-from ..loading import load, warn
+from ..loading import load
+from ..notices import warn
 from ..tensors import snapshot
 from ..verifying import verify
 from .background import BackgroundJob
@@ -83,10 +84,18 @@ class CheckpointManager:
         for step in reversed(run.steps):
             if step.number == number:
                 return step
-        raise NotFoundError(f"restore {self._directory}: there is no step {number}, only {[s.number for s in run.steps]}")
+        raise NotFoundError(
+            f"restore {self._directory}: there is no step {number}, only {[s.number for s in run.steps]}"
+        )
 
     def save(
-        self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, blocking: bool = True, **save_options: Any
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        blocking: bool = True,
+        **save_options: Any,
     ) -> None:
         """Commits a step, then prunes. It first waits for a save in flight, and raises that save's error.
 
@@ -145,7 +154,7 @@ class CheckpointManager:
         with self._agreement() as agree:
             while True:
                 candidates = agree(None, lambda _: self._candidates(step))
-                faults = []
+                faults: list[str] = []
                 for number, name, record, damage in candidates:
                     state, fault = (None, damage) if damage else self._try_load(name, record, load_options)
                     fault = agree(fault, lambda faults: next(filter(None, faults), None))
@@ -179,9 +188,13 @@ class CheckpointManager:
         if not steps and run.state:
             latest = state_file.base_name(run.state.latest)
             if any(name.startswith(latest + ".") for name in run.listing.files):
-                raise DataLossError(f"restore {self._directory}: the index of its latest checkpoint, {latest}, is missing")
+                raise DataLossError(
+                    f"restore {self._directory}: the index of its latest checkpoint, {latest}, is missing"
+                )
             if elsewhere := state_file.follow(self._directory, run.state.latest):
-                raise NotFoundError(f"restore {self._directory}: its latest checkpoint is in another directory: {elsewhere}")
+                raise NotFoundError(
+                    f"restore {self._directory}: its latest checkpoint is in another directory: {elsewhere}"
+                )
         return [(step.number, step.location.name, step.record, step.damage) for step in steps]
 
     def _try_load(self, name: str, record: str, options: dict[str, Any]) -> tuple[Any, str | None]:
@@ -222,7 +235,9 @@ class CheckpointManager:
             for step in self._scanner.scan().steps:
                 if identity(step) not in known:
                     known.add(identity(step))
-                    state, fault = (None, step.damage) if step.damage else self._try_load(step.location.name, step.record, options)
+                    state, fault = (
+                        (None, step.damage) if step.damage else self._try_load(step.location.name, step.record, options)
+                    )
                     if fault is None:
                         yield step.number, state
                     elif fault != _VANISHED:

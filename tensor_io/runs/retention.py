@@ -56,7 +56,9 @@ class Retention:
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
 
-def update_pointer(directory: Location, scanner: Scanner, retention: Retention, just_saved: str, durable: bool) -> tuple[Run, list[Step]]:
+def update_pointer(
+    directory: Location, scanner: Scanner, retention: Retention, just_saved: str, durable: bool
+) -> tuple[Run, list[Step]]:
     """Writes the `checkpoint` file, which leaves out the expired steps. Returns the run, and those steps."""
     lock = locks.acquire(directory.child(hidden_name(state_file.NAME, LOCK_SUFFIX)))
     try:

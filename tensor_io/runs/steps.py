@@ -33,7 +33,9 @@ def is_step_name(name: str) -> bool:
 
 def run_extras(number: int, sequence: int, metrics: dict[str, float], follows: str | None) -> Extras:
     """`follows` is the newest checkpoint that someone else had written, so a later one of theirs shows as later."""
-    return {"run": {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics), "follows": follows}}
+    return {
+        "run": {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics), "follows": follows}
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Run(NamedTuple):
     @property
     def is_a_run(self) -> bool:
         """As opposed to a directory in which some names happen to end in numbers."""
-        pointed = self.state is not None and any(step.location.name == state_file.base_name(self.state.latest) for step in self.steps)
+        pointed = self.state is not None and any(
+            step.location.name == state_file.base_name(self.state.latest) for step in self.steps
+        )
         return pointed or any(step.sequence is not None for step in self.steps)
 
 
@@ -101,7 +105,10 @@ def _in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
             return (3,)
         if name in pointed:
             return (1, pointed.index(name))
-        return (4 if step.damage and (ours or not pointed) else 0, step.number)  # a damaged one may have been the newest
+        return (
+            4 if step.damage and (ours or not pointed) else 0,
+            step.number,
+        )  # a damaged one may have been the newest
 
     return sorted(steps, key=place)
 
@@ -151,4 +158,13 @@ def _with_run(step: Step, run: Any, nbytes: int) -> Step:
     if type(run.get("sequence")) is not int:
         raise DataLossError(f"open {step.location}: its place in the run is malformed")
     metrics = structure.decode_plain(run.get("metrics"))
-    return dataclasses.replace(step, sequence=run["sequence"], metrics=metrics, follows=run.get("follows"), nbytes=nbytes)
+    return dataclasses.replace(
+        step, sequence=run["sequence"], metrics=metrics, follows=run.get("follows"), nbytes=nbytes
+    )
+
+
+def run_at(location: Location) -> Run | None:
+    """None unless this is the directory of a run."""
+    found = operations.find(location)
+    run = Scanner(location).scan() if found and found.is_directory else None
+    return run if run and run.is_a_run else None

@@ -308,7 +308,10 @@ reader = filesystems.gfile.GFile(sys.argv[1] + "/old"); reader.read(1)
 @on("s3")
 def test_a_pickled_location_carries_its_options(store):
     write(store.url("f"), b"abc")
-    code = "import pickle, sys, filesystems; print(filesystems.operations.stat(pickle.loads(bytes.fromhex(sys.argv[1])))[0])"
+    code = """
+        import pickle, sys, filesystems
+        print(filesystems.operations.file_size(pickle.loads(bytes.fromhex(sys.argv[1]))))
+    """
     assert python(code, pickle.dumps(locate(store.url("f"))).hex(), env=environment()).stdout == "3\n"
 
 

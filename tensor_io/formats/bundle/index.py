@@ -55,8 +55,10 @@ def _encode_head(dtype: DType, shape: Shape) -> bytes:
     return wire.number_field(_DTYPE, dtype.number) + wire.bytes_field(_SHAPE, messages.encode_shape(shape))
 
 
-def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras) -> bytes:
-    header = wire.number_field(1, count) + wire.bytes_field(3, wire.number_field(1, 1))
+def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, big_endian: bool = False) -> bytes:
+    header = (
+        wire.number_field(1, count) + wire.number_field(2, big_endian) + wire.bytes_field(3, wire.number_field(1, 1))
+    )
     if extras:
         header += wire.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
     entries = [entry for shard in shards for entry in shard]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from ...dtypes import STRING, VARIANT
 from .. import messages
 from ..base import ArrayCursor, Cursor, Extent, Piece, Reader, Spec
 from ..table import Table
-from .index import INDEX_SUFFIX, Columns, Entry, decode_entries, decode_header, shard_name
+from .index import INDEX_SUFFIX, Columns, Entry, decode_entries, decode_header, encode_index, shard_name
 from .strings import check_variants, decode_strings
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class BundleReader(Reader):
         del keys[0], values[0]
         columns = decode_entries(keys, values)
         order = _check_layout(keys, columns, count)
-        extents: list[Extent] = list(zip(*(column.tolist() for column in columns[1:5]), strict=True))  # type: ignore[union-attr]
+        extents: list[Extent] = list(zip(*(column.tolist() for column in columns[1:5]), strict=True))
         names = list(map(messages.decode_name, keys))
         # For the tensors that are not in `extents`: each piece's slice as it is stored, and its bytes.
         self._stored: dict[str, list[tuple[Cut | None, Box, Extent]]] = {}
@@ -78,7 +78,9 @@ class BundleReader(Reader):
         for name, spec in self.specs.items():
             if self.big_endian or not spec.dtype.is_raw or name in self._stored:
                 extent = self.extents.pop(name)
-                self._describe_pieces(name, spec, self._stored.setdefault(name, [(None, boxes.whole(spec.shape), extent)]))
+                self._describe_pieces(
+                    name, spec, self._stored.setdefault(name, [(None, boxes.whole(spec.shape), extent)])
+                )
 
     def _find_slices(self, keys: list[bytes], names: list[str], columns: Columns, extents: list[Extent]) -> set[int]:
         """Fills `_stored` for sliced tensors, and returns the rows that are their pieces."""
@@ -91,7 +93,10 @@ class BundleReader(Reader):
                 piece = rows.get(messages.slice_key(keys[row], cut))
                 if piece is None or piece in taken or piece in columns.slices:
                     raise DataLossError(f"a slice of tensor {names[row]!r} is missing or repeated")
-                if (columns.specs[piece].dtype.number, columns.specs[piece].shape) != (dtype.number, boxes.shape_of(box)):
+                if (columns.specs[piece].dtype.number, columns.specs[piece].shape) != (
+                    dtype.number,
+                    boxes.shape_of(box),
+                ):
                     raise DataLossError(f"a slice of tensor {names[row]!r} has the wrong dtype or shape")
                 taken.add(piece)
                 stored.append((cut, box, extents[piece]))
@@ -133,8 +138,15 @@ class BundleReader(Reader):
         self._decode(name, extent, lambda stored: check_variants(stored, math.prod(spec.shape), extent[3]))
         return True
 
-    def entries(self) -> Iterator[tuple[int, Entry]]:
+    def entries(self) -> list[list[Entry]]:
         """What each shard holds, for building another index over the same data."""
+        shards: list[list[Entry]] = [[] for _ in self.data_files]
         for name, (dtype, shape, _) in self.specs.items():
             for cut, _, (shard, offset, size, crc) in self._stored.get(name) or [(None, (), self.extents[name])]:
-                yield shard, (name, dtype, shape, cut, offset, size, crc or 0)
+                shards[shard].append((name, dtype, shape, cut, offset, size, crc or 0))
+        return shards
+
+    def record_for_copy(self, name: str, count: int) -> bytes:
+        if count == len(self.data_files):
+            return self.read_record(limits.INDEX_BYTES)
+        return encode_index(self.entries(), count, self.extras, self.big_endian)

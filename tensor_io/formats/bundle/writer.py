@@ -35,5 +35,7 @@ def write_tensors(file: StagedFile, tensors: Sequence[Tensor], meter: Meter) -> 
         else:
             sizes, crcs = [tensor.nbytes for tensor in run], write_raw(file, run, meter)
         names, types, shapes, _, _, cuts = zip(*run, strict=True)
-        entries += zip(names, types, shapes, cuts, itertools.accumulate(sizes, initial=start), sizes, crcs, strict=False)
+        entries += zip(
+            names, types, shapes, cuts, itertools.accumulate(sizes, initial=start), sizes, crcs, strict=False
+        )
     return entries

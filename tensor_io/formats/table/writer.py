@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Sequence
 
@@ -16,6 +15,11 @@ _RESTART_INTERVAL = 16
 _COMPARED_AT_ONCE = 96
 
 
+def _shared(first: bytes, second: bytes) -> int:
+    size = min(len(first), len(second))
+    return size - ((int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])).bit_length() + 7) // 8
+
+
 def _shared_prefixes(keys: Sequence[bytes]) -> list[int]:
     """How many bytes each key shares with the one before."""
     if not keys:
@@ -25,7 +29,7 @@ def _shared_prefixes(keys: Sequence[bytes]) -> list[int]:
     lengths = np.fromiter(map(len, keys), np.int64, len(keys))
     shared: list[int] = [0, *np.minimum(differs.argmax(axis=1), lengths[:-1]).tolist()]
     for before in np.flatnonzero(~differs.any(axis=1)).tolist():
-        shared[before + 1] = len(os.path.commonprefix([keys[before], keys[before + 1]]))
+        shared[before + 1] = _shared(keys[before], keys[before + 1])
     return shared
 
 
@@ -42,10 +46,7 @@ def _entry(shared: int, fresh: bytes, value: bytes) -> bytes:
 
 def _separator(last: bytes, following: bytes | None) -> bytes:
     """A short key that is at least `last` and below `following`."""
-    if following is None:
-        at = len(last) - len(last.lstrip(b"\xff"))
-    else:
-        at = len(os.path.commonprefix([last, following]))
+    at = len(last) - len(last.lstrip(b"\xff")) if following is None else _shared(last, following)
     if at < len(last) and (following is None or last[at] + 1 < following[at]):
         return last[:at] + bytes([last[at] + 1])
     return last

@@ -1,0 +1,112 @@
+"""The checkpoint reader of c_api_experimental.h, and a writer in its style."""
+
+from __future__ import annotations
+
+import tensor_io
+from filesystems.errors import InvalidArgumentError, OutOfRangeError
+from filesystems.paths import PathArg
+from tensor_io import dtypes
+from tensor_io.raw_bundles import BundleWriter
+
+from ._handles import Handle, as_str, delete, live
+from ._status import sets_status
+from ._tensors import TF_Tensor, Value, value_of
+from ._types import TF_DataType, to_enum
+
+
+class TF_CheckpointReader(Handle):
+    def __init__(self, ckpt: tensor_io.Checkpoint) -> None:
+        self._ckpt = ckpt
+        self._names = sorted(ckpt)
+
+    def _release(self) -> None:
+        self._ckpt.close()
+
+
+class TF_CheckpointWriter(Handle):
+    def __init__(self, writer: BundleWriter) -> None:
+        self._writer = writer
+
+    def _release(self) -> None:
+        self._writer.abort()
+
+
+def _info(reader: TF_CheckpointReader, name: str | bytes) -> tensor_io.TensorInfo:
+    return live(reader, TF_CheckpointReader)._ckpt.info(as_str(name))
+
+
+@sets_status
+def TF_NewCheckpointReader(filename: PathArg) -> TF_CheckpointReader:
+    """Takes any path and format that `tensor_io.open` does."""
+    return TF_CheckpointReader(tensor_io.open(filename))
+
+
+def TF_DeleteCheckpointReader(reader: TF_CheckpointReader | None) -> None:
+    delete(reader, TF_CheckpointReader)
+
+
+def TF_CheckpointReaderHasTensor(reader: TF_CheckpointReader, name: str | bytes) -> int:
+    return int(as_str(name) in live(reader, TF_CheckpointReader)._ckpt)
+
+
+def TF_CheckpointReaderSize(reader: TF_CheckpointReader) -> int:
+    return len(live(reader, TF_CheckpointReader)._names)
+
+
+def TF_CheckpointReaderGetVariable(reader: TF_CheckpointReader, index: int) -> str:
+    """The names are sorted."""
+    if not 0 <= index < TF_CheckpointReaderSize(reader):
+        raise OutOfRangeError(f"{reader._ckpt.path} has {len(reader._names)} tensors, and none at index {index}")
+    return reader._names[index]
+
+
+def TF_CheckpointReaderGetVariableDataType(reader: TF_CheckpointReader, name: str | bytes) -> TF_DataType:
+    kind = _info(reader, name).dtype
+    return to_enum(dtypes.BY_NAME.get(kind) or dtypes.DType(kind, 0, None))
+
+
+def TF_CheckpointReaderGetVariableNumDims(reader: TF_CheckpointReader, name: str | bytes) -> int:
+    return len(_info(reader, name).shape)
+
+
+@sets_status
+def TF_CheckpointReaderGetVariableShape(reader: TF_CheckpointReader, name: str | bytes, num_dims: int) -> list[int]:
+    shape = list(_info(reader, name).shape)
+    if num_dims != len(shape):
+        raise InvalidArgumentError(f"tensor {name!r} has {len(shape)} dimensions, not {num_dims}")
+    return shape
+
+
+@sets_status
+def TF_CheckpointReaderGetTensor(reader: TF_CheckpointReader, name: str | bytes) -> TF_Tensor:
+    info = _info(reader, name)
+    value = value_of(reader._ckpt[info.name])
+    return TF_Tensor(Value(None, dtypes.BY_NAME.get(info.dtype, value.dtype), value.array))
+
+
+@sets_status
+def TF_NewCheckpointWriter(filename: PathArg) -> TF_CheckpointWriter:
+    """Writes a bundle with that prefix. Whatever is there stays until `TF_CheckpointWriterFinish`."""
+    return TF_CheckpointWriter(BundleWriter(filename))
+
+
+@sets_status
+def TF_CheckpointWriterAddTensor(writer: TF_CheckpointWriter, name: str | bytes, tensor: TF_Tensor) -> None:
+    """Writes it now, so the tensor may be changed or deleted afterwards."""
+    _, dtype, array = live(tensor, TF_Tensor, "the tensor")._value
+    live(writer, TF_CheckpointWriter)._writer.add(as_str(name), dtype, array)
+
+
+@sets_status
+def TF_CheckpointWriterFinish(writer: TF_CheckpointWriter) -> None:
+    live(writer, TF_CheckpointWriter)._writer.finish()
+
+
+def TF_CheckpointWriterAbort(writer: TF_CheckpointWriter) -> None:
+    """Drops what was added. After `TF_CheckpointWriterFinish` it does nothing."""
+    live(writer, TF_CheckpointWriter)._writer.abort()
+
+
+def TF_DeleteCheckpointWriter(writer: TF_CheckpointWriter | None) -> None:
+    """Aborts a writer that has not finished."""
+    delete(writer, TF_CheckpointWriter)

@@ -1,0 +1,203 @@
+"""The file calls of env.h, and those that it lacks, in the same style. Each takes a status last."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from filesystems import globbing, moving, operations
+from filesystems.backend import WriteMode
+from filesystems.errors import OutOfRangeError
+from filesystems.paths import PathArg, as_text
+from filesystems.reading import RandomAccessFile, memory_region
+from filesystems.registry import locate
+from filesystems.trees import TreeRemoval
+from filesystems.writing import WritableFile
+
+from ._handles import Handle, delete, first_bytes, live
+from ._status import FailsWith, sets_status
+
+
+class TF_FileStatistics(NamedTuple):
+    length: int
+    mtime_nsec: int
+    is_directory: bool
+
+
+class TF_StringStream(Handle):
+    """Also an iterator."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = iter(strings)
+
+    def __iter__(self) -> Iterator[str]:
+        return live(self, TF_StringStream)._strings
+
+
+class TF_WritableFileHandle(Handle):
+    def __init__(self, file: WritableFile) -> None:
+        self._file = file
+
+    def _release(self) -> None:
+        self._file.close()
+
+
+class TF_RandomAccessFileHandle(Handle):
+    def __init__(self, file: RandomAccessFile) -> None:
+        self._file = file
+
+    def _release(self) -> None:
+        self._file.close()
+
+
+def TF_StringStreamNext(list: TF_StringStream) -> str | None:
+    """The next string, or None at the end."""
+    return next(iter(live(list, TF_StringStream)), None)
+
+
+def TF_StringStreamDone(list: TF_StringStream | None) -> None:
+    delete(list, TF_StringStream)
+
+
+@sets_status
+def TF_CreateDir(dirname: PathArg) -> None:
+    operations.create_dir(locate(dirname))
+
+
+@sets_status
+def TF_RecursivelyCreateDir(dirname: PathArg) -> None:
+    operations.create_dirs(locate(dirname))
+
+
+@sets_status
+def TF_DeleteDir(dirname: PathArg) -> None:
+    operations.delete_dir(locate(dirname))
+
+
+@sets_status
+def TF_DeleteFile(filename: PathArg) -> None:
+    operations.delete_file(locate(filename))
+
+
+@sets_status
+def TF_DeleteRecursively(dirname: PathArg) -> tuple[int, int]:
+    """How many files, and how many directories, were not deleted. It gives them on failure too."""
+    removal = TreeRemoval()
+    try:
+        removal.run(locate(dirname), file_as_parent_is_missing=True)
+    except Exception as error:
+        raise FailsWith((removal.undeleted_files, removal.undeleted_dirs)) from error
+    return 0, 0
+
+
+@sets_status
+def TF_FileStat(filename: PathArg) -> TF_FileStatistics:
+    return TF_FileStatistics(*operations.stat(locate(filename))[:3])
+
+
+@sets_status
+def TF_FileExists(filename: PathArg) -> bool:
+    """True and OK, or None and the reason, which for a missing path is NOT_FOUND."""
+    operations.stat(locate(filename))
+    return True
+
+
+@sets_status
+def TF_IsDirectory(filename: PathArg) -> bool:
+    return operations.stat(locate(filename)).is_directory
+
+
+@sets_status
+def TF_GetFileSize(filename: PathArg) -> int:
+    return operations.file_size(locate(filename))
+
+
+@sets_status
+def TF_GetChildren(filename: PathArg) -> TF_StringStream:
+    """On failure, an empty stream."""
+    try:
+        return TF_StringStream(operations.children(locate(filename)))
+    except Exception as error:
+        raise FailsWith(TF_StringStream(())) from error
+
+
+@sets_status
+def TF_GetMatchingPaths(pattern: PathArg) -> TF_StringStream:
+    return TF_StringStream(globbing.glob(as_text(pattern)))
+
+
+@sets_status
+def TF_RenameFile(src: PathArg, dst: PathArg) -> None:
+    """Replaces a file at `dst`, and refuses a directory on either side."""
+    moving.rename(locate(src), locate(dst))
+
+
+@sets_status
+def TF_CopyFile(src: PathArg, dst: PathArg) -> None:
+    """Replaces a file at `dst`, and refuses a directory on either side."""
+    moving.copy_file(locate(src), locate(dst))
+
+
+@sets_status
+def TF_NewWritableFile(filename: PathArg) -> TF_WritableFileHandle:
+    return TF_WritableFileHandle(WritableFile(locate(filename)))
+
+
+@sets_status
+def TF_NewAppendableFile(filename: PathArg) -> TF_WritableFileHandle:
+    return TF_WritableFileHandle(WritableFile(locate(filename), WriteMode.APPEND))
+
+
+@sets_status
+def TF_AppendWritableFile(handle: TF_WritableFileHandle, data: Any, length: int) -> None:
+    live(handle, TF_WritableFileHandle)._file.append(first_bytes(data, length))
+
+
+@sets_status
+def TF_TellWritableFile(handle: TF_WritableFileHandle) -> int:
+    return live(handle, TF_WritableFileHandle)._file.tell()
+
+
+@sets_status
+def TF_FlushWritableFile(handle: TF_WritableFileHandle) -> None:
+    live(handle, TF_WritableFileHandle)._file.flush()
+
+
+@sets_status
+def TF_SyncWritableFile(handle: TF_WritableFileHandle) -> None:
+    live(handle, TF_WritableFileHandle)._file.sync()
+
+
+@sets_status
+def TF_CloseWritableFile(handle: TF_WritableFileHandle) -> None:
+    """Frees the handle, even if it fails."""
+    delete(live(handle, TF_WritableFileHandle), TF_WritableFileHandle)
+
+
+@sets_status
+def TF_NewRandomAccessFile(filename: PathArg) -> TF_RandomAccessFileHandle:
+    return TF_RandomAccessFileHandle(RandomAccessFile(locate(filename)))
+
+
+@sets_status
+def TF_ReadRandomAccessFile(handle: TF_RandomAccessFileHandle, offset: int, n: int, buffer: Any) -> int:
+    """Reads into `buffer` and gives the count. Fewer than `n` bytes is OUT_OF_RANGE, and they are still delivered."""
+    file, view = live(handle, TF_RandomAccessFileHandle)._file, first_bytes(buffer, n)
+    if view.readonly:
+        raise TypeError("the buffer must be writable")
+    if (count := file.read_into(operator.index(offset), view)) < n:
+        raise FailsWith(count) from OutOfRangeError(
+            f"read {file.location}: only {count} of {n} bytes are at offset {offset}"
+        )
+    return count
+
+
+@sets_status
+def TF_CloseRandomAccessFile(handle: TF_RandomAccessFileHandle) -> None:
+    delete(live(handle, TF_RandomAccessFileHandle), TF_RandomAccessFileHandle)
+
+
+@sets_status
+def TF_NewReadOnlyMemoryRegionFromFile(filename: PathArg) -> memoryview:
+    return memory_region(locate(filename))

@@ -1,0 +1,60 @@
+"""Handles, and the checks on arguments that C would leave undefined."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from filesystems.backend import as_bytes
+from filesystems.errors import FailedPreconditionError, InvalidArgumentError
+
+H = TypeVar("H", bound="Handle")
+T = TypeVar("T")
+
+
+class Handle:
+    _deleted = False
+
+    def _release(self) -> None:
+        self.__dict__.clear()
+
+
+def live(handle: object, kind: type[H], role: str = "the handle") -> H:
+    if not isinstance(handle, kind):
+        raise InvalidArgumentError(f"{role} must be a {kind.__name__}, not {type(handle).__name__}")
+    if handle._deleted:
+        raise FailedPreconditionError(f"the {kind.__name__} has been closed or deleted")
+    return handle
+
+
+def delete(handle: object, kind: type[Handle]) -> None:
+    if handle is not None:
+        checked = live(handle, kind)
+        try:
+            checked._release()
+        finally:
+            checked._deleted = True
+
+
+def as_str(text: Any) -> str:
+    if not isinstance(text, str | bytes):
+        raise InvalidArgumentError(f"expected str or bytes, not {type(text).__name__}")
+    return text if isinstance(text, str) else text.decode("utf-8", "surrogateescape")
+
+
+def as_buffer(data: Any) -> memoryview:
+    return as_bytes(data.encode("utf-8", "surrogateescape") if isinstance(data, str) else data)
+
+
+def first(items: Sequence[T] | None, count: int, what: str) -> Sequence[T]:
+    """The part of an array that a C caller's pointer and length would mean."""
+    items = () if items is None else items
+    if not 0 <= operator.index(count) <= len(items):
+        raise InvalidArgumentError(f"the length {count} is outside the {len(items)} of {what}")
+    return items[:count]
+
+
+def first_bytes(data: Any, length: int) -> memoryview:
+    view = as_buffer(b"" if data is None else data)
+    return view[: len(first(view, length, "the data"))]

@@ -1,0 +1,96 @@
+"""The built-in operations, which act as those of `tf.raw_ops` do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from filesystems import gfile, operations
+from filesystems.errors import InvalidArgumentError
+from filesystems.reading import read_bytes
+from filesystems.registry import locate
+from filesystems.streams import atomic_write
+from tensor_io import raw_bundles
+from tensor_io.dtypes import Array
+
+from ._handles import as_str
+from ._registry import TFE_AttrDef, TFE_InputDef, define
+from ._tensors import TF_Tensor, Value
+from ._types import TF_INT32, TF_STRING, from_enum
+
+
+def _text(name: str, rank: int | None) -> TFE_InputDef:
+    return TFE_InputDef(name, TF_STRING, rank)
+
+
+def _named_slices(names: Array, slices: Array, types: list[int], counted: str) -> list[tuple[str, str, Any]]:
+    if not len(names) == len(slices) == len(types):
+        raise InvalidArgumentError(
+            f"there are {len(names)} tensor_names, {len(slices)} shape_and_slices and {len(types)} {counted}"
+        )
+    return list(zip(map(as_str, names), map(as_str, slices), map(from_enum, types), strict=True))
+
+
+def _save(prefix: Array, names: Array, slices: Array, tensors: list[Array], dtypes: list[int]) -> None:
+    wanted = _named_slices(names, slices, dtypes, "tensors")
+    writer = raw_bundles.BundleWriter(prefix.item())
+    try:
+        for (name, spec, dtype), array in zip(wanted, tensors, strict=True):
+            writer.add(name, dtype, array, spec)
+        writer.finish()
+    finally:
+        writer.abort()
+
+
+def _restore(prefix: Array, names: Array, slices: Array, dtypes: list[int]) -> list[TF_Tensor]:
+    if not (wanted := _named_slices(names, slices, dtypes, "dtypes")):
+        raise InvalidArgumentError("RestoreV2: attribute 'dtypes' needs at least one type")
+    arrays = raw_bundles.restore(prefix.item(), wanted)
+    return [TF_Tensor(Value(None, dtype, array)) for (_, _, dtype), array in zip(wanted, arrays, strict=True)]
+
+
+def _merge(prefixes: Array, destination: Array, delete_old_dirs: bool, allow_missing_files: bool) -> None:
+    raw_bundles.merge(
+        prefixes.tolist(), destination.item(), delete_old_dirs=delete_old_dirs, allow_missing=allow_missing_files
+    )
+
+
+def _sharded_filename(basename: Array, shard: Array, num_shards: Array) -> list[bytes]:
+    return [b"%b-%05d-of-%05d" % (basename.item(), shard.item(), num_shards.item())]
+
+
+def _write_file(filename: Array, contents: Array) -> None:
+    location = locate(filename.item())
+    if location.backend.guarantees.real_directories:
+        operations.create_dirs(location.parent)
+    with atomic_write(filename.item()) as file:
+        file.write(contents.item())
+
+
+def _matching_files(pattern: Array) -> list[Array]:
+    if pattern.ndim > 1:
+        raise InvalidArgumentError(f"MatchingFiles: input 'pattern' must have rank 0 or 1, not {pattern.ndim}")
+    return [np.array(sorted(gfile.glob(pattern.ravel().tolist())), object)]
+
+
+_SLICES = (_text("prefix", 0), _text("tensor_names", 1), _text("shape_and_slices", 1))
+_DTYPES = (TFE_AttrDef("dtypes", "list(type)"),)
+
+define("SaveV2", (*_SLICES, TFE_InputDef("tensors", is_list=True, type_attr="dtypes")), _DTYPES, _save)
+define("RestoreV2", _SLICES, _DTYPES, _restore)
+define(
+    "MergeV2Checkpoints",
+    (_text("checkpoint_prefixes", 1), _text("destination_prefix", 0)),
+    (TFE_AttrDef("delete_old_dirs", "bool", True), TFE_AttrDef("allow_missing_files", "bool", False)),
+    _merge,
+)
+define(
+    "ShardedFilename",
+    (_text("basename", 0), TFE_InputDef("shard", TF_INT32, 0), TFE_InputDef("num_shards", TF_INT32, 0)),
+    (),
+    _sharded_filename,
+)
+define("ReadFile", (_text("filename", 0),), (), lambda filename: [read_bytes(locate(filename.item()))])
+define("WriteFile", (_text("filename", 0), _text("contents", 0)), (), _write_file)
+define("MatchingFiles", (_text("pattern", None),), (), _matching_files)

@@ -1,0 +1,113 @@
+"""Building and executing an operation."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from . import _kernels, _registry  # noqa: F401  (the first registers the built-in operations)
+from ._eager import TFE_Context, TFE_TensorHandle, require_cpu
+from ._handles import Handle, as_str, delete, first, first_bytes, live
+from ._status import sets_status
+from ._tensors import Value
+from ._types import from_enum, to_enum
+
+
+class TFE_Op(Handle):
+    def __init__(self, context: TFE_Context, name: str | bytes) -> None:
+        self._context = context
+        self._reset(name)
+
+    def _reset(self, name: str | bytes) -> None:
+        self._definition = _registry.look_up(as_str(name))
+        self._inputs: list[Value | list[Value]] = []
+        self._attrs: dict[str, tuple[str, Any]] = {}
+
+
+def _input(handle: object) -> Value:
+    return live(handle, TFE_TensorHandle, "an input")._value
+
+
+def _set(op: TFE_Op, name: str | bytes, kind: str, value: Any) -> None:
+    """These calls have no status, so `TFE_Execute` is what reports a wrong name or kind."""
+    live(op, TFE_Op)._attrs[as_str(name)] = (kind, value)
+
+
+@sets_status
+def TFE_NewOp(ctx: TFE_Context, op_or_function_name: str | bytes) -> TFE_Op:
+    return TFE_Op(live(ctx, TFE_Context), op_or_function_name)
+
+
+def TFE_DeleteOp(op: TFE_Op | None) -> None:
+    delete(op, TFE_Op)
+
+
+@sets_status
+def TFE_OpReset(op_to_reset: TFE_Op, op_or_function_name: str | bytes, raw_device_name: str | bytes | None) -> None:
+    require_cpu(raw_device_name)
+    live(op_to_reset, TFE_Op)._reset(op_or_function_name)
+
+
+@sets_status
+def TFE_OpGetName(op: TFE_Op) -> str:
+    return live(op, TFE_Op)._definition.name
+
+
+@sets_status
+def TFE_OpSetDevice(op: TFE_Op, device_name: str | bytes | None) -> None:
+    live(op, TFE_Op)
+    require_cpu(device_name)
+
+
+@sets_status
+def TFE_OpAddInput(op: TFE_Op, input: TFE_TensorHandle) -> None:
+    live(op, TFE_Op)._inputs.append(_input(input))
+
+
+@sets_status
+def TFE_OpAddInputList(op: TFE_Op, inputs: Sequence[TFE_TensorHandle], num_inputs: int) -> None:
+    live(op, TFE_Op)._inputs.append(list(map(_input, first(inputs, num_inputs, "inputs"))))
+
+
+def TFE_OpSetAttrString(op: TFE_Op, attr_name: str | bytes, value: Any, length: int) -> None:
+    _set(op, attr_name, "string", bytes(first_bytes(value, length)))
+
+
+def TFE_OpSetAttrInt(op: TFE_Op, attr_name: str | bytes, value: int) -> None:
+    _set(op, attr_name, "int", operator.index(value))
+
+
+def TFE_OpSetAttrFloat(op: TFE_Op, attr_name: str | bytes, value: float) -> None:
+    _set(op, attr_name, "float", float(value))
+
+
+def TFE_OpSetAttrBool(op: TFE_Op, attr_name: str | bytes, value: bool | int) -> None:
+    _set(op, attr_name, "bool", bool(value))
+
+
+def TFE_OpSetAttrType(op: TFE_Op, attr_name: str | bytes, value: int) -> None:
+    _set(op, attr_name, "type", to_enum(from_enum(value)))
+
+
+def TFE_OpSetAttrStringList(
+    op: TFE_Op, attr_name: str | bytes, values: Sequence[Any], lengths: Sequence[int], num_values: int
+) -> None:
+    pairs = zip(first(values, num_values, "values"), first(lengths, num_values, "lengths"), strict=True)
+    _set(op, attr_name, "list(string)", [bytes(first_bytes(value, length)) for value, length in pairs])
+
+
+def TFE_OpSetAttrIntList(op: TFE_Op, attr_name: str | bytes, values: Sequence[int], num_values: int) -> None:
+    _set(op, attr_name, "list(int)", list(map(operator.index, first(values, num_values, "values"))))
+
+
+def TFE_OpSetAttrTypeList(op: TFE_Op, attr_name: str | bytes, values: Sequence[int], num_values: int) -> None:
+    _set(op, attr_name, "list(type)", [to_enum(from_enum(value)) for value in first(values, num_values, "values")])
+
+
+@sets_status
+def TFE_Execute(op: TFE_Op) -> list[TFE_TensorHandle]:
+    """Gives the outputs. The operation lets go of its inputs, and keeps its attributes."""
+    live(live(op, TFE_Op)._context, TFE_Context)
+    inputs, op._inputs = op._inputs, []
+    return list(map(TFE_TensorHandle, _registry.run(op._definition, inputs, op._attrs)))

@@ -1,0 +1,123 @@
+"""tf_status.h, and the one place where an exception becomes a status."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from filesystems.errors import Code, InvalidArgumentError, OpError, code_for_errno
+from filesystems.failures import classify
+
+from ._handles import Handle, as_str, delete, live
+
+T = TypeVar("T")
+
+TF_Code = Code
+TF_OK = Code.OK
+TF_CANCELLED = Code.CANCELLED
+TF_UNKNOWN = Code.UNKNOWN
+TF_INVALID_ARGUMENT = Code.INVALID_ARGUMENT
+TF_DEADLINE_EXCEEDED = Code.DEADLINE_EXCEEDED
+TF_NOT_FOUND = Code.NOT_FOUND
+TF_ALREADY_EXISTS = Code.ALREADY_EXISTS
+TF_PERMISSION_DENIED = Code.PERMISSION_DENIED
+TF_RESOURCE_EXHAUSTED = Code.RESOURCE_EXHAUSTED
+TF_FAILED_PRECONDITION = Code.FAILED_PRECONDITION
+TF_ABORTED = Code.ABORTED
+TF_OUT_OF_RANGE = Code.OUT_OF_RANGE
+TF_UNIMPLEMENTED = Code.UNIMPLEMENTED
+TF_INTERNAL = Code.INTERNAL
+TF_UNAVAILABLE = Code.UNAVAILABLE
+TF_DATA_LOSS = Code.DATA_LOSS
+TF_UNAUTHENTICATED = Code.UNAUTHENTICATED
+
+
+class TF_Status(Handle):
+    def __init__(self) -> None:
+        self._set(Code.OK, "")
+
+    def _set(self, code: int, message: str) -> None:
+        self._code = Code(code) if 0 <= code < len(Code) else Code.UNKNOWN
+        self._message = message if code else ""
+        self._payloads: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<TF_Status {self._code.name}{self._message and ': ' + self._message}>"
+
+
+class FailsWith(Exception):
+    """Raised from an error, by a call that has a result even when it fails."""
+
+    def __init__(self, result: object) -> None:
+        self.result = result
+
+
+def sets_status(call: Callable[..., T]) -> Callable[..., T | None]:
+    """Adds the status as the last argument. Only a missing status, or an interrupt, can raise."""
+
+    @functools.wraps(call)
+    def wrapper(*arguments: Any, status: Any = None, **keywords: Any) -> T | None:
+        if status is None and arguments:
+            # TFE_HandleFromDLPack is the one call in which TensorFlow does not put it last.
+            at = next(
+                (n for n in reversed(range(len(arguments))) if isinstance(arguments[n], TF_Status)), len(arguments) - 1
+            )
+            status, arguments = arguments[at], arguments[:at] + arguments[at + 1 :]
+        live(status, TF_Status, f"the last argument of {call.__name__}")
+        try:
+            result = call(*arguments, **keywords)
+        except FailsWith as failure:
+            _report(status, call.__name__, failure.__cause__ or failure)
+            return failure.result  # type: ignore[return-value]
+        except Exception as error:
+            _report(status, call.__name__, error)
+            return None
+        status._set(Code.OK, "")
+        return result
+
+    del wrapper.__wrapped__  # whose signature, which lacks the status, `help` would show
+    return wrapper
+
+
+def _report(status: TF_Status, call: str, error: BaseException) -> None:
+    if isinstance(error, TypeError | ValueError | OverflowError) and not isinstance(error, OpError):
+        error = InvalidArgumentError(f"{call}: {error}")
+    ours = classify(error)
+    status._set(ours.error_code, ours.message)
+
+
+def TF_NewStatus() -> TF_Status:
+    return TF_Status()
+
+
+def TF_DeleteStatus(s: TF_Status | None) -> None:
+    delete(s, TF_Status)
+
+
+def TF_SetStatus(s: TF_Status, code: int, msg: str | bytes) -> None:
+    live(s, TF_Status)._set(code, as_str(msg))
+
+
+def TF_SetStatusFromIOError(s: TF_Status, error_code: int, context: str | bytes) -> None:
+    live(s, TF_Status)._set(code_for_errno(error_code), f"{as_str(context)}; {os.strerror(error_code)}")
+
+
+def TF_SetPayload(s: TF_Status, key: str, value: Any) -> None:
+    """Does nothing to a status that is OK."""
+    if live(s, TF_Status)._code:
+        s._payloads[key] = value
+
+
+def TF_ForEachPayload(s: TF_Status, visitor: Callable[[str, Any, Any], object], capture: Any) -> None:
+    for key, value in list(live(s, TF_Status)._payloads.items()):
+        visitor(key, value, capture)
+
+
+def TF_GetCode(s: TF_Status) -> Code:
+    return live(s, TF_Status)._code
+
+
+def TF_Message(s: TF_Status) -> str:
+    return live(s, TF_Status)._message

@@ -1,0 +1,110 @@
+"""The rest of env.h: clocks, temporary files, threads and shared libraries."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from filesystems.errors import NotFoundError
+from filesystems.failures import reporting
+from filesystems.paths import PathArg, as_text
+
+from ._files import TF_StringStream
+from ._handles import Handle, as_str, delete
+from ._status import sets_status
+
+_setting_stack_size = threading.Lock()
+
+
+def TF_NowNanos() -> int:
+    return time.time_ns()
+
+
+def TF_NowMicros() -> int:
+    return time.time_ns() // 1000
+
+
+def TF_NowSeconds() -> int:
+    return time.time_ns() // 10**9
+
+
+def _temp_directory() -> str:
+    named = (os.environ.get(variable) for variable in ("TEST_TMPDIR", "TMPDIR", "TMP"))
+    return next((path for path in named if path and os.path.isdir(path)), None) or tempfile.gettempdir()
+
+
+def TF_GetLocalTempDirectories() -> TF_StringStream:
+    return TF_StringStream([os.path.join(_temp_directory(), "")])
+
+
+def TF_GetTempFileName(extension: str | bytes | None) -> str:
+    """Creates the file, empty."""
+    with reporting("create a file in", directory := _temp_directory()):
+        descriptor, name = tempfile.mkstemp(f".{as_text(extension)}" if extension else "", "tmp_file_", directory)
+    os.close(descriptor)
+    return name
+
+
+@dataclasses.dataclass
+class TF_ThreadOptions:
+    """Python can set only `stack_size`."""
+
+    stack_size: int = 0
+    guard_size: int = 0
+    numa_node: int = -1
+
+
+class TF_Thread(Handle):
+    def __init__(self, thread: threading.Thread) -> None:
+        self._thread = thread
+
+    def _release(self) -> None:
+        self._thread.join()
+
+
+def TF_DefaultThreadOptions() -> TF_ThreadOptions:
+    return TF_ThreadOptions()
+
+
+def TF_StartThread(
+    options: TF_ThreadOptions | None, thread_name: str | bytes, work_func: Callable[[Any], object], param: Any
+) -> TF_Thread:
+    thread = threading.Thread(target=work_func, name=as_str(thread_name), args=(param,))
+    with _setting_stack_size:
+        usual = threading.stack_size(options.stack_size if options else 0)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+    return TF_Thread(thread)
+
+
+def TF_JoinThread(thread: TF_Thread | None) -> None:
+    """Waits for the thread, and frees the handle."""
+    delete(thread, TF_Thread)
+
+
+@sets_status
+def TF_LoadSharedLibrary(library_filename: PathArg) -> ctypes.CDLL:
+    name = as_text(library_filename)
+    try:
+        return ctypes.CDLL(name)
+    except OSError as error:
+        raise NotFoundError(f"load {name}: {error}") from error
+
+
+@sets_status
+def TF_GetSymbolFromLibrary(handle: ctypes.CDLL, symbol_name: str | bytes) -> Any:
+    """A ctypes function pointer."""
+    if not isinstance(handle, ctypes.CDLL):
+        raise TypeError(f"the handle must come from TF_LoadSharedLibrary, not be a {type(handle).__name__}")
+    try:
+        return handle[as_str(symbol_name)]
+    except AttributeError as error:
+        raise NotFoundError(f"look up {symbol_name!r}: {error}") from error

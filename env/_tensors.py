@@ -1,0 +1,217 @@
+"""tf_buffer.h and tf_tensor.h. A tensor is a NumPy array and its TensorFlow type."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from filesystems.errors import InvalidArgumentError
+from tensor_io import dtypes
+from tensor_io.dtypes import STRING, Array, DType
+from tensor_io.frameworks.base import ALIGNMENT, aligned_empty, as_numpy
+
+from ._handles import Handle, as_buffer, delete, first, first_bytes, live
+from ._status import sets_status
+from ._types import TF_DataType, from_enum, to_enum
+
+
+@dataclasses.dataclass
+class TF_Buffer(Handle):
+    data: Any = None
+    length: int = 0
+    data_deallocator: Callable[[Any, int], object] | None = None
+
+    def _release(self) -> None:
+        data, length, deallocator = self.data, self.length, self.data_deallocator
+        super()._release()
+        if deallocator is not None:
+            deallocator(data, length)
+
+
+def TF_NewBuffer() -> TF_Buffer:
+    return TF_Buffer()
+
+
+def TF_NewBufferFromString(proto: Any, proto_len: int) -> TF_Buffer:
+    """Copies the bytes."""
+    return TF_Buffer(bytes(first_bytes(proto, proto_len)), proto_len)
+
+
+def TF_GetBuffer(buffer: TF_Buffer) -> TF_Buffer:
+    """The struct by value."""
+    return copy.copy(live(buffer, TF_Buffer))
+
+
+def TF_DeleteBuffer(buffer: TF_Buffer | None) -> None:
+    delete(buffer, TF_Buffer)
+
+
+class Owner:
+    """Whatever shares a tensor's memory holds this. When the last lets go, the deallocator runs."""
+
+
+class Value(NamedTuple):
+    # A tuple drops its items last first, so the deallocator finds the caller's buffer no longer exported.
+    owner: Owner | None
+    dtype: DType
+    array: Array  # contiguous, of the storage type
+
+
+def value_of(array: Any) -> Value:
+    """Shares the memory of a contiguous NumPy array."""
+    array = np.asarray(array, object if isinstance(array, bytes | str) else None)
+    if array.dtype.kind in "OSUT":
+        return Value(None, STRING, _strings(array.ravel().tolist(), array.shape))
+    to_enum(dtype := dtypes.of_numpy(array.dtype))
+    return Value(None, dtype, np.asarray(array, array.dtype.newbyteorder("="), order="C").view(dtype.storage))
+
+
+class TF_Tensor(Handle):
+    def __init__(self, value: Value, *, is_shared: bool = False) -> None:
+        self._value = value
+        self._is_shared = is_shared
+
+
+def _shape(dims: Sequence[int] | None, num_dims: int) -> tuple[int, ...]:
+    shape = tuple(map(operator.index, first(dims, num_dims, "dims")))
+    if any(size < 0 for size in shape):
+        raise InvalidArgumentError(f"the shape {list(shape)} has a negative size")
+    return shape
+
+
+def _strings(items: Sequence[Any], shape: tuple[int, ...]) -> Array:
+    if len(items) != math.prod(shape) or not all(isinstance(item, bytes | str) for item in items):
+        raise InvalidArgumentError(f"a string tensor of shape {list(shape)} needs {math.prod(shape)} str or bytes")
+    array = np.empty(len(items), object)
+    array[:] = [item if type(item) is bytes else bytes(as_buffer(item)) for item in items]
+    return array.reshape(shape)
+
+
+def _loadable(number: int) -> DType:
+    if not (dtype := from_enum(number)).has_values:
+        raise InvalidArgumentError(f"a {dtype} tensor has no array form")
+    return dtype
+
+
+def _view(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+    if len(data) < math.prod(shape) * dtype.itemsize:
+        raise InvalidArgumentError(f"{len(data)} bytes are too few for {dtype}{list(shape)}")
+    return np.frombuffer(data, dtype.storage, math.prod(shape)).reshape(shape)
+
+
+def TF_NewTensor(
+    dtype: int,
+    dims: Sequence[int] | None,
+    num_dims: int,
+    data: Any,
+    len: int,
+    deallocator: Callable[[Any, int, Any], object] | None = None,
+    deallocator_arg: Any = None,
+) -> TF_Tensor:
+    """Shares the memory of `data`, any contiguous buffer. For strings, `data` is the strings and `len` is not used.
+
+    `deallocator(data, len, deallocator_arg)` runs once: when no tensor, handle or DLPack consumer shares the memory
+    any more, or at once if this call raises.
+    """
+    owner = Owner()
+    finalizer = weakref.finalize(owner, deallocator or (lambda *_: None), data, len, deallocator_arg)
+    try:
+        kind, shape = _loadable(dtype), _shape(dims, num_dims)
+        if kind is STRING:
+            return TF_Tensor(Value(owner, kind, _strings(np.asarray(data, object).ravel().tolist(), shape)))
+        if isinstance(data, np.ndarray) and (
+            not data.flags.c_contiguous or not data.dtype.isnative or data.dtype.hasobject
+        ):
+            raise InvalidArgumentError("the array must hold numbers, contiguous in C order and native-endian")
+        return TF_Tensor(Value(owner, kind, _view(first_bytes(data, len), kind, shape)))
+    except BaseException:
+        finalizer()
+        raise
+
+
+def TF_AllocateTensor(dtype: int, dims: Sequence[int] | None, num_dims: int, len: int) -> TF_Tensor:
+    """Its contents are zeros, or empty strings."""
+    kind, shape = _loadable(dtype), _shape(dims, num_dims)
+    if kind is not STRING and len < math.prod(shape) * kind.itemsize:
+        raise InvalidArgumentError(f"{len} bytes are too few for {kind}{list(shape)}")
+    array = aligned_empty(shape, kind)
+    array.fill(b"" if kind is STRING else 0)
+    return TF_Tensor(Value(None, kind, array))
+
+
+def TF_DeleteTensor(tensor: TF_Tensor | None) -> None:
+    delete(tensor, TF_Tensor)
+
+
+def TF_TensorMaybeMove(tensor: TF_Tensor) -> TF_Tensor | None:
+    """The tensor, if nothing else has ever shared its memory; otherwise None."""
+    value = live(tensor, TF_Tensor)._value
+    return None if value.owner or tensor._is_shared else tensor
+
+
+def TF_TensorType(tensor: TF_Tensor) -> TF_DataType:
+    return to_enum(live(tensor, TF_Tensor)._value.dtype)
+
+
+def TF_NumDims(tensor: TF_Tensor) -> int:
+    return live(tensor, TF_Tensor)._value.array.ndim
+
+
+def dimension(value: Value, index: int) -> int:
+    if not 0 <= index < value.array.ndim:
+        raise InvalidArgumentError(f"a tensor of rank {value.array.ndim} has no dimension {index}")
+    return int(value.array.shape[index])
+
+
+def TF_Dim(tensor: TF_Tensor, dim_index: int) -> int:
+    return dimension(live(tensor, TF_Tensor)._value, dim_index)
+
+
+def TF_TensorElementCount(tensor: TF_Tensor) -> int:
+    return live(tensor, TF_Tensor)._value.array.size
+
+
+def TF_TensorByteSize(tensor: TF_Tensor) -> int:
+    """For strings, the total of their lengths."""
+    _, dtype, array = live(tensor, TF_Tensor)._value
+    return sum(map(len, array.ravel().tolist())) if dtype is STRING else array.nbytes
+
+
+def TF_TensorData(tensor: TF_Tensor) -> Array:
+    """A NumPy array, of the tensor's type and shape, over the tensor's own memory."""
+    _, dtype, array = live(tensor, TF_Tensor)._value
+    return as_numpy(array.view(), dtype)
+
+
+def TF_TensorDefaultAlignment() -> int:
+    return ALIGNMENT
+
+
+def TF_TensorIsAligned(tensor: TF_Tensor) -> bool:
+    return live(tensor, TF_Tensor)._value.array.ctypes.data % ALIGNMENT == 0
+
+
+def TF_SetShape(tensor: TF_Tensor, dims: Sequence[int] | None, num_dims: int) -> None:
+    value, shape = live(tensor, TF_Tensor)._value, _shape(dims, num_dims)
+    if math.prod(shape) != value.array.size:
+        raise InvalidArgumentError(f"{value.array.size} elements cannot take the shape {list(shape)}")
+    tensor._value = value._replace(array=value.array.reshape(shape))
+
+
+@sets_status
+def TF_TensorBitcastFrom(
+    from_: TF_Tensor, type: int, to: TF_Tensor, new_dims: Sequence[int] | None, num_new_dims: int
+) -> None:
+    """Makes `to` another view of the same bytes."""
+    (owner, old, array), new, shape = live(from_, TF_Tensor)._value, _loadable(type), _shape(new_dims, num_new_dims)
+    if STRING in (old, new) or array.nbytes != math.prod(shape) * new.itemsize:
+        raise InvalidArgumentError(f"{old}{list(array.shape)} cannot be viewed as {new}{list(shape)}")
+    live(to, TF_Tensor)._value = Value(owner, new, array.reshape(-1).view(new.storage).reshape(shape))
+    from_._is_shared = to._is_shared = True

@@ -1,0 +1,5 @@
+"""The `tensorenv` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,106 @@
+"""The command group, and the one place where an error becomes a line and an exit code."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from filesystems.errors import Code, OpError
+
+from ..notices import CheckpointWarning
+from . import checking, converting, files, inspecting
+from .output import say
+
+DIFFERS_OR_DAMAGED = 1
+COULD_NOT_RUN = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+_CREDENTIALS = "check the permissions and credentials (-o KEY=VALUE)"
+_NEXT_STEP = {
+    Code.NOT_FOUND: "check the path with `tensorenv ls`",
+    Code.ALREADY_EXISTS: "use --force to replace it",
+    Code.PERMISSION_DENIED: _CREDENTIALS,
+    Code.UNAUTHENTICATED: _CREDENTIALS,
+    Code.UNAVAILABLE: "check the address and the network, and try again",
+    Code.DEADLINE_EXCEEDED: "try again, or allow longer with -o deadline=SECONDS",
+    Code.RESOURCE_EXHAUSTED: "free some space, and try again",
+    Code.DATA_LOSS: "`tensorenv verify` lists all damage",
+    Code.ABORTED: "try again",
+}
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        # Left to click, these would exit with 1, which here means "differs".
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            _fail("interrupted", INTERRUPTED)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+            sys.exit(PIPE_CLOSED)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    commands=[inspecting.inspect, checking.diff, checking.verify, converting.convert, files.ls, files.cat, files.cp],
+)
+@click.version_option(package_name="tensorenv", message="%(package)s %(version)s")
+def tensorenv() -> None:
+    """Look at, check, convert and copy checkpoints and files, on any store.
+
+    \b
+    Examples:
+      tensorenv inspect hf://openai-community/gpt2
+      tensorenv diff run/ckpt-100 run/ckpt-200 --atol 1e-6
+      tensorenv convert saved_model/ model.safetensors --plain-names
+      tensorenv cp run/ckpt-200 s3://bucket/best
+
+    Exit codes: 0 fine, 1 differs or damaged, 2 could not run, 130 interrupted.
+    """
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    say(f"tensorenv: {' '.join(line.strip() for line in message.split(chr(10)))}", "red", err=True)
+    sys.exit(code)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *details: Any) -> None:
+    if issubclass(category, CheckpointWarning):
+        say(f"tensorenv: warning: {message}", "yellow", err=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it clears up as Ctrl-C does
+    warnings.showwarning = _show_warning  # type: ignore[assignment]
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        found_fault = tensorenv.main(arguments, "tensorenv", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        sys.exit(COULD_NOT_RUN)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "tensorenv"
+        _fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", COULD_NOT_RUN)
+    except click.Abort:
+        _fail("interrupted", INTERRUPTED)
+    except OpError as error:
+        step = _NEXT_STEP.get(Code(error.error_code))
+        _fail(
+            error.message + (f"; {step}" if step else ""),
+            DIFFERS_OR_DAMAGED if error.error_code == Code.DATA_LOSS else COULD_NOT_RUN,
+        )
+    except Exception as error:
+        if os.environ.get("TENSORENV_DEBUG"):
+            raise
+        _fail(f"{type(error).__name__}: {error}; set TENSORENV_DEBUG=1 for the traceback", COULD_NOT_RUN)
+    sys.exit(DIFFERS_OR_DAMAGED if found_fault else 0)

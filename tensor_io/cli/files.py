@@ -1,0 +1,120 @@
+"""`tensorenv ls`, `cat` and `cp`."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+
+import click
+
+from filesystems import gfile, operations
+from filesystems.backend import FileStat
+from filesystems.location import Location
+from filesystems.reading import RandomAccessFile
+from filesystems.registry import locate
+
+from .. import copying, parallel
+from ..finding import open_reader
+from ..sizes import format_size
+from . import options, output
+from .output import Cell
+
+_NOTHING = FileStat(0, 0, False)  # for a dangling link
+
+
+def _entries(path: str) -> dict[str, FileStat]:
+    location = locate(path)
+    if operations.find(location) is None and (matches := gfile.glob(path)):
+        return {str(locate(match)): operations.find(locate(match)) or _NOTHING for match in matches}
+    if not (found := operations.stat(location)).is_directory:
+        return {str(location): found}
+    listing = operations.list_dir(location)
+    known = listing.stats or {}
+    threads = parallel.REMOTE_THREADS if location.head else 1
+    stats = parallel.mapped(
+        lambda name: known.get(name) or operations.find(location.child(name)) or _NOTHING, listing.files, threads
+    )
+    return {name + "/": FileStat(0, 0, True) for name in listing.directories} | dict(
+        zip(listing.files, stats, strict=True)
+    )
+
+
+@click.command()
+@click.argument("path", default=".")
+@options.as_json
+@options.storage
+def ls(path: str, as_json: bool) -> None:
+    """List a directory, or what a pattern matches.
+
+    \b
+    Examples:
+      tensorenv ls s3://bucket/runs
+      tensorenv ls 'gs://bucket/runs/*/checkpoint' --json
+    """
+    entries = sorted(_entries(path).items(), key=lambda entry: output.natural_order(entry[0]))
+    if as_json:
+        fields = ("length", "mtime_nsec", "is_directory")
+        return output.print_json(
+            [{"name": name.rstrip("/"), **dict(zip(fields, found, strict=False))} for name, found in entries]
+        )
+    rows: list[list[Cell]] = [
+        [
+            "" if found.is_directory else format_size(found.length),
+            f"{datetime.datetime.fromtimestamp(found.mtime_nsec // 10**9):%Y-%m-%d %H:%M}" if found.mtime_nsec else "",
+            (name, "blue" if found.is_directory else ""),
+        ]
+        for name, found in entries
+    ]
+    output.table([], rows, right=[0])
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@options.storage
+def cat(paths: tuple[str, ...]) -> None:
+    """Write files to standard output, as they are.
+
+    \b
+    Example:
+      tensorenv cat hf://openai-community/gpt2/config.json
+    """
+    for path in paths:
+        with RandomAccessFile(locate(path)) as file:
+            for chunk in file.chunks():
+                sys.stdout.buffer.write(chunk)
+    sys.stdout.buffer.flush()
+
+
+def _destination(name: str, target: str) -> Location:
+    location = locate(target)
+    found = operations.find(location)
+    return location.child(name) if target.endswith("/") or (found and found.is_directory) else location
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("-r", "--recursive", is_flag=True, help="Copy a directory and all that it holds.")
+@options.force
+@options.storage
+def cp(source: str, target: str, recursive: bool, force: bool) -> None:
+    """Copy a file, a checkpoint or a directory, between any two stores.
+
+    Given a checkpoint's prefix, it copies all its files, the commit record last. If TARGET is a directory or ends in
+    a slash, the copy goes inside it.
+
+    \b
+    Examples:
+      tensorenv cp run/ckpt-200 s3://bucket/best
+      tensorenv cp -r gs://bucket/run ./run
+    """
+    location = locate(source).absolute()
+    found = operations.find(location)
+    if found and found.is_directory and not recursive:
+        raise click.UsageError(f"{location} is a directory: add -r, or give a checkpoint's prefix")
+    with output.progress_bar("copying") as bar:
+        if found:
+            copy = copying.copy_tree if found.is_directory else copying.copy_file
+            return copy(location, _destination(location.name, target), force, bar)
+        with open_reader(location) as reader:
+            copying.copy_checkpoint(reader, _destination(reader.location.name, target), force, bar)

@@ -1,0 +1,184 @@
+"""`tensorenv inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from importlib import resources
+from typing import Any
+
+import click
+
+import filesystems
+from filesystems import operations
+from filesystems.errors import AlreadyExistsError
+from filesystems.registry import locate
+
+from .. import analysis
+from ..assembly import Streams
+from ..catalog import Catalog, Names
+from ..progress import Meter
+from ..runs.steps import Run, run_at
+from ..sizes import format_size
+from . import folding, options, output
+from .output import Cell, number, plural, say
+
+_LONGEST_VALUE = 200
+_MOST_VALUES = 20
+
+
+def _statistics(catalog: Catalog, names: list[str]) -> dict[str, analysis.Statistics]:
+    reader = catalog.reader
+    stored = {name: catalog.keys[name] for name in names if analysis.is_numeric(reader.specs[catalog.keys[name]].dtype)}
+    streams = Streams(reader, stored.values())
+    found = {}
+    with output.progress_bar("reading") as bar, Meter(bar, sum(catalog.info(name).nbytes for name in stored)) as meter:
+        for name, key in stored.items():
+            found[name] = analysis.statistics(streams, key, reader.specs[key].dtype)
+            meter.add(reader.specs[key].nbytes)
+    return found
+
+
+def _report(catalog: Catalog, names: list[str], stats: dict[str, analysis.Statistics]) -> dict[str, Any]:
+    tensors = [catalog.info(name)._asdict() for name in names]
+    for tensor in tensors:
+        if tensor["name"] in stats:
+            tensor["stats"] = dataclasses.asdict(stats[tensor["name"]])
+    return {
+        "path": catalog.path,
+        "format": catalog.reader.format,
+        "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),
+        "nbytes": sum(tensor["nbytes"] for tensor in tensors),
+        "metadata": catalog.metadata(),
+        "values": catalog.plain_values(),
+        "tensors": tensors,
+    }
+
+
+def _statistics_cells(found: analysis.Statistics | None) -> list[Cell]:
+    if found is None:
+        return [""] * 7
+    levels = " ▁▂▃▄▅▆▇█" if output.can_show("▁█") else " .:-=+*#@"
+    bars = "".join(levels[math.ceil(8 * count / max(found.histogram))] for count in found.histogram)
+    counts = [(f"{count:,}", "red" if count else "dim") for count in (found.nan, found.inf)]
+    return [*map(number, (found.min, found.max, found.mean, found.std)), *counts, (bars, "cyan")]
+
+
+def _print_tensors(root: folding.Node, as_tree: bool, stats: dict[str, analysis.Statistics] | None) -> None:
+    guides = ("├─ ", "└─ ", "│  ", "   ") if output.can_show("├─└│") else ("|- ", "`- ", "|  ", "   ")
+    rows = []
+    for label, node, count in folding.tree_rows(root, guides) if as_tree else folding.flat_rows(root):
+        info = node.info
+        row: list[Cell] = [
+            (label, "" if info else "bold"),
+            (f"x{count}" if count > 1 else "", "magenta"),
+            (info.dtype if info else "", "cyan"),
+            str(list(info.shape)) if info else "",
+            f"{node.values * count:,}",
+            format_size(node.nbytes * count),
+        ]
+        rows.append(row if stats is None else row + _statistics_cells(stats.get(info.name) if info else None))
+    heading = ["name", "", "dtype", "shape", "parameters", "size"]
+    heading += [] if stats is None else ["min", "max", "mean", "std", "NaN", "Inf", "histogram"]
+    output.table(heading, rows, right=range(4, 12))
+
+
+def _print_values(title: str, values: dict[Any, Any]) -> None:
+    if values:
+        say()
+        rows: list[list[Cell]] = [[str(key), repr(values[key])[:_LONGEST_VALUE]] for key in list(values)[:_MOST_VALUES]]
+        more: list[list[Cell]] = [[f"... and {len(values) - len(rows):,} more", ("see --json", "dim")]]
+        output.table([title, ""], rows + more * (len(values) > len(rows)))
+
+
+def _print_run(path: str, run: Run, as_json: bool) -> None:
+    steps = [
+        {
+            "step": step.number,
+            "path": str(step.location),
+            "nbytes": step.nbytes,
+            "metrics": step.metrics,
+            "damage": step.damage,
+        }
+        for step in run.steps
+    ]
+    if as_json:
+        output.print_json({"path": path, "steps": steps})
+        return
+    metrics = list({name: None for step in run.steps for name in step.metrics})
+    say(f"{path}: a run of {plural(len(steps), 'step')}, {format_size(sum(step.nbytes for step in run.steps))}", "bold")
+    rows: list[list[Cell]] = [
+        [
+            str(step.number),
+            step.location.name,
+            format_size(step.nbytes),
+            *(number(step.metrics.get(name)) for name in metrics),
+            ("damaged", "red") if step.damage else ("latest" * (step is run.steps[-1]), "green"),
+        ]
+        for step in run.steps
+    ]
+    output.table(["step", "name", "size", *map(output.safe, metrics), ""], rows, right=[0, *range(2, 3 + len(metrics))])
+
+
+def _write_page(report: dict[str, Any], path: str, force: bool) -> None:
+    data = json.dumps(output.jsonable(report)).replace("<", "\\u003c")  # nothing in it can end the script element
+    page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    with filesystems.atomic_write(path, overwrite=force) as file:
+        file.write(page.replace("REPORT_JSON", data).encode())
+
+
+@click.command()
+@click.argument("path")
+@click.option("--tree", is_flag=True, help="Show a tree, with totals for each branch.")
+@click.option("--no-fold", is_flag=True, help="List each of a run of like layers.")
+@click.option("--stats", is_flag=True, help="Read the values: range, mean, deviation, NaN, Inf and a histogram.")
+@click.option("--html", metavar="FILE", help="Write a self-contained page with a size map and histograms.")
+@options.name_filter
+@options.plain_names
+@options.force
+@options.as_json
+@options.storage
+def inspect(
+    path: str,
+    tree: bool,
+    no_fold: bool,
+    stats: bool,
+    html: str | None,
+    names: Names,
+    plain_names: bool,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """List a checkpoint's tensors, or a run's steps.
+
+    For a run's directory, any option about tensors shows its latest step.
+
+    \b
+    Examples:
+      tensorenv inspect model.safetensors --tree
+      tensorenv inspect s3://bucket/run
+      tensorenv inspect run/ckpt-200 --stats --filter attention
+      tensorenv inspect saved_model/ --plain-names --html model.html
+    """
+    if not (tree or no_fold or stats or html or names or plain_names) and (run := run_at(locate(path))):
+        return _print_run(str(locate(path)), run, as_json)
+    if html and not force and operations.find(locate(html)):
+        raise AlreadyExistsError(f"{locate(html)} exists")
+    with Catalog(path, plain_names=plain_names) as catalog:
+        selected = catalog.select(names)
+        found = _statistics(catalog, selected) if stats or html else {}
+        report = _report(catalog, selected, found)
+        root = None if as_json or html else folding.build_tree(map(catalog.info, selected), not (no_fold or stats))
+    if html:
+        _write_page(report, html, force)
+    if as_json:
+        return output.print_json(report)
+    count = plural(len(selected), "tensor") + (f" of {len(catalog.keys):,}" if names else "")
+    totals = f"{count}, {plural(report['parameters'], 'parameter')}, {format_size(report['nbytes'])}"
+    say(f"{catalog.path}: {catalog.reader.format}, {totals}", "bold")
+    if root is None:
+        return say(f"wrote {locate(html or '')}")
+    _print_tensors(root, tree, found if stats else None)
+    _print_values("value", {} if names else report["values"])
+    _print_values("metadata", {} if names else report["metadata"])

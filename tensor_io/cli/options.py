@@ -1,0 +1,94 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import filesystems
+from filesystems.errors import InvalidArgumentError
+from filesystems.failures import is_secret_option
+
+from ..catalog import Names
+from ..sizes import parse_size
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+OPTIONS_VARIABLE = "TENSORENV_OPTIONS"
+_SETTING = re.compile(r"(?:([A-Za-z][\w+-]*)\.)?(\w+)=(.*)", re.S)
+
+
+def _value(key: str, text: str) -> Any:
+    """JSON where it parses, except that a password of digits stays text."""
+    try:
+        value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+    return text if (is_secret_option(key) or key.endswith("name")) and isinstance(value, int | float) else value
+
+
+def _configure(settings: list[str], arguments: list[Any]) -> None:
+    paths = [each for argument in arguments for each in (argument if isinstance(argument, tuple) else [argument])]
+    used = {scheme for path in paths if isinstance(path, str) for scheme in re.findall(r"(?:^|::)(\w+)://", path)}
+    by_scheme: dict[str, dict[str, Any]] = {}
+    for setting in settings:
+        if not (match := _SETTING.fullmatch(setting)):
+            raise click.UsageError("a storage option is written KEY=VALUE or SCHEME.KEY=VALUE")
+        for scheme in [match[1]] if match[1] else used:
+            by_scheme.setdefault(scheme, {})[match[2]] = _value(match[2], match[3])
+    for scheme, options in by_scheme.items():
+        filesystems.configure(scheme, **options)
+
+
+def storage(command: Callable[..., Any]) -> Callable[..., Any]:
+    @click.option(
+        "-o",
+        "--option",
+        "settings",
+        multiple=True,
+        metavar="[SCHEME.]KEY=VALUE",
+        help=f"A storage option, such as s3.endpoint_url=URL or anon=true. Also read from ${OPTIONS_VARIABLE}.",
+    )
+    @functools.wraps(command)
+    def configured(settings: tuple[str, ...], **arguments: Any) -> Any:
+        try:
+            inherited = shlex.split(os.environ.get(OPTIONS_VARIABLE, ""))
+        except ValueError as error:
+            raise click.UsageError(f"${OPTIONS_VARIABLE} cannot be read: {error}") from error
+        _configure([*inherited, *settings], list(arguments.values()))
+        return command(**arguments)
+
+    return configured
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise click.BadParameter(f"{text!r} is not a regular expression ({error}); `.*` matches anything") from error
+
+
+def _patterns(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Names:
+    return list(map(pattern, texts)) or None
+
+
+def size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except InvalidArgumentError as error:
+        raise click.BadParameter(error.message) from error
+
+
+as_json: Decorator = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+force: Decorator = click.option("-f", "--force", is_flag=True, help="Replace what exists.")
+plain_names: Decorator = click.option("--plain-names", is_flag=True, help="Shorten TensorFlow's object-graph keys.")
+name_filter: Decorator = click.option(
+    "--filter", "names", multiple=True, metavar="REGEX", callback=_patterns, help="Only tensors whose name has a match."
+)

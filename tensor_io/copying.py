@@ -1,0 +1,110 @@
+"""Copies checkpoints, and trees that may hold some, byte for byte and by the commit rule."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from filesystems import moving, operations
+from filesystems.errors import AlreadyExistsError, DataLossError, InvalidArgumentError, OpError
+from filesystems.failures import reporting
+from filesystems.location import Location
+
+from . import formats, records, state_file
+from .commit import Claim
+from .formats import v1
+from .formats.base import Reader
+from .progress import Meter, Progress
+
+
+def copy_checkpoint(reader: Reader, target: Location, overwrite: bool, progress: Progress) -> None:
+    """For a checkpoint of several files."""
+    with Meter(progress, sum(map(operations.file_size, reader.data_files)), "copying") as meter:
+        if reader.format in formats.FORMATS:
+            _copy_shards(reader, target, overwrite, meter)
+        else:
+            stem = shard[1] if (shard := v1.SHARD_NAME.fullmatch(target.name)) else target.name
+            pairs = [(file, target.sibling(stem + file.name[-len("-00000-of-00001") :])) for file in reader.data_files]
+            _copy_files(pairs, [target.parent], overwrite, meter)
+
+
+def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter) -> None:
+    format = formats.FORMATS[reader.format]
+    with reporting("copy", f"{reader.location} to {target}"):
+        formats.for_writing(target.name, format.name)
+    with Claim(target, overwrite=overwrite) as claim:
+        count = claim.choose_count(format, len(reader.data_files))
+        for number, file in enumerate(reader.data_files):
+            moving.copy_file(file, claim.shard(format, number, count), durable=True, on_bytes=meter.add)
+        if operations.find(graph := reader.location.plus(".meta")):  # TensorFlow 1 keeps its graph beside the bundle
+            moving.copy_file(graph, target.plus(".meta"), durable=True)
+        reader.require_unchanged()
+        claim.commit_shards(
+            format, len(reader.data_files), count, functools.partial(reader.record_for_copy, target.name)
+        )
+
+
+def _lateness(file: Location) -> int:
+    return 2 if file.name == state_file.NAME else records.checkpoint_name(file.name) != file.name
+
+
+def _copy_files(
+    pairs: list[tuple[Location, Location]], directories: list[Location], overwrite: bool, meter: Meter
+) -> None:
+    """Records go last. If it fails or is interrupted, what it created is removed again."""
+    existing = {target.path for _, target in pairs if operations.find(target)}
+    if existing and not overwrite:
+        raise AlreadyExistsError(f"copy: {next(target for _, target in pairs if target.path in existing)} exists")
+    with contextlib.ExitStack() as undo:
+        for directory in directories:
+            if not operations.find(directory):
+                operations.create_dirs(directory)
+                undo.callback(_quietly, operations.delete_dir, directory)
+        done: set[str] = set()
+        for source, target in pairs:  # a checkpoint that replaces another needs the whole protocol
+            if _lateness(source) == 1 and target.path in existing:
+                with contextlib.suppress(DataLossError):  # then it is just a file with such a name
+                    reader = records.open_named(source.sibling(records.checkpoint_name(source.name)))
+                    if reader and reader.record.location.path == source.path:
+                        with reader:
+                            _copy_shards(reader, target.sibling(reader.location.name), True, meter)
+                        done.update(file.path for file in reader.files())
+        for source, target in sorted(pairs, key=lambda pair: _lateness(pair[0])):
+            if source.path not in done:
+                if target.path not in existing:
+                    undo.callback(_quietly, operations.discard, target)
+                if _lateness(source):
+                    operations.sync_dir(target.parent)
+                moving.copy_file(source, target, overwrite=overwrite, durable=True, on_bytes=meter.add)
+        for directory in directories:
+            operations.sync_dir(directory)
+        undo.pop_all()
+
+
+def _quietly(remove: Callable[[Location], None], location: Location) -> None:
+    with contextlib.suppress(OpError):
+        remove(location)
+
+
+def copy_tree(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
+    if source.backend is target.backend and (target.absolute().path + "/").startswith(
+        source.absolute().path.rstrip("/") + "/"
+    ):
+        raise InvalidArgumentError(f"copy {source} to {target}: a directory cannot be copied into itself")
+    directories = [(source, target)]
+    pairs = []
+    total = 0
+    for old, new in directories:
+        listing = operations.list_dir(old)
+        directories += [(old.child(name), new.child(name)) for name in listing.directories]
+        for name in listing.files:
+            pairs.append((old.child(name), new.child(name)))
+            total += ((listing.stats or {}).get(name) or operations.stat(old.child(name))).length
+    with Meter(progress, total, "copying") as meter:
+        _copy_files(pairs, [new for _, new in directories], overwrite, meter)
+
+
+def copy_file(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
+    with Meter(progress, operations.file_size(source), "copying") as meter:
+        _copy_files([(source, target)], [target.parent] * target.backend.guarantees.real_directories, overwrite, meter)
