@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -77,7 +78,10 @@ def sets_status(call: Callable[..., T]) -> Callable[..., T | None]:
         status._set(Code.OK, "")
         return result
 
-    del wrapper.__wrapped__  # whose signature, which lacks the status, `help` would show
+    own = inspect.signature(call)  # so that `help` shows the status too
+    kind = inspect.Parameter.KEYWORD_ONLY if call.__defaults__ else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    last = inspect.Parameter("status", kind, annotation="TF_Status")
+    wrapper.__signature__ = own.replace(parameters=[*own.parameters.values(), last])  # type: ignore[attr-defined]
     return wrapper
 
 

@@ -220,8 +220,10 @@ class Backend(ABC):
         writer = self.open_writer(path, WriteMode.CREATE)
         try:
             writer.write(memoryview(data))
-        finally:
-            writer.close()
+        except BaseException:
+            writer.abort()
+            raise
+        writer.close()
 
     def native_lock(self, path: str) -> Lock | None:
         """A lock that the store frees when its holder dies. None has the layer above use a lease."""

@@ -6,7 +6,7 @@ import re
 
 from . import operations
 from .location import Location
-from .paths import ARCHIVE_PROTOCOLS, as_text, child_url, split_chain, split_scheme
+from .paths import ARCHIVE_PROTOCOLS, as_text, child_url, split_authority, split_chain, split_scheme
 from .registry import locate
 
 _CLASSES = {
@@ -74,7 +74,7 @@ def _split(pattern: str) -> tuple[str, str]:
         return ("/" if pattern.startswith("/") else ""), pattern
     if scheme in ("memory", "ram"):
         return pattern.removesuffix(rest), rest
-    rest = rest.partition("/")[2]
+    rest = split_authority(scheme, rest)[1]
     return pattern.removesuffix(rest), rest
 
 

@@ -171,8 +171,10 @@ class Lease(Lock):
             writer = backend.open_writer(path, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
             try:
                 writer.write(memoryview(self._content()))
-            finally:
-                writer.close()
+            except BaseException:
+                writer.abort()  # an empty lease names no holder, so the next writer would have to wait it out
+                raise
+            writer.close()
 
     def _take_over(self) -> bool:
         content, stat = self._read()

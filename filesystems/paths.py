@@ -17,6 +17,7 @@ ARCHIVE_PROTOCOLS = ("zip", "tar")
 _WRAPPER_PROTOCOLS = (*ARCHIVE_PROTOCOLS, "libarchive", "simplecache", "filecache", "blockcache", "cached", "dir")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)://")
 _CHAIN = re.compile(rf"({'|'.join(_WRAPPER_PROTOCOLS)})(?:://(.*?))?::(.+)", re.S)
+_HUB_REPOSITORY = re.compile(r"(?:(?:datasets|spaces|buckets)/)?[^/]+/[^/@]+(?:@refs/(?:pr|convert)/[^/]+|@[^/]+)?")
 _STAGED = re.compile(r"\.(.*)\.tmp-[0-9a-f]{16}", re.S)
 _LONGEST_STEM = 230  # bytes; leaves room for our affixes within the usual 255
 
@@ -32,6 +33,13 @@ def split_scheme(url: str) -> tuple[str, str]:
     """("s3", "bucket/key"), or ("", url) for a plain path."""
     match = _SCHEME.match(url)
     return (match[1].lower(), url[match.end() :]) if match else ("", url)
+
+
+def split_authority(scheme: str, rest: str) -> tuple[str, str]:
+    """What follows `://`, as the bucket, host or Hugging Face repository, and the path within it."""
+    repository = _HUB_REPOSITORY.match(rest) if scheme == "hf" else None
+    authority = repository[0] if repository else rest.partition("/")[0]
+    return authority, rest[len(authority) + 1 :]
 
 
 def split_chain(url: str) -> tuple[str, str, str] | None:

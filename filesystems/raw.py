@@ -17,6 +17,7 @@ from .reading import RandomAccessFile
 from .writing import StagedFile, WritableFile
 
 _FIRST_READ_AHEAD = 1 << 16
+_SHORT_HOP = 1 << 12
 
 
 class Source(io.RawIOBase):
@@ -27,7 +28,7 @@ class Source(io.RawIOBase):
         self._position = 0
         self._ahead = bytearray()
         self._ahead_at = 0
-        self._next_in_sequence = -1
+        self._next_in_sequence = -_SHORT_HOP
         self._window = 0
 
     def readable(self) -> bool:
@@ -52,7 +53,8 @@ class Source(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = as_bytes(buffer)
         if not 0 <= self._position - self._ahead_at < len(self._ahead):
-            in_sequence = self._position == self._next_in_sequence
+            # A short hop counts too, as from one small member of a zip to the next.
+            in_sequence = 0 <= self._position - self._next_in_sequence < _SHORT_HOP
             self._window = min(max(4 * self._window, _FIRST_READ_AHEAD), self.file.request_bytes) if in_sequence else 0
             if self._window <= len(view):
                 return self._advance(self.file.read_into(self._position, view))

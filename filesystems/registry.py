@@ -13,7 +13,7 @@ from .errors import InvalidArgumentError
 from .failures import remember_secrets, reporting, without_credentials
 from .local import LOCAL
 from .location import Location
-from .paths import PathArg, as_text, split_chain, split_scheme, tidy
+from .paths import PathArg, as_text, split_authority, split_chain, split_scheme, tidy
 
 _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}
 
@@ -108,14 +108,14 @@ def locate(path: PathArg | Location) -> Location:
 
 def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
     protocol = _ALIASES.get(scheme, scheme)
-    if protocol in ("memory", "hf"):  # one namespace, with no host or bucket
+    if protocol == "memory":  # one namespace, with no host or bucket
         return Location(_connect(protocol, "", options), tidy("/" + rest), f"{scheme}:/")
     tail = ""
     if protocol in ("http", "https") and options.get("encoded"):
         rest, mark, query = rest.partition("?")
         tail = mark + query
         options = {**options, "query": query}
-    authority, _, inner = rest.partition("/")
+    authority, inner = split_authority(protocol, rest)
     return Location(_connect(protocol, authority, options), tidy("/" + inner), f"{scheme}://{authority}", tail)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from filesystems import operations
-from filesystems.errors import AbortedError, InvalidArgumentError, NotFoundError
+from filesystems.errors import AbortedError, InvalidArgumentError, NotFoundError, PermissionDeniedError
 from filesystems.failures import reporting
 from filesystems.location import Location
 from filesystems.paths import PathArg
@@ -42,8 +42,14 @@ def open_reader(path: PathArg | Location, *, tolerant: bool = False) -> Reader:
 
 
 def _open(location: Location) -> Reader:
-    if reader := None if location.is_root else _open_as_file(location):
-        return reader
+    try:
+        if reader := None if location.is_root else _open_as_file(location):
+            return reader
+    except PermissionDeniedError:  # credentials may cover `run/`, and not `run.index` beside it
+        with reporting("open", location):
+            if not location.backend.is_directory(location.path):
+                raise
+        return _open_directory(location)
     found = operations.find(location)
     if found and found.is_directory:
         return _open_directory(location)

@@ -8,22 +8,25 @@ from huggingface_hub import HfFileSystem
 from huggingface_hub.utils import build_hf_headers, get_session
 
 from ..backend import FileStat, Reader
+from ..errors import InvalidArgumentError
 from .generic import FsspecBackend
 from .objects import RemoteReader
 from .requests import Requests, http_error, replaced_while_read
 
 
 class HubBackend(FsspecBackend):
+    """One repository, so that looking beside a path never asks for another."""
+
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
+        if "/" not in authority:
+            raise InvalidArgumentError("the URL names no repository, as in hf://owner/name/path")
         requests = Requests(options)
-        super().__init__(lambda: HfFileSystem(**options | {"skip_instance_cache": True}), "", requests, writable=False)
+        options["skip_instance_cache"] = True
+        super().__init__(lambda: HfFileSystem(**options), authority + "/", requests, writable=False)
 
     def _fresh(self, driver: Any) -> Any:
         driver.dircache.clear()  # `invalidate_cache` would also forget which repositories exist
         return driver
-
-    def is_directory(self, path: str) -> bool:
-        return path.count("/") < 2 or super().is_directory(path)  # the driver refuses to look at an owner
 
     def reader_for(self, path: str, found: FileStat) -> Reader:
         url, token = self.run(lambda driver: (driver.url(self.name(path)), driver.token))

@@ -143,7 +143,7 @@ def _print_report(report: verifying.VerifyReport) -> None:
 @options.as_json
 @options.storage
 def verify(path: str, as_json: bool) -> bool:
-    """Check every checksum of a checkpoint, or of all the steps of a run.
+    """Check the checksums of a checkpoint, or of a whole run.
 
     \b
     Examples:

@@ -60,7 +60,9 @@ def convert(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Write a checkpoint in another format or to another store, verifying it on the way.
+    """Write a checkpoint in another format or to another store.
+
+    Every tensor is verified on the way.
 
     \b
     Examples:

@@ -98,7 +98,7 @@ def _destination(name: str, target: str) -> Location:
 @options.force
 @options.storage
 def cp(source: str, target: str, recursive: bool, force: bool) -> None:
-    """Copy a file, a checkpoint or a directory, between any two stores.
+    """Copy a file, a checkpoint or a directory between stores.
 
     Given a checkpoint's prefix, it copies all its files, the commit record last. If TARGET is a directory or ends in
     a slash, the copy goes inside it.

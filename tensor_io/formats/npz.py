@@ -118,7 +118,10 @@ class _NpzReader(Reader):
         offset: int = member.header_offset + _LOCAL_HEADER.size + name_size + extra_size
         if magic != b"PK\3\4" or not 0 <= room_ends - offset - member.compress_size <= _LONGEST_DESCRIPTOR:
             raise DataLossError(f"member {member.filename!r} overlaps another, or the one after it is missing")
-        if self._stream.read(name_size).decode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437") != member.filename:
+        if (
+            self._stream.read(name_size).decode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
+            != member.filename
+        ):
             raise DataLossError(f"the zip gives member {member.filename!r} two different names")
         ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: limits.DEFLATE_RATIO}.get(member.compress_type, 0)
         if member.file_size > member.compress_size * ratio:

@@ -172,6 +172,23 @@ def assert_survives_a_kill_and_then_a_power_cut(skipped_sync=None):
                 assert_one_of(scenario, {1, 2, 3})
 
 
+def assert_survives_a_failure_and_then_a_power_cut(skipped_sync=None):
+    """The power goes while the failed save is clearing up."""
+    scenario = SCENARIOS["replace-bundle"]
+    start = disk_after(scenario, True, 1, skipped_sync)
+    for failing in itertools.count(1):
+        failure = {failing: errors.UnavailableError("injected")}
+        _, faults = attempt(scenario, start.after_reboot(), 2, failure.get)
+        if not faults:
+            return
+        for cut in range(failing + 1, failing + 15) if faults[0] == "sync" else ():
+            disk = start.after_reboot()
+            attempt(scenario, disk, 2, (failure | dict.fromkeys(range(cut, 200), PowerCut())).get)
+            for seed in range(8):
+                disk.after_reboot(random.Random(seed * 1000 + cut))
+                assert_one_of(scenario, {1, 2})
+
+
 @rules
 @scenarios
 @pytest.mark.parametrize("old", [0, 1], ids=["first", "second"])
@@ -183,16 +200,21 @@ def test_a_kill_and_then_a_power_cut():
     assert_survives_a_kill_and_then_a_power_cut()
 
 
+def test_a_failure_and_then_a_power_cut():
+    assert_survives_a_failure_and_then_a_power_cut()
+
+
 def test_taking_out_any_one_sync_fails_the_suite():
     def suite(skipped_sync):
         sites = set()
         for name, old in [("replace-npz", 0), ("prune-bundle", 1), ("replace-bundle", 1)]:
             sites |= assert_survives_power_cuts(SCENARIOS[name], True, old, skipped_sync)
         assert_survives_a_kill_and_then_a_power_cut(skipped_sync)
+        assert_survives_a_failure_and_then_a_power_cut(skipped_sync)
         return sites
 
     sites = suite(None)
-    assert len(sites) == 8, sites
+    assert len(sites) == 9, sites
     for site in sites:
         with contextlib.suppress(AssertionError, errors.OpError, tensor_io.CheckpointWarning):
             suite(site)

@@ -1,6 +1,5 @@
 """Damaged and outsized files give the right values or a status error: nothing else, and quickly."""
 
-import contextlib
 import itertools
 import json
 import random
@@ -38,7 +37,9 @@ def mutations(data, most_offsets=2000):
 def assert_never_wrong(directory, path, most_offsets=2000):
     with warnings.catch_warnings(action="ignore"):
         wanted, refusals = tensor_io.load(path), 0
-        for file in (gfile.join(directory, name) for name in names(directory) if not name.startswith(("expected", "checkp"))):
+        for file in (
+            gfile.join(directory, name) for name in names(directory) if not name.startswith(("expected", "checkp"))
+        ):
             original = read(file)
             for mutated in mutations(original, most_offsets):
                 write(file, mutated)
@@ -94,7 +95,9 @@ def entry(shape, start, stop, dtype="U8"):
 
 @on("memory")
 def test_mutating_safetensors_without_checksums(store):
-    original = safetensors_file({"__metadata__": {"k": "v"}, "a": entry([2], 0, 2), "b": entry([1, 2], 2, 10, "F32")}, bytes(10))
+    original = safetensors_file(
+        {"__metadata__": {"k": "v"}, "a": entry([2], 0, 2), "b": entry([1, 2], 2, 10, "F32")}, bytes(10)
+    )
     refusals = 0
     for mutated in mutations(original):
         write(store.url("m.safetensors"), mutated)
@@ -191,7 +194,10 @@ def test_a_snappy_bomb():
 
 
 def test_an_npz_whose_header_claims_too_much(tmp_path):
-    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive, archive.open("x.npy", "w") as member:
+    with (
+        zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive,
+        archive.open("x.npy", "w") as member,
+    ):
         np.lib.format.write_array_header_1_0(member, {"descr": "<f8", "fortran_order": False, "shape": (1 << 50,)})
     with pytest.raises(errors.DataLossError, match="'x'.*does not fit"):
         tensor_io.load(tmp_path / "a.npz")

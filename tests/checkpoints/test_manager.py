@@ -254,12 +254,22 @@ def test_it_removes_only_what_it_made(tmp_path):
     with Claim(locate(tmp_path / "ckpt-6")):
         write(tmp_path / "ckpt-6.data-00000-of-00001", b"a live writer's")
         run_of(tmp_path, [3], max_to_keep=1)
-    assert set(names(tmp_path)) - foreign == {"ckpt-3.index", "ckpt-3.data-00000-of-00001", "ckpt-6.data-00000-of-00001"}
+    assert set(names(tmp_path)) - foreign == {
+        "ckpt-3.index",
+        "ckpt-3.data-00000-of-00001",
+        "ckpt-6.data-00000-of-00001",
+    }
     assert foreign < set(names(tmp_path))
 
 
 @pytest.mark.parametrize(
-    ("case", "steps"), [("manager", [6, 8, 14]), ("manager_non_ascii", [6, 8, 12]), ("manager_stale_paths", [7, 9, 15]), ("v1_sharded", [74179])]
+    ("case", "steps"),
+    [
+        ("manager", [6, 8, 14]),
+        ("manager_non_ascii", [6, 8, 12]),
+        ("manager_stale_paths", [7, 9, 15]),
+        ("v1_sharded", [74179]),
+    ],
 )
 def test_resuming_tensorflows_run(tmp_path, case, steps):
     copy_tree(DATA / "checkpoints" / case, str(tmp_path))
@@ -315,7 +325,9 @@ for _ in range(int(sys.argv[3])):
     run_of(store.root, [7])
     rounds = 40 if store.kind == "local" else 3
     with concurrent.futures.ThreadPoolExecutor() as pool, warnings.catch_warnings(action="error"):
-        writers = [pool.submit(python, store.setup_code + code, store.root, n, rounds, env=environment()) for n in (1, 2)]
+        writers = [
+            pool.submit(python, store.setup_code + code, store.root, n, rounds, env=environment()) for n in (1, 2)
+        ]
         while not all(writer.done() for writer in writers):
             arrays = CheckpointManager(store.root).restore()[1]["w"]
             assert isinstance(arrays, dict) or len(np.unique(arrays)) == 1

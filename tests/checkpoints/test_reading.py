@@ -22,7 +22,10 @@ def readable(tmp_path_factory):
     directory = tmp_path_factory.mktemp("readable")
     state = {"wide": sample("int32", (7, 3, 3000)), "long": sample("int16", (700_000,)), "scalar": np.array(3)}
     np.savez(directory / "theirs.npz", fortran=np.asfortranarray(state["wide"]), swapped=state["wide"].astype(">i4"))
-    paths = [directory / "theirs.npz", *map(prefix_of, ("slices", "max_shard_size", "slices_other_dtypes", "v1_sharded"))]
+    paths = [
+        directory / "theirs.npz",
+        *map(prefix_of, ("slices", "max_shard_size", "slices_other_dtypes", "v1_sharded")),
+    ]
     for layout, (name, options) in LAYOUTS.items():
         tensor_io.save(directory / layout / name, state, **options)
         paths.append(directory / layout / name)
@@ -37,7 +40,8 @@ def test_read_is_numpys_indexing(readable, data, verify):
 
 
 @pytest.mark.parametrize(
-    ("index", "kind"), [(9, IndexError), ((0, 0, 0), IndexError), ([1], ValueError), (np.s_[::0], ValueError), (1.5, ValueError)]
+    ("index", "kind"),
+    [(9, IndexError), ((0, 0, 0), IndexError), ([1], ValueError), (np.s_[::0], ValueError), (1.5, ValueError)],
 )
 def test_a_bad_index(tmp_path, index, kind):
     tensor_io.save(tmp_path / "c", state_at(0))
@@ -53,7 +57,9 @@ def test_only_the_bytes_needed_are_fetched(store, name):
     proxy = store.proxy()
     with tensor_io.open(store.url(name)) as ckpt:
         most_requests = 16 if name.endswith(".npz") else 8  # npz has a header before each array
-        assert len(proxy.requests) <= most_requests and sum(request.answered_bytes for request in proxy.requests) < 400_000
+        assert (
+            len(proxy.requests) <= most_requests and sum(request.answered_bytes for request in proxy.requests) < 400_000
+        )
         for index in (np.s_[100:102], np.s_[::1000]):
             proxy.requests.clear()
             assert np.array_equal(ckpt.read("table", index), table[index])
@@ -132,7 +138,9 @@ def test_into_matches_flat_and_nested_by_name(tmp_path):
 def test_into_reports_everything_at_once_and_changes_nothing(tmp_path):
     tensor_io.save(tmp_path / "c", dict.fromkeys(["fits", "shape", "dtype", "extra"], np.ones(2)))
     template = {"fits": np.zeros(2), "shape": np.zeros(3), "dtype": np.zeros(2, "f4"), "missing": np.zeros(2)}
-    every_problem = r"(?s)missing from.*'missing'.*extra in.*'extra'.*'shape' is stored as float64\[2\], not float64\[3\].*'dtype'"
+    every_problem = (
+        r"(?s)missing from.*'missing'.*extra in.*'extra'.*'shape' is stored as float64\[2\], not float64\[3\].*'dtype'"
+    )
     with pytest.raises(errors.InvalidArgumentError, match=every_problem):
         tensor_io.load(tmp_path / "c", into=template)
     assert not any(array.any() for array in template.values())
@@ -242,3 +250,13 @@ def test_more_shards_than_open_files(tmp_path):
         assert_same(tensor_io.load(tmp_path / "c"), state)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@on("s3")
+def test_credentials_that_cover_only_the_directory(store):
+    tensor_io.save(store.url("model/c"), state_at(1))
+    proxy = store.proxy()
+    proxy.fault = lambda method, url: None if "model/" in url or "model%2F" in url else 403
+    assert_same(tensor_io.load(store.url("model")), state_at(1))
+    with pytest.raises(errors.PermissionDeniedError):
+        tensor_io.load(store.url("other"))

@@ -52,7 +52,10 @@ def test_converting_keeps_the_values(case, tmp_path):
 
 def assert_same_files(prefix, original):
     for suffix in (".index", ".data-00000-of-00001"):
-        assert prefix.with_name(prefix.name + suffix).read_bytes() == original.with_name(original.name + suffix).read_bytes()
+        assert (
+            prefix.with_name(prefix.name + suffix).read_bytes()
+            == original.with_name(original.name + suffix).read_bytes()
+        )
 
 
 @pytest.mark.parametrize("case", [each for each in WITH_ORDER if not each.id.startswith("slices")])

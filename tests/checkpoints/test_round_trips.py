@@ -33,7 +33,9 @@ def test_each_dtype_round_trips_or_is_refused(tmp_path, name, dtype):
         "arrays.npz": dtype.from_ml_dtypes or dtype.name == "string",
     }
     if refused[name]:
-        with pytest.raises(errors.InvalidArgumentError, match=f"'deep/x' has dtype {dtype}.*(bundle|safetensors|npz) can"):
+        with pytest.raises(
+            errors.InvalidArgumentError, match=f"'deep/x' has dtype {dtype}.*(bundle|safetensors|npz) can"
+        ):
             tensor_io.save(tmp_path / "new" / name, {"fine": np.ones(3), "deep": {"x": array}})
         assert names(tmp_path) == []
     else:
@@ -85,11 +87,14 @@ def test_any_memory_layout_keeps_its_values(tmp_path, name, options):
 
 keys = st.sampled_from(["a", "b", "a/b", "0", "", "a~2", "__metadata__", "é\n"]) | st.integers(-1, 1)
 arrays = numpy_strategies.arrays(
-    st.sampled_from(["?", "i1", "u2", "i8", "f2", "f4", "f8", "c8"]), numpy_strategies.array_shapes(min_dims=0, min_side=0)
+    st.sampled_from(["?", "i1", "u2", "i8", "f2", "f4", "f8", "c8"]),
+    numpy_strategies.array_shapes(min_dims=0, min_side=0),
 )
 plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
 states = st.recursive(
-    arrays | plain, lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(keys, inner), max_leaves=12
+    arrays | plain,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(keys, inner),
+    max_leaves=12,
 )
 
 
@@ -110,7 +115,9 @@ def test_only_names_that_collide_are_escaped(tmp_path):
 
 @layouts
 def test_a_flat_dict_stays_flat_and_in_order(tmp_path, name, options):
-    state = collections.OrderedDict((key, np.ones(size, dtype)) for key, size, dtype in [("z/y", 9, "i1"), ("a", 9, "f8")])
+    state = collections.OrderedDict(
+        (key, np.ones(size, dtype)) for key, size, dtype in [("z/y", 9, "i1"), ("a", 9, "f8")]
+    )
     tensor_io.save(tmp_path / name, state, **options)
     assert list(tensor_io.load(tmp_path / name)) == ["z/y", "a"]
 
@@ -318,4 +325,8 @@ def test_records_come_back_as_dicts_or_through_into(tmp_path, name, options):
     assert_same(tensor_io.load(tmp_path / name), wanted)
     result = tensor_io.load(tmp_path / name, into=Pair(Model(weight := np.zeros(2), 0.0), [Pair(0, 0)]))
     assert (type(result), type(result.first), type(result.second[0])) == (Pair, Model, Pair)
-    assert result.first.weight is weight and (weight.tolist(), result.first.rate, result.second) == ([1, 1], 0.5, [(1, 2)])
+    assert result.first.weight is weight and (weight.tolist(), result.first.rate, result.second) == (
+        [1, 1],
+        0.5,
+        [(1, 2)],
+    )

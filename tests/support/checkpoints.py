@@ -34,7 +34,9 @@ FORMAT_NAMES = ("ckpt", "model.safetensors", "arrays.npz")
 
 def expected(case):
     plain = case / "expected.json"
-    return json.loads(plain.read_bytes() if plain.exists() else gzip.decompress((case / "expected.json.gz").read_bytes()))
+    return json.loads(
+        plain.read_bytes() if plain.exists() else gzip.decompress((case / "expected.json.gz").read_bytes())
+    )
 
 
 def prefix_of(case_name):

@@ -49,3 +49,14 @@ def python(code, *arguments, check=True, timeout=120, **options):
 
 def environment(**settings):
     return os.environ | {"PYTHONPATH": str(ROOT)} | settings
+
+
+def run(*command, timeout=240, **options):
+    """The output of a command that must succeed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def example(name, *arguments, store=None):
+    return run(sys.executable, ROOT / "examples" / name, *arguments, env=store.environment if store else environment())

@@ -2,7 +2,7 @@
 
 The failure model. A file's bytes are safe once its writer has synced; otherwise a power cut leaves any prefix of them,
 or garbage. A change to a directory is safe once that directory was synced; otherwise it may or may not have happened,
-each on its own and in any order. 
+each on its own and in any order.
 Under object-store rules a write is atomic and durable; there is no rename or link.
 """
 
@@ -124,7 +124,9 @@ class SimulatedStore(filesystems.Backend):
 
     def list_dir(self, path, prefix=""):
         entries = self.call("list", lambda: dict(getattr(self.node(path), "entries", {})))
-        return Listing(*([name for name, node in entries.items() if isinstance(node, kind)] for kind in (File, Directory)))
+        return Listing(
+            *([name for name, node in entries.items() if isinstance(node, kind)] for kind in (File, Directory))
+        )
 
     def open_reader(self, path):
         if isinstance(node := self.call("open", lambda: self.node(path)), Directory):

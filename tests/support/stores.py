@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import secrets
 import shutil
 import zipfile
@@ -15,7 +16,7 @@ import filesystems
 from filesystems import gfile
 
 from . import servers
-from .helpers import write
+from .helpers import environment, write
 from .proxy import Proxy
 
 _FULL = ("minio", "azure", "openssh")
@@ -106,6 +107,11 @@ class Store:
         return (
             f"import filesystems; filesystems.configure({self.prefix!r}, **{self.options!r})\n" if self.options else ""
         )
+
+    @property
+    def environment(self):
+        """The same through fsspec's own settings, for a program that knows nothing of the tests."""
+        return environment(**{f"FSSPEC_{self.prefix.upper()}": json.dumps(self.options)} if self.options else {})
 
     def url(self, name):
         return gfile.join(self.root, name)

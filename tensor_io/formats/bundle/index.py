@@ -65,9 +65,11 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
     names, types, shapes, cuts, offsets, sizes, crcs = zip(*entries, strict=True) if entries else [()] * 7
     keys = list(map(messages.encode_name, names))
     heads = list(map(_encode_head, types, shapes))
+    shard_fields = wire.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards]))
     sliced: dict[bytes, list[bytes]] = {}
     for row in (row for row, cut in enumerate(cuts) if cut is not None):
-        parts = sliced.setdefault(keys[row], [heads[row]])
+        # The shard of the first slice means nothing here, but TensorFlow's merge stores it.
+        parts = sliced.setdefault(keys[row], [heads[row], shard_fields[row]])
         if parts[0] != heads[row]:
             raise InvalidArgumentError(f"the slices of tensor {names[row]!r} differ in dtype or in full shape")
         parts.append(wire.bytes_field(_SLICES, messages.encode_cut(cuts[row])))
@@ -82,7 +84,7 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
         checksum_fields[row] = b""
     columns = (
         heads,
-        wire.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards])),
+        shard_fields,
         wire.number_fields(_OFFSET, np.array(offsets, np.int64)),
         wire.number_fields(_SIZE, np.array(sizes, np.int64)),
         checksum_fields,

@@ -1,0 +1,41 @@
+"""Usage: python -m benchmarks [SUITE ...]. Writes results.md and chart.png to build/bench."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from . import checkpoints, files, memory, remote, report, sharded
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        checkpoints.large,
+        checkpoints.small,
+        checkpoints.pause,
+        remote.minio,
+        sharded.torch_ranks,
+        files.gfile,
+        files.startup,
+        memory.memory,
+        memory.growth,
+        sharded.writers,
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    chosen = parser.parse_args().suites or SUITES
+    if unknown := set(chosen) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}, only {', '.join(SUITES)}")
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", JAX_PLATFORMS="cpu")
+    (out := Path("build/bench").absolute()).mkdir(parents=True, exist_ok=True)
+    results = []
+    for name in chosen:
+        with tempfile.TemporaryDirectory(dir=out) as scratch:  # /tmp may be memory, where a sync is free
+            for result in SUITES[name](scratch):
+                results.append(result)
+                print(report.line(result), flush=True)
+    (out / "results.md").write_text(report.tables(results))
+    report.chart(results, out / "chart.png")

@@ -1,0 +1,124 @@
+import threading
+
+import numpy as np
+import pytest
+
+import env
+import tensor_io
+from filesystems import errors
+from tests.support.c_calls import Several, execute, fails, handle, ok, operation, values_of
+from tests.support.checkpoints import assert_same
+from tests.support.helpers import names
+from tests.support.stores import on
+
+MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+@on("local", "memory", "s3", "gcs", "sftp")
+def test_save_slices_merge_and_restore(store):
+    parts = [execute("ShardedFilename", store.url("temp/part"), np.int32(n), np.int32(2))[0].item() for n in range(2)]
+    assert parts[1] == store.url("temp/part-00001-of-00002").encode()
+    for prefix in (store.url("c"), store.url("c")):  # the second merge replaces the first
+        execute("SaveV2", parts[0], ["m", "s"], ["4 3 0,1:-", ""], Several([MATRIX[:1], b"text"]))
+        execute("SaveV2", parts[1], ["m"], ["4 3 1,3:-"], Several([MATRIX[1:]]))
+        execute("MergeV2Checkpoints", parts, prefix)
+    assert names(store.root) == ["c.data-00000-of-00002", "c.data-00001-of-00002", "c.index"]
+    column, text = execute("RestoreV2", prefix, ["m", "s"], ["4 3 -:1,1", ""], dtypes=[env.TF_FLOAT, env.TF_STRING])
+    assert_same(column, MATRIX[:, 1:2])
+    assert text.item() == b"text"
+    assert_same(tensor_io.load(prefix)["m"], MATRIX)
+
+
+@on("local", "s3")
+def test_files(store):
+    execute("WriteFile", store.url("new/a.bin"), b"\0\xff")
+    assert execute("ReadFile", store.url("new/a.bin"))[0].item() == b"\0\xff"
+    assert execute("MatchingFiles", store.url("*/*.bin"))[0].tolist() == [store.url("new/a.bin").encode()]
+
+
+def test_a_failed_merge_keeps_its_parts(tmp_path):
+    for part in "ab":
+        execute("SaveV2", f"{tmp_path}/{part}", ["m"], [""], Several([MATRIX]))
+    before = names(tmp_path)
+    op = operation("MergeV2Checkpoints", [f"{tmp_path}/a", f"{tmp_path}/b"], f"{tmp_path}/c")
+    assert "'m'" in fails(env.TF_INVALID_ARGUMENT, env.TFE_Execute, op)
+    assert names(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "attrs", "named"),
+    [
+        ("ReadFile", [], {}, "filename"),
+        ("ReadFile", ["a", "b"], {}, "filename"),
+        ("ReadFile", [np.int32(1)], {}, "'filename'"),
+        ("ReadFile", [["a"]], {}, "'filename'"),
+        ("ReadFile", ["a"], {"speed": True}, "'speed'"),
+        ("RestoreV2", ["c", ["m"], [""]], {}, "'dtypes'"),
+        ("RestoreV2", ["c", ["m"], [""]], {"dtypes": True}, "'dtypes'"),
+        ("SaveV2", ["c", ["m"], [""], Several([MATRIX])], {"dtypes": [env.TF_INT32]}, "'dtypes'"),
+        ("SaveV2", ["c", ["m", "n"], [""], Several([MATRIX])], {}, "tensor_names"),
+    ],
+)
+def test_wrong_inputs_and_attributes_are_named(name, inputs, attrs, named, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert named in fails(env.TF_INVALID_ARGUMENT, env.TFE_Execute, operation(name, *inputs, **attrs))
+    assert names(tmp_path) == []
+
+
+def test_an_operations_life():
+    context = ok(env.TFE_NewContext, env.TFE_NewContextOptions())
+    assert "SaveV2" in fails(env.TF_NOT_FOUND, env.TFE_NewOp, context, "MatMul")
+    op = ok(env.TFE_NewOp, context, "ReadFile")
+    ok(env.TFE_OpAddInput, op, handle("dropped by the reset"))
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_OpReset, op, "ShardedFilename", "/device:GPU:0")
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_OpSetDevice, op, "GPU:0")
+    ok(env.TFE_OpReset, op, "ShardedFilename", "/device:CPU:0")
+    assert ok(env.TFE_OpGetName, op) == "ShardedFilename"
+    for each in ("a", np.int32(1), np.int32(2)):
+        ok(env.TFE_OpAddInput, op, added := handle(each))
+        env.TFE_DeleteTensorHandle(added)
+    assert values_of(ok(env.TFE_Execute, op)[0]).item() == b"a-00001-of-00002"
+    fails(env.TF_FAILED_PRECONDITION, env.TFE_OpAddInput, op, added)
+    env.TFE_DeleteContext(context)
+    fails(env.TF_FAILED_PRECONDITION, env.TFE_Execute, op)
+    env.TFE_DeleteOp(op)
+    with pytest.raises(errors.FailedPreconditionError):
+        env.TFE_OpSetAttrBool(op, "a", True)
+
+
+def test_a_users_operation():
+    def kernel(x, factor, label, axes):
+        if factor == 0:
+            raise errors.OutOfRangeError("zero")
+        return [x.sum(tuple(axes)) * np.float32(factor), label]
+
+    attrs = [
+        env.TFE_AttrDef("factor", "float"),
+        env.TFE_AttrDef("label", "string", b"none"),
+        env.TFE_AttrDef("axes", "list(int)", [0]),
+    ]
+    ok(env.TFE_RegisterOp, "ScaledSum", [env.TFE_InputDef("x", env.TF_FLOAT)], attrs, kernel)
+    fails(env.TF_ALREADY_EXISTS, env.TFE_RegisterOp, "SaveV2", [], [], kernel)
+    op = operation("ScaledSum", MATRIX)
+    env.TFE_OpSetAttrFloat(op, "factor", 2)
+    env.TFE_OpSetAttrString(op, "label", b"rows!", 4)
+    env.TFE_OpSetAttrIntList(op, "axes", [1], 1)
+    assert [values_of(each).tolist() for each in ok(env.TFE_Execute, op)] == [[6, 24, 42, 60], b"rows"]
+    ok(env.TFE_OpAddInput, op, handle(MATRIX))
+    env.TFE_OpSetAttrFloat(op, "factor", 0)
+    fails(env.TF_OUT_OF_RANGE, env.TFE_Execute, op)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_key_values(tmp_path, shared):
+    options = env.TFE_NewContextOptions()
+    if shared:
+        env.TFE_ContextOptionsSetKeyValueStore(options, tmp_path)
+    context = ok(env.TFE_NewContext, options)
+    writer = ok(env.TFE_NewContext, options) if shared else context
+    fails(env.TF_DEADLINE_EXCEEDED, env.TFE_GetConfigKeyValue, context, "a/b", 20)
+    threading.Timer(0.2, ok, (env.TFE_InsertConfigKeyValue, writer, "a/b", "value")).start()
+    assert ok(env.TFE_GetConfigKeyValue, context, "a/b", 0).data == b"value"
+    fails(env.TF_ALREADY_EXISTS, env.TFE_InsertConfigKeyValue, context, "a/b", "other")
+    ok(env.TFE_DeleteConfigKeyValue, context, "a/b")
+    fails(env.TF_DEADLINE_EXCEEDED, env.TFE_GetConfigKeyValue, writer, "a/b", 1)

@@ -1,0 +1,56 @@
+import ast
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.helpers import ROOT, environment, python, run
+
+PACKAGES = ("filesystems", "tensor_io", "env")  # each may import only those before it
+
+
+def imported_by(package):
+    for file in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((file.name, alias.name.partition(".")[0]) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield file.name, node.module.partition(".")[0]
+
+
+def test_imports_run_one_way():
+    for position, package in enumerate(PACKAGES):
+        assert not [pair for pair in imported_by(package) if pair[1] in PACKAGES[position + 1 :]]
+    assert not [pair for pair in imported_by("tensor_io") if pair[1] in ("fsspec", "shutil", "tempfile", "pickle")]
+
+
+def test_a_users_own_env_module_does_no_harm(tmp_path):
+    (tmp_path / "env.py").write_text("MINE = True")
+    code = """
+        import env, numpy, tensor_io, tensor_io.cli
+        tensor_io.save("c", {"x": numpy.arange(3)})
+        print(env.MINE, tensor_io.load("c")["x"])
+    """
+    assert python(code, cwd=tmp_path, env=environment()).stdout == "True [0 1 2]\n"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_quickstart_outside_the_checkout(tmp_path, source):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    pip = tmp_path / "venv/bin/pip"
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        [requirement] = tmp_path.glob("tensorenv-*-py3-none-any.whl")
+        packed = zipfile.ZipFile(requirement).namelist()
+        assert {f"{package}/py.typed" for package in PACKAGES} <= set(packed)
+        assert {name.partition("/")[0] for name in packed if ".dist-info" not in name} == set(PACKAGES)
+    run(pip, "install", requirement)
+    outside = {"cwd": tmp_path, "env": environment(PYTHONPATH="")}
+    shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
+    assert "weights equal: True" in run(tmp_path / "venv/bin/python", "quickstart.py", "out", **outside)
+    run(tmp_path / "venv/bin/python", "-c", "import tensor_io; tensor_io.save('c', {})", **outside)
+    assert "wrote" in run(tmp_path / "venv/bin/tensorenv", "inspect", "c", "--html", "c.html", **outside)
+    assert not {"tensorflow", "protobuf"} & set(run(pip, "list").split())
