@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from . import workloads
-from .harness import Trial, race
+from .harness import FEW_ROUNDS, Trial, race
 
 LINES = 500_000
 TARGETS = {
@@ -69,7 +69,10 @@ STARTUP = "a new process lists a checkpoint"
 
 
 def startup_trials(*command):
-    run = lambda: subprocess.run(command, capture_output=True, text=True, check=True).stdout.count("wte.weight")  # noqa: E731
+    def run():
+        with_bytecode = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as any installed package has
+        return subprocess.run(command, capture_output=True, check=True, env=with_bytecode).stdout.count(b"wte.weight")
+
     return {STARTUP: counting(run, 1)}
 
 
@@ -82,4 +85,5 @@ def startup(scratch):
         "tensorenv inspect": ["-m", "tensor_io.cli", "inspect", path],
         "TensorFlow": ["-c", f"import tensorflow as tf; print(tf.train.list_variables({path!r}))"],
     }
-    return race({STARTUP: 0.06}, {name: (startup_trials, sys.executable, *rest) for name, rest in commands.items()})
+    contenders = {name: (startup_trials, sys.executable, *rest) for name, rest in commands.items()}
+    return race({STARTUP: 0.06}, contenders, FEW_ROUNDS)

@@ -1,6 +1,7 @@
 """Runs contenders in processes of their own, in turns."""
 
 import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -12,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-ROUNDS = int(os.environ.get("BENCH_ROUNDS", 7))
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", 15))
+FEW_ROUNDS = max(1, ROUNDS // 2)  # for work that takes seconds
 _TOUCHED_BYTES = 1500 << 20
 
 
@@ -52,6 +54,7 @@ class Figure(NamedTuple):
 def touch_memory():
     """A virtual machine's first touch of idle memory costs several times a read into it."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or some would load into the pages of their last result, as no real load does
     np.ones(_TOUCHED_BYTES, np.uint8)
 
 
@@ -70,7 +73,7 @@ def _serve(pipe, make_trials, arguments):
         pipe.send(seconds)
 
 
-def race(targets, contenders):
+def race(targets, contenders, rounds=ROUNDS):
     """`contenders` maps a name to (function, *arguments); the function returns a Trial for each work that it does."""
     with contextlib.ExitStack() as stack:
         entrants = {}
@@ -84,7 +87,7 @@ def race(targets, contenders):
             entrants[name] = ours, ours.recv()
         for work, target in targets.items():
             times = {name: [] for name, (_, works) in entrants.items() if work in works}
-            for _ in range(1 + ROUNDS):
+            for _ in range(1 + rounds):
                 for name in times:
                     entrants[name][0].send(work)
                     times[name].append(entrants[name][0].recv())

@@ -77,7 +77,8 @@ def limit(state, directory):
                 os.writev(file.fileno(), arrays[start : start + 1024])
 
     def load():
-        whole = np.empty(offsets[-1], np.uint8)
+        whole = np.empty(offsets[-1] + 4096, np.uint8)
+        whole = whole[-whole.ctypes.data % 4096 :][: offsets[-1]]
 
         def read(starts):
             for start in starts:

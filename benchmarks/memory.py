@@ -13,7 +13,7 @@ from filesystems import gfile
 from tests.support import servers
 
 from . import workloads
-from .harness import ROUNDS, Figure, in_new_process, peak_mib, resident_mib, touch_memory
+from .harness import FEW_ROUNDS, Figure, in_new_process, peak_mib, resident_mib, touch_memory
 
 NAMES = {"bundle": "m", "safetensors": "m.safetensors"}
 
@@ -70,7 +70,7 @@ def _cost(directory, name, count):
         return tensor_io.load(f"{directory}/{name}")
 
     peak, times = peak_mib(round_trip) - start, []
-    for _ in range(ROUNDS):
+    for _ in range(FEW_ROUNDS):
         for file in Path(directory).iterdir():
             file.unlink()
         touch_memory()

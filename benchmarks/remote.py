@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support import servers
 
 from . import workloads
-from .harness import Trial, race
+from .harness import FEW_ROUNDS, Trial, race
 
 
 def trials(port, name):
@@ -48,5 +48,5 @@ def minio(scratch):
     with servers.minio() as bare, servers.serving([*proxy, bare, 0.03]) as (delayed, _):
         for label, port in [("MinIO", bare), ("MinIO + 30 ms", delayed)]:
             contenders = {contender: (trials, port, name) for contender, name in names.items()}
-            for row in race({"save": 0.6, "load": 0.6}, contenders):
+            for row in race({"save": 0.6, "load": 0.6}, contenders, FEW_ROUNDS):
                 yield row._replace(work=f"498 MB, {label}: {row.work}")

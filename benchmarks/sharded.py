@@ -19,7 +19,7 @@ from tensor_io.progress import SILENT
 from tests.support import servers
 
 from . import workloads
-from .harness import ROUNDS, Figure, Row, touch_memory
+from .harness import FEW_ROUNDS, ROUNDS, Figure, Row, touch_memory
 
 RANKS = 2
 TENSORS_PER_WRITER = 100
@@ -123,7 +123,7 @@ def _commit_cost(path, writers):
         peaks.append(tracemalloc.get_traced_memory()[1])
         return result
 
-    for _ in range(ROUNDS):
+    for _ in range(FEW_ROUNDS):
         seconds.append(0)
         _commit(path, writers, timed)
     _commit(path, writers, traced)

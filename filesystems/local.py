@@ -19,6 +19,7 @@ from .locks import FileLock, Lock
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EINVAL)
 _PREALLOCATE_FROM = 1 << 20
+_WRITE_BACK_STEP = 1 << 22
 _MOST_READ_THREADS = 16
 
 
@@ -42,7 +43,7 @@ class _LocalReader(Reader):
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         if self._positional:
-            return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
+            return syscalls.read_at(self._file.fileno(), buffer[: 1 << 30], offset)
         with self._seeking:
             self._file.seek(offset)
             return self._file.readinto(buffer) or 0
@@ -95,9 +96,11 @@ class _LocalWriter(Writer):
                 done = max(0, done - len(view))
 
     def _start_write_back(self) -> None:
-        if self._write_back_from is not None and (end := self._file.tell()) - self._write_back_from >= 1 << 22:
-            syscalls.start_write_back(self._file.fileno(), self._write_back_from, end - self._write_back_from)
-            self._write_back_from = end
+        start = self._write_back_from
+        # Whole steps only: a huge page that is sent while half full is sent twice.
+        if start is not None and (size := (self._file.tell() - start) // _WRITE_BACK_STEP * _WRITE_BACK_STEP):
+            syscalls.start_write_back(self._file.fileno(), start, size)
+            self._write_back_from = start + size
 
     def can_rewrite(self, size: int) -> bool:
         return True

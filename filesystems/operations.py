@@ -22,6 +22,11 @@ def find(location: Location) -> FileStat | None:
         return checks.find(location)
 
 
+def is_directory(location: Location) -> bool:
+    with reporting("stat", location):
+        return location.backend.is_directory(location.path)
+
+
 def file_size(location: Location) -> int:
     with reporting("stat", location):
         return checks.require_file(location).length

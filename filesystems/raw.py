@@ -23,6 +23,8 @@ _SHORT_HOP = 1 << 12
 class Source(io.RawIOBase):
     """Reads ahead only as far as reading in sequence has earned, so a seek and a small read fetch little."""
 
+    closed = False  # as in Sink
+
     def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
         self._position = 0
@@ -76,15 +78,20 @@ class Source(io.RawIOBase):
         return b"".join(chunks)
 
     def close(self) -> None:
-        super().close()
+        self.closed = True
         self.file.close()
 
 
 class Sink(io.RawIOBase):
     """Closing it leaves the file open: the owner decides between commit and abort."""
 
+    closed = False  # a buffer asks before every write, and the inherited property is slow
+
     def __init__(self, file: WritableFile) -> None:
         self.file = file
+
+    def close(self) -> None:
+        self.closed = True
 
     def writable(self) -> bool:
         return True

@@ -39,6 +39,7 @@ class GFile(io.IOBase):
     no newline translation, and positions count bytes. On an object store `flush`, `sync` and `close` upload.
     """
 
+    __slots__ = ("_write_directly", "_write_utf8")  # looked up for every write
     _stream: Any = None
     _file: WritableFile | None = None
     _is_closed = True  # until the constructor has succeeded
@@ -60,6 +61,7 @@ class GFile(io.IOBase):
         self._encoder: codecs.IncrementalEncoder | None = None
         self._text: TextReader | None = None
         self._write_directly: Callable[[Any], int] = _not_ready
+        self._write_utf8 = self._write_directly
         if kind[0] != "r":
             self._open()
         self._is_closed = False
@@ -77,6 +79,7 @@ class GFile(io.IOBase):
             self._file = self._open_writable()
             self._stream = io.BufferedWriter(Sink(self._file), _WRITE_BUFFER)
             self._write_directly = self._stream.write
+            self._write_utf8 = self._stream.write if self._encoding == "utf-8" else _not_ready
         if self.readable() and not self._binary:
             self._text = TextReader(self._stream, self._encoding)
         if self.writable():
@@ -163,9 +166,8 @@ class GFile(io.IOBase):
         try:
             if type(file_content) is not str:
                 return self._write_directly(file_content)
-            if self._encoding == "utf-8":
-                self._write_directly(file_content.encode())
-                return len(file_content)
+            self._write_utf8(file_content.encode())
+            return len(file_content)
         except (TypeError, BufferError):
             pass
         stream = self._ready("write", self.writable())
@@ -252,7 +254,7 @@ class GFile(io.IOBase):
 
     def _mark_closed(self) -> None:
         self._is_closed = True
-        self._write_directly = _not_ready
+        self._write_directly = self._write_utf8 = _not_ready
         _open_buffers.discard(self._stream)
 
     def _abandon(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+_SIDESTEP = 64
 MAX_BUFFERS = 1024  # IOV_MAX on Linux and the BSDs
 HAS_VECTORED_IO = hasattr(os, "preadv") and hasattr(os, "writev")
 
@@ -36,6 +37,32 @@ def start_write_back(descriptor: int, offset: int, size: int) -> None:
     """A hint that shortens the next sync. It does not wait, so it consumes no error that the sync must report."""
     if libc := _linux_libc():
         libc.sync_file_range(descriptor, offset, size, _START_WRITING)
+
+
+@functools.cache
+def _is_amd() -> bool:
+    try:
+        with open("/proc/cpuinfo", "rb") as description:
+            return b"AuthenticAMD" in description.read(200)
+    except OSError:
+        return False
+
+
+def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    """One positional read, which may be short.
+
+    On AMD's processors the kernel copies five times as slowly to 1 to 31 bytes further into a page than it copies
+    from. malloc puts a large array 16 bytes into a page, so that is common; reading further on and moving back is not.
+    """
+    if len(buffer) >= 1 << 16 and _is_amd():
+        import ctypes
+
+        address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        if 0 < (address - offset) % 4096 < 32:
+            count = os.preadv(descriptor, [buffer[_SIDESTEP:]], offset)
+            ctypes.memmove(address, address + _SIDESTEP, count)
+            return count
+    return os.preadv(descriptor, [buffer], offset)
 
 
 def sync(descriptor: int) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from operator import itemgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -41,22 +42,22 @@ def is_covered(reader: Reader, name: str, selection: Box | None) -> bool:
 
 def require_readable(reader: Reader, wanted: Sequence[tuple[str, Box | None]]) -> None:
     """Whatever can be checked before memory is allocated or a target is changed."""
-    farthest: dict[int, tuple[int, str]] = {}  # in each file, so that most tensors need no check of their own
-    others: list[tuple[str, Piece]] = []
-    for name, selection in wanted:
-        dtype, shape, _ = reader.specs[name]
-        if not dtype.has_values:
-            raise UnimplementedError(
-                f"read {reader.location}: tensor {name!r} is of type {dtype}, which has no array form"
-            )
-        if (extent := reader.extents.get(name)) is not None:
-            if extent[2] and extent[1] >= farthest.get(extent[0], (0,))[0]:
-                farthest[extent[0]] = (extent[1], name)
-            continue
+    specs, extents = reader.specs, reader.extents
+    if opaque := [name for name, _ in wanted if not specs[name][0].has_values]:
+        kind = specs[opaque[0]].dtype
+        raise UnimplementedError(
+            f"read {reader.location}: tensor {opaque[0]!r} is of type {kind}, which has no array form"
+        )
+    # Only the tensor that lies farthest into each file needs checking.
+    in_order = sorted([name for name, _ in wanted if name in extents and specs[name][2]], key=extents.__getitem__)
+    farthest = dict(zip(map(itemgetter(0), map(extents.__getitem__, in_order)), in_order, strict=True))
+    checks = [(name, reader.pieces_of(name)[0]) for name in farthest.values()]
+    for name, selection in [pair for pair in wanted if pair[0] not in extents] if len(in_order) < len(wanted) else ():
         if not is_covered(reader, name, selection):
             raise DataLossError(f"read {reader.location}: the slices of tensor {name!r} leave a gap, or overlap")
-        others += [(name, piece) for piece, _, _ in _overlapping(reader, name, selection or boxes.whole(shape))]
-    checks = others + [(name, reader.pieces_of(name)[0]) for _, name in farthest.values()]
+        checks += [
+            (name, piece) for piece, _, _ in _overlapping(reader, name, selection or boxes.whole(specs[name].shape))
+        ]
     threads = parallel.REMOTE_THREADS if reader.location.head else 1
     parallel.for_each(lambda check: reader.require_backed(*check), checks, threads)
 
@@ -124,6 +125,15 @@ def fill(
     if tasks:
         threads = min(reader.record.concurrency, _MOST_PIECE_THREADS)
         parallel.for_each(lambda task: task(), itertools.chain.from_iterable(tasks), threads)
+
+
+def fill_new(reader: Reader, names: Sequence[str], arrays: Sequence[Array], verify: bool, meter: Meter) -> None:
+    """`fill` for whole tensors and arrays that are contiguous and native-endian, with less work for each."""
+    extents: list[Any] = list(map(reader.extents.get, names))
+    if None in extents:
+        fill(reader, zip(names, itertools.repeat(None), arrays), verify, meter)
+    else:
+        read_extents(reader, list(zip(extents, names, arrays, strict=True)), verify, meter)
 
 
 def mapped(reader: Reader, name: str, verify: bool, maps: dict[int, memoryview | None], writable: bool) -> Array | None:

@@ -14,6 +14,7 @@ from filesystems.location import Location
 from filesystems.paths import PathArg
 
 from . import assembly, frameworks, object_graph, structure
+from .columns import columns
 from .finding import open_reader
 from .formats.base import Reader, Spec
 from .notices import some, warn
@@ -126,21 +127,19 @@ class Catalog:
             from .distributed.dask import lazy_array
 
             return [lazy_array(reader, key, self.verify) for key in keys]
-        assembly.require_readable(reader, list(zip(keys, itertools.repeat(None))))
-        specs = list(map(reader.specs.__getitem__, keys))
+        if not reader.is_checked:
+            assembly.require_readable(reader, list(zip(keys, itertools.repeat(None))))
+        types, shapes, sizes = columns(list(map(reader.specs.__getitem__, keys)), 0, 1, 2)
         if self._maps is None:
-            arrays = [framework.empty(shape, dtype) for dtype, shape, _ in specs]
-            requests: list[assembly.Request] = list(zip(keys, itertools.repeat(None), arrays))
+            arrays = unread = framework.empty_all(shapes, types)
         else:
-            arrays, requests = [], []
-            for key, (dtype, shape, _) in zip(keys, specs, strict=True):
-                array = assembly.mapped(reader, key, self.verify, self._maps, writable=framework.name == "torch")
-                if array is None:
-                    requests.append((key, None, array := framework.empty(shape, dtype)))
-                arrays.append(array)
-        with Meter(progress, sum([spec[2] for spec in specs]), f"loading {reader.location.name}") as meter:
-            assembly.fill(reader, requests, self.verify, meter)
-        return [framework.wrap(array, spec[0]) for array, spec in zip(arrays, specs, strict=True)]
+            views = [assembly.mapped(reader, key, self.verify, self._maps, framework.name == "torch") for key in keys]
+            arrays = [framework.empty(shapes[n], types[n]) if view is None else view for n, view in enumerate(views)]
+            unmapped = [view is None for view in views]
+            keys, unread = list(itertools.compress(keys, unmapped)), list(itertools.compress(arrays, unmapped))
+        with Meter(progress, sum(sizes), f"loading {reader.location.name}") as meter:
+            assembly.fill_new(reader, keys, unread, self.verify, meter)
+        return framework.wrap_all(arrays, types)
 
     def close(self) -> None:
         self._maps = None

@@ -59,6 +59,7 @@ class Claim:
         self._patterns = [p for each in formats.FORMATS.values() if (p := each.shard_pattern(location.name))]
         self._files: set[str] = set()  # the records and shards of this name that exist
         self._live: list[str] = []  # the records among them, the winner first
+        self._used: set[str] = set()  # the shards that those refer to
         self._directories: set[str] = set()
         self._in_doubt = False  # a record was sent and not confirmed, so it may yet land
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from filesystems.reading import RandomAccessFile
 
 from . import boxes, parallel
 from .boxes import Box, Shape
+from .columns import columns
 from .dtypes import Array
 from .formats.base import Extent, Reader
 from .progress import SILENT, Meter
@@ -62,17 +64,21 @@ class _Reading:
             self._meter.add(len(piece))
         crcs[start // self._part_bytes] = crc
 
-    def add_small(self, jobs: list[Job], buffers: list[Any], size: int) -> None:
-        self._tasks.append(functools.partial(self._read_merged, jobs, buffers, size))
+    def add_small(self, jobs: list[Job], has_gaps: bool) -> None:
+        self._tasks.append(functools.partial(self._read_merged, jobs, has_gaps))
 
-    def _read_merged(self, jobs: list[Job], buffers: list[Any], size: int) -> None:
-        (number, offset, _, _), name, _ = jobs[0]
-        _read_exactly(self._reader, name, number, offset, buffers, size)
-        if self._verify:
-            update = self._reader.crc.update
-            for extent, name, out in jobs:
-                if extent[3] is not None and (crc := update(out)) != extent[3]:
-                    require_crc(self._reader, name, extent, crc)
+    def _read_merged(self, jobs: list[Job], has_gaps: bool) -> None:
+        extents, names, outs = columns(jobs, 0, 1, 2)
+        number, offset, size = extents[0][0], extents[0][1], extents[-1][1] + extents[-1][2] - extents[0][1]
+        buffers: Sequence[Any] = outs
+        if has_gaps:
+            gaps = [bytearray(after[1] - before[1] - before[2]) for before, after in itertools.pairwise(extents)]
+            buffers = [outs[0], *itertools.chain.from_iterable(zip(gaps, outs[1:], strict=True))]
+        _read_exactly(self._reader, names[0], number, offset, buffers, size)
+        if self._verify and (stored := [extent[3] for extent in extents]).count(None) < len(stored):
+            found = list(map(self._reader.crc.update, outs))
+            for extent, name, crc in zip(extents, names, found, strict=True) if found != stored else ():
+                require_crc(self._reader, name, extent, crc)
         self._meter.add(size)
 
     def run(self, threads: int) -> list[tuple[Job, int]]:
@@ -88,38 +94,33 @@ class _Reading:
         return joined
 
 
+def _requests(extents: list[Extent], store: RandomAccessFile) -> Iterator[tuple[slice, bool]]:
+    """Runs of sorted extents that one request can read, and whether each has gaps."""
+    files, starts, sizes = np.array(columns(extents, 0, 1, 2), np.int64)
+    ends = starts + sizes
+    gaps = starts[1:] - ends[:-1]
+    breaks = np.flatnonzero((files[1:] != files[:-1]) | (gaps < 0) | (gaps > store.skip_bytes)) + 1
+    most_buffers = store.request_bytes // _BYTES_PER_BUFFER
+    for at, stop in itertools.pairwise([0, *breaks.tolist(), len(extents)]):
+        while at < stop:
+            fitting = int(ends[at:stop].searchsorted(starts[at] + store.request_bytes, "right"))
+            count = max(1, min(fitting, most_buffers))
+            if has_gaps := bool(gaps[at : at + count - 1].any()):
+                count = min(count, most_buffers // 2)
+            yield slice(at, at := at + count), has_gaps
+
+
 def read_extents(reader: Reader, jobs: list[Job], verify: bool, meter: Meter) -> None:
-    store: RandomAccessFile = reader.record
-    most_bytes, most_buffers = store.request_bytes, store.request_bytes // _BYTES_PER_BUFFER
+    store = reader.record
     reading = _Reading(reader, verify, meter)
-    merged: list[Job] = []
-    buffers: list[Any] = []
-    file = start = end = total = 0
-    for job in sorted(jobs, key=lambda job: job[0][0] << 64 | job[0][1]):
-        number, offset, size, _ = job[0]
-        total += size
-        if size > most_bytes:
-            reading.add_large(job)
-        elif size:
-            gap = offset - end
-            if (
-                number != file
-                or not 0 <= gap <= store.skip_bytes
-                or offset + size - start > most_bytes
-                or len(buffers) >= most_buffers - 1
-            ):
-                if merged:
-                    reading.add_small(merged, buffers, end - start)
-                merged, buffers = [], []
-            if not merged:
-                file, start = number, offset
-            elif gap:
-                buffers.append(bytearray(gap))
-            merged.append(job)
-            buffers.append(job[2])
-            end = offset + size
-    if merged:
-        reading.add_small(merged, buffers, end - start)
+    jobs = sorted([job for job in jobs if job[0][2]], key=itemgetter(0))
+    extents = list(map(itemgetter(0), jobs))
+    total = sum(map(itemgetter(2), extents))
+    for run, has_gaps in _requests(extents, store):
+        if extents[run.start][2] > store.request_bytes:
+            reading.add_large(jobs[run.start])
+        else:
+            reading.add_small(jobs[run], has_gaps)
     # On a local disk, tiny tensors are all Python, where a second thread only fights for the interpreter.
     threads = store.concurrency if store.location.head or total > len(jobs) << 14 else 1
     for (extent, name, _), crc in reading.run(threads):

@@ -46,14 +46,10 @@ def _open(location: Location) -> Reader:
         if reader := None if location.is_root else _open_as_file(location):
             return reader
     except PermissionDeniedError:  # credentials may cover `run/`, and not `run.index` beside it
-        with reporting("open", location):
-            if not location.backend.is_directory(location.path):
-                raise
+        if not operations.is_directory(location):
+            raise
         return _open_directory(location)
-    found = operations.find(location)
-    if found and found.is_directory:
-        return _open_directory(location)
-    return _open_v1_shards(location)
+    return _open_directory(location) if operations.is_directory(location) else _open_v1_shards(location)
 
 
 def _open_as_file(location: Location) -> Reader | None:

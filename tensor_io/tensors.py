@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from filesystems.writing import StagedFile
 from . import boxes, parallel
 from .boxes import Cut, Shape
 from .checksum import crc32c
+from .columns import columns
 from .dtypes import Array, DType
 from .progress import Meter
 
@@ -55,7 +57,9 @@ def _contiguous(array: Array) -> Array:
 def chunks(tensor: Tensor) -> Iterator[Array]:
     """Contiguous, native-endian runs of elements: views of the tensor's own memory where that is laid out so."""
     data = tensor.data
-    return map(_contiguous, data() if callable(data) else in_blocks(data, data.shape, tensor.dtype))
+    if callable(data):
+        return map(_contiguous, data())
+    return map(_contiguous, [data] if 0 < data.nbytes <= BLOCK_BYTES else in_blocks(data, data.shape, tensor.dtype))
 
 
 def materialize(tensor: Tensor) -> Array:
@@ -79,23 +83,28 @@ def snapshot(tensors: Sequence[Tensor]) -> list[Tensor]:
     return parallel.mapped(copy, tensors, min(available_cores(), 8)) if are_large else list(map(copy, tensors))
 
 
-def _batches(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Array], int]]:
-    """Buffers to write in one call, the number of the tensor that each belongs to, and their total size."""
-    owners: list[int] = []
-    buffers: list[Array] = []
-    size = 0
-    for number, tensor in enumerate(tensors):
-        data = tensor.data
-        ready = tensor.nbytes <= BLOCK_BYTES and not callable(data) and data.flags.c_contiguous and data.dtype.isnative
-        for chunk in (data,) if ready else chunks(tensor):
-            assert not callable(chunk)
-            owners.append(number)
-            buffers.append(chunk)
-            size += chunk.nbytes
-            if size >= _BATCH_BYTES or len(buffers) == _BATCH_BUFFERS:
-                yield owners, buffers, size
-                owners, buffers, size = [], [], 0
-    if size:
+def _batches(tensors: Sequence[Tensor]) -> Iterator[tuple[Sequence[int], list[Array], int]]:
+    """The number of the tensor that each buffer belongs to, buffers to write in one call, and their total size."""
+    for start in range(0, len(tensors), _BATCH_BUFFERS):
+        sizes, data = columns(tensors[start : start + _BATCH_BUFFERS], 3, 4)
+        if (
+            sum(sizes) <= _BATCH_BYTES
+            and {*map(type, data)} == {np.ndarray}
+            and all(dtype.isnative for dtype in {*map(attrgetter("dtype"), data)})
+        ):  # many small arrays, for which any Python per tensor costs more than the writing
+            yield range(start, start + len(data)), list(map(np.ascontiguousarray, data)), sum(sizes)
+            continue
+        owners: list[int] = []
+        buffers: list[Array] = []
+        size = 0
+        for number in range(start, start + len(data)):
+            for chunk in chunks(tensors[number]):
+                owners.append(number)
+                buffers.append(chunk)
+                size += chunk.nbytes
+                if size >= _BATCH_BYTES or len(buffers) == _BATCH_BUFFERS:
+                    yield owners, buffers, size
+                    owners, buffers, size = [], [], 0
         yield owners, buffers, size
 
 
@@ -103,12 +112,12 @@ def write_raw(file: StagedFile | None, tensors: Sequence[Tensor], meter: Meter) 
     """Appends the tensors' bytes, and returns the CRC-32C of each. Without a file it only computes those."""
     crcs = [0] * len(tensors)
 
-    def checksum(owners: list[int], buffers: list[Array], size: int) -> None:
+    def checksum(owners: Sequence[int], buffers: list[Array], size: int) -> None:
         for owner, buffer in zip(owners, buffers, strict=True):
             crcs[owner] = crc32c(buffer, crcs[owner])
 
-    def write(owners: list[int], buffers: list[Array], size: int) -> None:
-        if file is not None:
+    def write(owners: Sequence[int], buffers: list[Array], size: int) -> None:
+        if file is not None and size:
             file.append_gathered(buffers, size)
             meter.add(size)
 

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from filesystems import operations
 from filesystems.errors import AbortedError, AlreadyExistsError, DeadlineExceededError, UnavailableError
+from filesystems.location import Location
 from filesystems.paths import PathArg
 from filesystems.reading import open_if_file
 from filesystems.registry import locate
@@ -106,7 +107,7 @@ class DirectoryStore(KeyValueStore):
         self._is_made = not self._directory.backend.guarantees.real_directories
         self.longest_pause = 0.25 if self._directory.head else 0.05
 
-    def _file(self, key: str) -> Any:
+    def _file(self, key: str) -> Location:
         name = "k-" + quote(key, safe="", errors="surrogateescape")
         if len(name) > 200:
             import hashlib

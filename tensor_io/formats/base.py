@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import json
 import re
 import threading
@@ -108,6 +110,7 @@ class Reader:
         self.pieces: dict[str, list[Piece]] = {}  # the others
         self.extras: Extras = {}
         self.broken: dict[str, OpError] = {}  # tensors already known to be damaged
+        self.is_checked = False  # opening has shown that every tensor has values, and lies within its file
         self._record_crc: int | None = None
         self._open: dict[int, RandomAccessFile] = {}
         self._opening = threading.Lock()
@@ -255,11 +258,8 @@ Create: TypeAlias = Callable[[int | None], StagedFile]  # given the file's size,
 
 
 def require_encodable(names: Iterable[str], errors: str) -> None:
-    for name in names:
-        if not name.isascii():
-            try:
-                if name.encode(errors=errors).decode(errors=errors) == name:
-                    continue
-            except UnicodeError:
-                pass
-            raise InvalidArgumentError(f"the tensor name {name!r} is not valid Unicode")
+    for name in itertools.filterfalse(str.isascii, names):
+        with contextlib.suppress(UnicodeError):
+            if name.encode(errors=errors).decode(errors=errors) == name:
+                continue
+        raise InvalidArgumentError(f"the tensor name {name!r} is not valid Unicode")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from filesystems.errors import DataLossError, UnimplementedError
 
 from .. import boxes
@@ -18,6 +20,14 @@ def encode_name(name: str) -> bytes:
 
 def decode_name(key: bytes) -> str:
     return key.decode("utf-8", "surrogateescape")
+
+
+def encode_names(names: Sequence[str]) -> list[bytes]:
+    return list(map(str.encode if "".join(names).isascii() else encode_name, names))
+
+
+def decode_names(keys: Sequence[bytes]) -> list[str]:
+    return list(map(bytes.decode if b"".join(keys).isascii() else decode_name, keys))
 
 
 def encode_shape(shape: Shape) -> bytes:

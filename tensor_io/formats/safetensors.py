@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError, OpError
@@ -54,6 +55,9 @@ class _FileReader(_SafetensorsReader):
         header = self._header(0)
         self.specs, self.extents, self.extras = header.specs, header.extents, header.extras
         self._note_truncation(0, header)
+        self.is_checked = not self.broken and all(
+            dtype.has_values for dtype in {*map(itemgetter(0), self.specs.values())}
+        )
 
 
 class _SetReader(_SafetensorsReader):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
 from collections.abc import Sequence
 from json.encoder import encode_basestring
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from filesystems.reading import RandomAccessFile
 
 from .. import dtypes, limits, structure
 from ..checksum import crc32c
-from ..dtypes import DType
+from ..dtypes import Array, DType
 from ..tensors import Tensor
 from .base import Extent, Extras, Spec, decode_extras, encode_extras, parse_json, raw_spec
 
@@ -119,6 +121,26 @@ def _spec(code: str, shape: tuple[int, ...]) -> Spec:
     return raw_spec(_DTYPES[code], shape)
 
 
+def _parse_entries(entries: list[Any]) -> tuple[list[Spec], Array, Array]:
+    """The specs, offsets and sizes."""
+    try:
+        kinds = [(entry["dtype"], *entry["shape"]) for entry in entries]
+        specs = list(map({kind: _spec(kind[0], kind[1:]) for kind in set(kinds)}.__getitem__, kinds))
+        spans = list(map(itemgetter("data_offsets"), entries))
+        edges = list(itertools.chain.from_iterable(spans))
+        if {*map(len, spans)} - {2} or {*map(type, edges)} - {int}:
+            raise ValueError
+        starts, stops = np.array(edges, np.int64).reshape(-1, 2).T
+    except DataLossError:
+        raise
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise DataLossError("its entry is malformed") from error
+    sizes = np.fromiter(map(itemgetter(2), specs), np.int64, len(specs))
+    if ((starts | stops) >> 62).any() or (stops - starts != sizes).any():
+        raise DataLossError("its offsets do not fit its shape")
+    return specs, starts, sizes
+
+
 def read_header(file: RandomAccessFile, number: int) -> Header:
     """`number` is the file's place among the shards. The caller compares `file_size` with the real size."""
     size = int.from_bytes(file.read(0, 8), "little")
@@ -133,27 +155,20 @@ def read_header(file: RandomAccessFile, number: int) -> Header:
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise DataLossError("its metadata is not all text")
 
-    known: dict[tuple[Any, ...], Spec] = {}
-    specs, starts, sizes = [], [], []
-    name = ""
     try:
-        for name, entry in entries.items():  # noqa: B007
-            kind = (entry["dtype"], *entry["shape"])
-            spec = known.get(kind) or known.setdefault(kind, _spec(kind[0], kind[1:]))
-            start, stop = entry["data_offsets"]
-            if type(start) is not int or not 0 <= start <= stop < 1 << 62 or stop - start != spec.nbytes:
-                raise DataLossError("its offsets do not fit its shape")
-            specs.append(spec)
-            starts.append(start)
-            sizes.append(spec.nbytes)
-    except (KeyError, TypeError, ValueError, DataLossError) as error:
-        cause = error if isinstance(error, DataLossError) else "its entry is malformed"
-        raise DataLossError(f"tensor {name!r}: {cause}") from error
-
-    offsets, lengths = np.array(starts, np.int64), np.array(sizes, np.int64)
+        specs, offsets, lengths = _parse_entries(list(entries.values()))
+    except DataLossError:
+        for name, entry in entries.items():  # again, one by one, to name the culprit
+            try:
+                _parse_entries([entry])
+            except DataLossError as error:
+                raise DataLossError(f"tensor {name!r}: {error}") from error
+        raise
+    names, sizes = list(entries), lengths.tolist()
+    del entries  # or each garbage collection from here on goes through them
     order = np.lexsort((lengths, offsets))
     if (misplaced := offsets[order] != np.cumsum(lengths[order]) - lengths[order]).any():
-        raise DataLossError(f"tensor {list(entries)[order[misplaced.argmax()]]!r} overlaps another, or follows a gap")
+        raise DataLossError(f"tensor {names[order[misplaced.argmax()]]!r} overlaps another, or follows a gap")
     crcs: list[Any] = [None] * len(specs)
     if crc is None:
         theirs = {key: value for key, value in metadata.items() if not key.startswith(RECORD_KEY)}
@@ -163,8 +178,8 @@ def read_header(file: RandomAccessFile, number: int) -> Header:
         crcs = _data_crcs(metadata.get(_DATA_CRC_KEY, ""), specs)
     extents = zip([number] * len(specs), (offsets + 8 + size).tolist(), sizes, crcs, strict=True)
     return Header(
-        dict(zip(entries, specs, strict=True)),
-        dict(zip(entries, extents, strict=True)),
+        dict(zip(names, specs, strict=True)),
+        dict(zip(names, extents, strict=True)),
         extras,
         crc,
         8 + size + sum(sizes),

@@ -64,9 +64,15 @@ class Framework(ABC):
         """Memory that `wrap` can share."""
         return np.empty(shape, dtype.storage)
 
+    def empty_all(self, shapes: list[Shape], types: list[DType]) -> list[Array]:
+        return list(map(self.empty, shapes, types))
+
     @abstractmethod
     def wrap(self, array: Array, dtype: DType) -> Any:
         """The framework's tensor over the same memory. A type that it lacks stays a NumPy array."""
+
+    def wrap_all(self, arrays: list[Array], types: list[DType]) -> list[Any]:
+        return list(map(self.wrap, arrays, types))
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:

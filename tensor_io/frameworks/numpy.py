@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,14 @@ class NumpyAdapter(Framework):
             return super().target(value)
         return Target([Slot(None, np.asarray(value))], lambda: value)
 
+    def empty_all(self, shapes: list[Shape], types: list[DType]) -> list[Array]:
+        return list(map(np.empty, shapes, map(attrgetter("storage"), types)))
+
     def wrap(self, array: Array, dtype: DType) -> Any:
         return as_numpy(array, dtype)
+
+    def wrap_all(self, arrays: list[Array], types: list[DType]) -> list[Any]:
+        return super().wrap_all(arrays, types) if any(dtype.from_ml_dtypes for dtype in set(types)) else arrays
 
 
 ADAPTER = NumpyAdapter()

@@ -165,6 +165,5 @@ def _with_run(step: Step, run: Any, nbytes: int) -> Step:
 
 def run_at(location: Location) -> Run | None:
     """None unless this is the directory of a run."""
-    found = operations.find(location)
-    run = Scanner(location).scan() if found and found.is_directory else None
+    run = Scanner(location).scan() if operations.is_directory(location) else None
     return run if run and run.is_a_run else None

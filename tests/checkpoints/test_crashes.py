@@ -207,7 +207,7 @@ def test_a_failure_and_then_a_power_cut():
 def test_taking_out_any_one_sync_fails_the_suite():
     def suite(skipped_sync):
         sites = set()
-        for name, old in [("replace-npz", 0), ("prune-bundle", 1), ("replace-bundle", 1)]:
+        for name, old in [("replace-npz", 0), ("prune-bundle", 0), ("prune-bundle", 1), ("replace-bundle", 1)]:
             sites |= assert_survives_power_cuts(SCENARIOS[name], True, old, skipped_sync)
         assert_survives_a_kill_and_then_a_power_cut(skipped_sync)
         assert_survives_a_failure_and_then_a_power_cut(skipped_sync)

@@ -8,6 +8,7 @@ import pytest
 import filesystems
 from filesystems import errors, gfile
 from filesystems.failures import classify
+from filesystems.registry import locate
 from tests.support.helpers import DATA, environment, python
 
 RECORDED = json.loads((DATA / "errno_to_code.json").read_text())
@@ -107,3 +108,9 @@ def test_importing_loads_neither_numpy_nor_fsspec():
 def test_bad_settings_and_urls_are_refused(call):
     with pytest.raises(errors.InvalidArgumentError):
         call()
+
+
+@pytest.mark.parametrize("repository", ["owner/name", "datasets/owner/name@v1.0", "owner/name@refs/pr/3"])
+def test_a_hub_repository_is_a_root(repository):
+    location = locate(f"hf://{repository}/folder/file")
+    assert location.parent.parent.is_root and location.resolve("../../../../x").url == f"hf://{repository}/x"

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import filesystems
-from filesystems import errors, gfile
+from filesystems import errors, gfile, syscalls
 from filesystems.backend import WriteMode
 from filesystems.reading import RandomAccessFile
 from filesystems.registry import locate
@@ -210,3 +210,16 @@ def test_more_than_2_gib_in_one_call(tmp_path):
 def test_many_stars_do_not_backtrack_for_ever(tmp_path):
     write(tmp_path / ("a" * 200), b"")
     assert gfile.glob(f"{tmp_path}/{'*a' * 40}b") == []
+
+
+@pytest.mark.parametrize("skew", [0, 1, 16, 31, 32])
+@pytest.mark.parametrize("size", [70_000, 200_000])
+def test_reads_at_the_alignments_that_amd_copies_slowly(tmp_path, monkeypatch, skew, size):
+    monkeypatch.setattr(syscalls, "_is_amd", lambda: True)
+    (tmp_path / "f").write_bytes(data := np.random.default_rng(0).bytes(100_000))
+    memory = np.zeros(size + 8192, np.uint8)
+    start = -memory.ctypes.data % 4096 + skew
+    with RandomAccessFile(locate(tmp_path / "f")) as file:
+        count = file.read_into(0, memory[start : start + size])
+    assert memory[start : start + count].tobytes() == data[:size]
+    assert not memory[:start].any() and not memory[start + count :].any()

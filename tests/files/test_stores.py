@@ -301,7 +301,8 @@ staged = filesystems.atomic_write(sys.argv[1] + "/staged"); staged.write(bytes(1
 reader = filesystems.gfile.GFile(sys.argv[1] + "/old"); reader.read(1)
 """
     write(store.url("old"), b"old")
-    done = python(store.setup_code + code, store.root, env=environment(), timeout=60)
+    quiet_driver = environment(PYTHONWARNINGS="ignore::UserWarning")  # asyncssh warns of old ciphers on import
+    done = python(store.setup_code + code, store.root, env=quiet_driver, timeout=60)
     assert (names(store.root), read(store.url("log")), done.stderr) == (["log", "old"], b"kept", "")
 
 

@@ -118,3 +118,24 @@ def test_runs_pass_back_and_forth(tmp_path):
     assert tf.train.latest_checkpoint(run) == tensor_io.latest_checkpoint(run)
     step, state = ours.restore(plain_names=True)
     assert (step, state["v"]) == (201, 201)
+
+
+@pytest.mark.parametrize("longest", [3, 40, 300, 150_000])
+def test_large_indexes_have_its_bytes(tmp_path, longest):
+    random = np.random.default_rng(longest)
+    lengths = random.integers(0, longest, min(25_000, 3_000_000 // longest))
+    state = {f"{'ab'[n % 2] * length}{n}": np.zeros(n % 3, np.int8) for n, length in enumerate(lengths)}
+    tensor_io.save(tmp_path / "ours", state)
+    tf.raw_ops.SaveV2(
+        prefix=f"{tmp_path}/theirs",
+        tensor_names=[*state],
+        shape_and_slices=[""] * len(state),
+        tensors=[*state.values()],
+    )
+    assert read(tmp_path / "ours.index") == read(tmp_path / "theirs.index")
+
+
+def test_converting_joins_the_slices_that_it_cannot(tmp_path):
+    tensor_io.convert(prefix_of("slices_other_dtypes"), tmp_path / "c")
+    for name, array in tensor_io.load(prefix_of("slices_other_dtypes")).items():
+        assert bits(tf.train.load_variable(f"{tmp_path}/c", name)) == bits(array)

@@ -13,6 +13,7 @@ from filesystems.errors import DataLossError, InvalidArgumentError
 from ... import dtypes, limits
 from ...boxes import Cut, Shape
 from ...checksum import mask, unmask
+from ...columns import columns
 from ...dtypes import Array, DType
 from .. import messages, wire
 from ..base import Extras, Spec, decode_extras, encode_extras, raw_spec
@@ -44,6 +45,7 @@ class Columns(NamedTuple):
     sizes: Array
     crcs: Array
     slices: dict[int, list[Message]]  # for the rows of tensors that are stored in pieces
+    kinds: list[Spec]  # the distinct specs
 
 
 def shard_name(prefix: str, number: int, count: int) -> str:
@@ -62,12 +64,12 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
     if extras:
         header += wire.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
     entries = [entry for shard in shards for entry in shard]
-    names, types, shapes, cuts, offsets, sizes, crcs = zip(*entries, strict=True) if entries else [()] * 7
-    keys = list(map(messages.encode_name, names))
+    names, types, shapes, cuts, offsets, sizes, crcs = columns(entries, *range(7))
+    keys = messages.encode_names(names)
     heads = list(map(_encode_head, types, shapes))
     shard_fields = wire.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards]))
     sliced: dict[bytes, list[bytes]] = {}
-    for row in (row for row, cut in enumerate(cuts) if cut is not None):
+    for row in [row for row, cut in enumerate(cuts) if cut is not None]:
         # The shard of the first slice means nothing here, but TensorFlow's merge stores it.
         parts = sliced.setdefault(keys[row], [heads[row], shard_fields[row]])
         if parts[0] != heads[row]:
@@ -82,7 +84,7 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
     checksum_fields = checksums.view("V5").tolist()
     for row in np.flatnonzero(checksums["value"] == 0).tolist():
         checksum_fields[row] = b""
-    columns = (
+    fields = (
         heads,
         shard_fields,
         wire.number_fields(_OFFSET, np.array(offsets, np.int64)),
@@ -90,7 +92,7 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
         checksum_fields,
     )
     keys = [b"", *keys, *sliced]
-    values = [header, *map(b"".join, zip(*columns, strict=True)), *map(b"".join, sliced.values())]
+    values = [header, *map(b"".join, zip(*fields, strict=True)), *map(b"".join, sliced.values())]
     table = dict(zip(keys, values, strict=True))
     if len(table) < len(keys):
         seen: set[bytes] = set()
@@ -152,4 +154,7 @@ def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
         masked[row] = int.from_bytes(entry.data(_CRC, wire.FIXED32), "little")
         if entry.all(_SLICES):
             slices[row] = entry.messages(_SLICES)
-    return Columns(list(map(specs.__getitem__, heads)), numbers[0], numbers[1], numbers[2], unmask(masked), slices)
+    shards, offsets, sizes = numbers
+    return Columns(
+        list(map(specs.__getitem__, heads)), shards, offsets, sizes, unmask(masked), slices, [*specs.values()]
+    )

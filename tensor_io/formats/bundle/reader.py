@@ -67,7 +67,7 @@ class BundleReader(Reader):
         columns = decode_entries(keys, values)
         order = _check_layout(keys, columns, count)
         extents: list[Extent] = list(zip(*(column.tolist() for column in columns[1:5]), strict=True))
-        names = list(map(messages.decode_name, keys))
+        names = messages.decode_names(keys)
         # For the tensors that are not in `extents`: each piece's slice as it is stored, and its bytes.
         self._stored: dict[str, list[tuple[Cut | None, Box, Extent]]] = {}
         taken = self._find_slices(keys, names, columns, extents)
@@ -75,7 +75,8 @@ class BundleReader(Reader):
             order = [row for row in order if row not in taken]
         self.specs = {names[row]: columns.specs[row] for row in order}
         self.extents = {names[row]: extents[row] for row in order}
-        for name, spec in self.specs.items():
+        are_all_plain = not (self.big_endian or taken) and all(spec.dtype.is_raw for spec in columns.kinds)
+        for name, spec in () if are_all_plain else self.specs.items():
             if self.big_endian or not spec.dtype.is_raw or name in self._stored:
                 extent = self.extents.pop(name)
                 self._describe_pieces(

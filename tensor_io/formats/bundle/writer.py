@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from filesystems.writing import StagedFile
 
+from ...columns import columns
 from ...dtypes import STRING
 from ...progress import Meter
 from ...tensors import Tensor, chunks, write_raw
@@ -34,7 +35,7 @@ def write_tensors(file: StagedFile, tensors: Sequence[Tensor], meter: Meter) -> 
                 crcs.append(crc)
         else:
             sizes, crcs = [tensor.nbytes for tensor in run], write_raw(file, run, meter)
-        names, types, shapes, _, _, cuts = zip(*run, strict=True)
+        names, types, shapes, cuts = columns(run, 0, 1, 2, 5)
         entries += zip(
             names, types, shapes, cuts, itertools.accumulate(sizes, initial=start), sizes, crcs, strict=False
         )

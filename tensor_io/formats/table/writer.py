@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ...dtypes import Array
 from ..wire import varint
 from .layout import encode_footer, encode_handle, seal
 
@@ -20,28 +22,36 @@ def _shared(first: bytes, second: bytes) -> int:
     return size - ((int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])).bit_length() + 7) // 8
 
 
-def _shared_prefixes(keys: Sequence[bytes]) -> list[int]:
+def _lengths(items: Sequence[bytes]) -> Array:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def _shared_prefixes(keys: Sequence[bytes], lengths: Array) -> Array:
     """How many bytes each key shares with the one before."""
-    if not keys:
-        return []
-    table = np.array(keys, f"S{_COMPARED_AT_ONCE}").view(np.uint8).reshape(len(keys), -1)
+    width = int(np.clip(lengths.max(), 1, _COMPARED_AT_ONCE))
+    table = np.array(keys, f"S{width}").view(np.uint8).reshape(len(keys), -1)
     differs = table[1:] != table[:-1]
-    lengths = np.fromiter(map(len, keys), np.int64, len(keys))
-    shared: list[int] = [0, *np.minimum(differs.argmax(axis=1), lengths[:-1]).tolist()]
+    shared = np.concatenate([[0], np.minimum(differs.argmax(axis=1), lengths[:-1])])
     for before in np.flatnonzero(~differs.any(axis=1)).tolist():
         shared[before + 1] = _shared(keys[before], keys[before + 1])
     return shared
 
 
-def _finish_block(entries: list[bytes], restarts: list[int]) -> bytes:
+def _finish_block(parts: Iterable[bytes], restarts: list[int]) -> bytes:
     restarts = restarts or [0]
-    return b"".join(entries) + struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))
+    return b"".join(parts) + struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))
 
 
-def _entry(shared: int, fresh: bytes, value: bytes) -> bytes:
-    if shared | len(fresh) | len(value) < 0x80:
-        return b"%c%c%c%b%b" % (shared, len(fresh), len(value), fresh, value)
-    return varint(shared) + varint(len(fresh)) + varint(len(value)) + fresh + value
+def _heading(shared: int, fresh: int, value: int) -> bytes:
+    return varint(shared) + varint(fresh) + varint(value)
+
+
+def _headings(numbers: Array) -> list[bytes]:
+    """`_heading` for each row. Nearly all are three bytes."""
+    headings: list[bytes] = numbers.astype(np.uint8).view("V3").ravel().tolist()
+    for row in np.flatnonzero((numbers >= 0x80).any(axis=1)).tolist():
+        headings[row] = _heading(*numbers[row].tolist())
+    return headings
 
 
 def _separator(last: bytes, following: bytes | None) -> bytes:
@@ -52,24 +62,27 @@ def _separator(last: bytes, following: bytes | None) -> bytes:
     return last
 
 
-def _data_blocks(keys: Sequence[bytes], values: Sequence[bytes]) -> list[tuple[bytes, int]]:
+def _data_blocks(keys: Sequence[bytes], values: Sequence[bytes]) -> Iterator[tuple[bytes, int]]:
     """Each block, and the number of the first entry after it."""
-    blocks = []
-    entries: list[bytes] = []
-    restarts: list[int] = []
-    size = 0
-    for number, (key, value, shared) in enumerate(zip(keys, values, _shared_prefixes(keys), strict=True)):
-        if size + 4 * len(restarts) + 4 >= _BLOCK_BYTES or (entries and len(key) + len(value) >= 2 * _BLOCK_BYTES):
-            blocks.append((_finish_block(entries, restarts), number))
-            entries, restarts, size = [], [], 0
-        if not len(entries) % _RESTART_INTERVAL:
-            restarts.append(size)
-            shared = 0
-        entries.append(entry := _entry(shared, key[shared:], value))
-        size += len(entry)
-    if entries:
-        blocks.append((_finish_block(entries, restarts), len(keys)))
-    return blocks
+    key_sizes, value_sizes = _lengths(keys), _lengths(values)
+    prefixes = _shared_prefixes(keys, key_sizes)
+    least_ends = np.cumsum(3 + key_sizes - prefixes + value_sizes)
+    start = 0
+    while start < len(keys):
+        # Lay out enough entries to fill a block, then see where it ends.
+        window = slice(start, int(np.searchsorted(least_ends, least_ends[start] + _BLOCK_BYTES)) + 1)
+        shared = prefixes[window].copy()
+        shared[::_RESTART_INTERVAL] = 0
+        headings = _headings(np.stack([shared, key_sizes[window] - shared, value_sizes[window]], axis=1))
+        sizes = _lengths(headings) + key_sizes[window] - shared + value_sizes[window]
+        ends = np.cumsum(sizes)
+        is_last = ends + 4 * (np.arange(len(ends)) // _RESTART_INTERVAL + 2) >= _BLOCK_BYTES
+        is_last[:-1] |= (key_sizes[window] + value_sizes[window])[1:] >= 2 * _BLOCK_BYTES
+        count = int(is_last.argmax()) + 1 if is_last.any() else len(ends)
+        fresh = [key[skip:] for key, skip in zip(keys[window], shared[:count].tolist(), strict=False)]
+        parts = itertools.chain.from_iterable(zip(headings, fresh, values[window], strict=False))
+        start += count
+        yield _finish_block(parts, (ends - sizes)[:count:_RESTART_INTERVAL].tolist()), start
 
 
 def encode_table(keys: Sequence[bytes], values: Sequence[bytes]) -> bytes:
@@ -83,8 +96,9 @@ def encode_table(keys: Sequence[bytes], values: Sequence[bytes]) -> bytes:
 
     index: list[bytes] = []
     restarts = [0]
-    for block, end in _data_blocks(keys, values):
-        index.append(_entry(0, _separator(keys[end - 1], keys[end] if end < len(keys) else None), add(block)))
+    for block, end in _data_blocks(keys, values) if keys else ():
+        separator, handle = _separator(keys[end - 1], keys[end] if end < len(keys) else None), add(block)
+        index.append(_heading(0, len(separator), len(handle)) + separator + handle)
         restarts.append(restarts[-1] + len(index[-1]))
     metaindex = add(_finish_block([], []))
     footer = encode_footer(metaindex, add(_finish_block(index, restarts[:-1])))
