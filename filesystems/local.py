@@ -42,8 +42,10 @@ class _LocalReader(Reader):
         self.concurrency = min(lifecycle.available_cores(), _MOST_READ_THREADS)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
+        if self._positional and offset + len(buffer) <= self.stat.length:
+            return syscalls.read_within_file(self._file.fileno(), buffer[: 1 << 30], offset)
         if self._positional:
-            return syscalls.read_at(self._file.fileno(), buffer[: 1 << 30], offset)
+            return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
         with self._seeking:
             self._file.seek(offset)
             return self._file.readinto(buffer) or 0

@@ -48,8 +48,8 @@ def _is_amd() -> bool:
         return False
 
 
-def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
-    """One positional read, which may be short.
+def read_within_file(descriptor: int, buffer: memoryview, offset: int) -> int:
+    """One positional read. It may be short, and use the rest of `buffer` as scratch: so, not for the end of a file.
 
     On AMD's processors the kernel copies five times as slowly to 1 to 31 bytes further into a page than it copies
     from. malloc puts a large array 16 bytes into a page, so that is common; reading further on and moving back is not.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +33,12 @@ def _stat(size: int, answer: dict[str, Any]) -> FileStat:
 
 def _conditions(put: Put) -> dict[str, str]:
     return {"IfNoneMatch": "*"} if put.if_absent else {"IfMatch": put.if_version} if put.if_version else {}
+
+
+class _Body(io.BytesIO):
+    def getbuffer(self) -> memoryview:
+        """aiohttp calls this only to learn the size. The inherited one would copy the bytes, to make them writable."""
+        return memoryview(self.getvalue())
 
 
 class S3Backend(ObjectStore):
@@ -87,14 +94,15 @@ class S3Backend(ObjectStore):
 
     async def put(self, driver: Any, put: Put, data: bytes) -> None:
         metadata = {WRITE_ID: put.write_id}
-        await self._call(driver, "put_object", Key=put.key, Body=data, Metadata=metadata, **_conditions(put))
+        await self._call(driver, "put_object", Key=put.key, Body=_Body(data), Metadata=metadata, **_conditions(put))
 
     async def begin_upload(self, driver: Any, put: Put) -> str:
         answer = await self._call(driver, "create_multipart_upload", Key=put.key, Metadata={WRITE_ID: put.write_id})
         return str(answer["UploadId"])
 
     async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: bytes) -> Any:
-        answer = await self._call(driver, "upload_part", Key=put.key, UploadId=upload, PartNumber=number, Body=data)
+        with _Body(data) as body:  # the request outlives the call, until a garbage collection
+            answer = await self._call(driver, "upload_part", Key=put.key, UploadId=upload, PartNumber=number, Body=body)
         receipt = {"PartNumber": number, "ETag": answer["ETag"]}
         if algorithm := driver.s3_additional_kwargs.get("ChecksumAlgorithm"):
             receipt[f"Checksum{algorithm}"] = answer[f"Checksum{algorithm}"]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import secrets
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ..backend import WriteMode, Writer
+from ..backend import Buffer, WriteMode, Writer, as_bytes
 from ..errors import (
     AbortedError,
     AlreadyExistsError,
@@ -34,14 +36,13 @@ class Upload:
         self._put = Put(key, secrets.token_hex(12), if_absent, if_version)
         self._part_bytes = PART_BYTES
         self._upload: str | None = None
-        self._pending: list[bytes] = []
-        self._pending_bytes = 0
+        self._pending = io.BytesIO()
         self._sent_bytes = 0
         self._parts: dict[int, Future[Any]] = {}
         self._in_flight: list[Future[Any]] = []
         self._size_is_known = False
         self._hold_first = False
-        self._first: bytearray | None = None
+        self._first: io.BytesIO | None = None
         self._broken = False
 
     def expect(self, size: int) -> None:
@@ -54,22 +55,16 @@ class Upload:
         return self._hold_first
 
     def rewrite(self, offset: int, data: memoryview) -> None:
-        if self._first is not None:
-            self._first[offset : offset + len(data)] = data
-        else:
-            whole = memoryview(b"".join(self._pending))
-            self._pending = [b"".join((whole[:offset], data, whole[offset + len(data) :]))]
+        (self._first or self._pending).getbuffer()[offset : offset + len(data)] = data
 
     def write(self, data: memoryview) -> None:
         self._require_whole()
         self._broken = True
         while data:
-            if self._pending_bytes == self._part_bytes:
+            if self._pending.tell() == self._part_bytes:
                 self._send_pending()
-            taken = data[: self._part_bytes - self._pending_bytes]
-            self._pending.append(bytes(taken))
-            self._pending_bytes += len(taken)
-            data = data[len(taken) :]
+                self._pending = io.BytesIO(bytes(self._part_bytes))  # growing it would fragment the heap
+            data = data[self._pending.write(data[: self._part_bytes - self._pending.tell()]) :]
         self._broken = False
 
     def _require_whole(self) -> None:
@@ -77,14 +72,14 @@ class Upload:
             raise FailedPreconditionError("an earlier write failed, so the upload is incomplete")
 
     def _take_pending(self) -> bytes:
-        data = b"".join(self._pending)
-        self._pending, self._pending_bytes = [], 0
-        return data
+        pending, self._pending = self._pending, io.BytesIO()
+        pending.truncate()
+        return pending.getvalue()
 
     def _send_pending(self) -> None:
         data = self._take_pending()
         if self._hold_first and self._first is None:
-            self._first = bytearray(data)
+            self._first = io.BytesIO(data)
         else:
             self._send(len(self._parts) + 1 + (self._first is not None), self._sent_bytes, data)
         self._sent_bytes += len(data)
@@ -109,7 +104,7 @@ class Upload:
                 self._commit(len(data), store.put, data)
                 return
             if self._first is not None:
-                self._send(1, 0, bytes(self._first))
+                self._send(1, 0, self._first.getvalue())
             self._send_pending()
             receipts = [part.result() for _, part in sorted(self._parts.items())]
             self._commit(self._sent_bytes, store.finish_upload, self._upload, receipts, self._sent_bytes)
@@ -156,7 +151,7 @@ class Upload:
 
     def cancel(self) -> None:
         self._broken = True
-        self._take_pending()
+        self._pending = io.BytesIO()
         for part in self._in_flight:
             part.cancel()
         upload, self._upload = self._upload, None
@@ -194,6 +189,10 @@ class ObjectWriter(Writer):
 
     def write(self, data: memoryview) -> None:
         (self._upload or self._spool).write(data)
+
+    def write_gathered(self, buffers: Sequence[Buffer], size: int) -> None:
+        for buffer in buffers:  # joining them first would take as much memory again
+            self.write(as_bytes(buffer))
 
     def flush(self) -> None:
         if self._upload:
