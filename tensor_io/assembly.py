@@ -156,7 +156,7 @@ def stream(reader: Reader, name: str) -> Iterator[Array]:
     require_readable(reader, [(name, None)])
     dtype, shape, _ = reader.specs[name]
     pieces = reader.pieces_of(name)
-    blocks = boxes.blocks(shape, dtype.itemsize, 2 * _block_bytes(reader))
+    blocks = boxes.blocks(shape, dtype.itemsize, _block_bytes(reader))
     if any(piece.transposed for piece in pieces):  # its order is not ours: check it first, then pick from it
         check(reader, name)
         for box in boxes.blocks(shape, dtype.itemsize, 32 << 20):
