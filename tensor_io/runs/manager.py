@@ -56,6 +56,7 @@ class CheckpointManager:
         self._group = saving.as_group(group)
         self._scanner = Scanner(self._directory)
         self._job: BackgroundJob | None = None
+        self._is_connected = False
 
     def _intact(self) -> dict[int, Step]:
         steps = [step for step in self._scanner.scan().steps if not step.damage]
@@ -112,6 +113,11 @@ class CheckpointManager:
         if blocking:
             saving.write(plan, self._group)
             return
+        if self._directory.head and not self._is_connected:
+            # A driver's first request starts threads, which early 3.12 refuses once the main thread has ended.
+            with contextlib.suppress(OpError):
+                operations.is_directory(self._directory)
+            self._is_connected = True
         plan.tensors, plan.dask_arrays = snapshot(plan.tensors), {}
         self._job = BackgroundJob(lambda: saving.write(plan, self._group))
 
