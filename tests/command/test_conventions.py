@@ -119,7 +119,11 @@ def test_an_interrupt_leaves_no_partial_result(store, tmp_path, arguments, inter
 
     proxy.fault = stall_once_writing_has_begun
     command = [*COMMAND, arguments[0], store.url(arguments[1]), *arguments[2:]]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE) as process:
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, usual)
+    with process:
         servers.wait_until(lambda: stalled)
         process.send_signal(interrupt)
         assert (process.stderr.read(), process.wait()) == (b"tensorenv: interrupted\n", 130)
