@@ -1,7 +1,6 @@
 import errno
 import json
 import pickle
-import threading
 
 import pytest
 
@@ -42,9 +41,15 @@ def test_an_error_is_the_builtin_too_and_pickles_with_its_cause(tmp_path):
 
 
 def test_a_cause_that_cannot_pickle_does_not_stop_the_error():
-    error = errors.UnavailableError("down")
-    error.__cause__ = RuntimeError(threading.Lock())
-    assert pickle.loads(pickle.dumps(error)).message == "down"
+    # In a new process: importing Dask replaces the pickling of every exception with its own.
+    code = """
+        import pickle, threading
+        from filesystems import errors
+        error = errors.UnavailableError("down")
+        error.__cause__ = RuntimeError(threading.Lock())
+        print(pickle.loads(pickle.dumps(error)).message)
+    """
+    assert python(code).stdout == "down\n"
 
 
 def test_messages_hold_no_credentials():
