@@ -23,7 +23,9 @@ def parent_exists(location: Location) -> bool:
     """Gives FAILED_PRECONDITION if the nearest ancestor that exists is a file."""
     ancestor = location.parent
     while not ancestor.is_root and not location.backend.is_directory(ancestor.path):
-        if find(ancestor):
+        if found := find(ancestor):
+            if found.is_directory:  # another writer has just made it
+                break
             raise NotDirectoryError(f"{ancestor} is a file, not a directory")
         ancestor = ancestor.parent
     return ancestor.path == location.parent.path

@@ -342,3 +342,19 @@ def test_a_store_without_append_says_so_before_touching_anything(store, monkeypa
     with pytest.raises(errors.UnimplementedError):
         gfile.GFile(store.url("f"), "a")
     assert read(store.url("f")) == b"old"
+
+
+@on("s3")
+def test_a_parent_that_another_writer_has_just_made_is_no_file(store, monkeypatch):
+    backend = locate(store.root).backend
+    is_directory = backend.is_directory
+
+    def answer_and_then_lose_the_race(path):
+        answer = is_directory(path)
+        if path.endswith("/new"):
+            backend.make_dir(path)
+        return answer
+
+    monkeypatch.setattr(backend, "is_directory", answer_and_then_lose_the_race)
+    write(store.url("new/file"), b"x")
+    assert read(store.url("new/file")) == b"x"
