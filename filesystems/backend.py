@@ -142,6 +142,16 @@ class Writer(ABC):
         raise UnimplementedError("this store cannot overwrite part of a file")
 
 
+def write_and_close(writer: Writer, data: bytes) -> None:
+    """A failed write aborts: an empty lease would name no holder, and the next writer would have to wait it out."""
+    try:
+        writer.write(memoryview(data))
+    except BaseException:
+        writer.abort()
+        raise
+    writer.close()
+
+
 class Backend(ABC):
     """A store. A read-only one needs only `stat`, `list_dir` and `open_reader`."""
 
@@ -217,13 +227,7 @@ class Backend(ABC):
         """
         if self.stat(path) != expected:
             raise AbortedError("another writer changed the file")
-        writer = self.open_writer(path, WriteMode.CREATE)
-        try:
-            writer.write(memoryview(data))
-        except BaseException:
-            writer.abort()
-            raise
-        writer.close()
+        write_and_close(self.open_writer(path, WriteMode.CREATE), data)
 
     def native_lock(self, path: str) -> Lock | None:
         """A lock that the store frees when its holder dies. None has the layer above use a lease."""

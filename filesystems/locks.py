@@ -16,7 +16,7 @@ import time
 from abc import ABC, abstractmethod
 
 from . import lifecycle
-from .backend import FileStat, WriteMode
+from .backend import FileStat, WriteMode, write_and_close
 from .errors import AbortedError, AlreadyExistsError, DeadlineExceededError, NotFoundError, OpError, UnimplementedError
 from .failures import reporting
 from .location import Location
@@ -169,12 +169,7 @@ class Lease(Lock):
                     backend.stat(path)
                     raise AlreadyExistsError("it is held")
             writer = backend.open_writer(path, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
-            try:
-                writer.write(memoryview(self._content()))
-            except BaseException:
-                writer.abort()  # an empty lease names no holder, so the next writer would have to wait it out
-                raise
-            writer.close()
+            write_and_close(writer, self._content())
 
     def _take_over(self) -> bool:
         content, stat = self._read()

@@ -93,7 +93,7 @@ def open_if_file(location: Location) -> RandomAccessFile | None:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     except UnknownError:  # all that some SFTP servers say of a directory
-        if operations.find(location) is None or operations.stat(location).is_directory:
+        if (found := operations.find(location)) is None or found.is_directory:
             return None
         raise
 
