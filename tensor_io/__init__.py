@@ -3,7 +3,9 @@
 import sys
 
 from . import distributed
+from .core.kinds import register_type
 from .core.notices import CheckpointWarning
+from .frameworks.random_state import RandomState
 from .frameworks.shard import Shard
 from .read.catalog import TensorInfo
 from .read.checkpoint import Checkpoint, open
@@ -13,6 +15,7 @@ from .read.verifying import VerifyReport, verify
 from .runs.manager import CheckpointManager
 from .runs.stopping import StopSignal
 from .tools.converting import ConvertReport, convert
+from .tools.exporting import export
 from .write.saving import save
 
 __all__ = [
@@ -20,18 +23,21 @@ __all__ = [
     "CheckpointManager",
     "CheckpointWarning",
     "ConvertReport",
+    "RandomState",
     "Shard",
     "StopSignal",
     "TensorInfo",
     "VerifyReport",
     "convert",
     "distributed",
+    "export",
     "latest_checkpoint",
     "list_variables",
     "load",
     "load_checkpoint",
     "load_variable",
     "open",
+    "register_type",
     "save",
     "verify",
 ]

@@ -25,7 +25,7 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 _COMMANDS = (
-    *(inspecting.inspect, checking.diff, checking.verify, converting.convert),
+    *(inspecting.inspect, checking.diff, checking.verify, converting.convert, converting.export),
     *(files.ls, files.cat, files.cp, stores.check, linking.c_config),
 )
 _CREDENTIALS = "check the permissions and credentials (-o KEY=VALUE)"

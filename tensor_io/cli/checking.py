@@ -85,7 +85,8 @@ def _describe_change(change: dict[str, Any]) -> str:
 def diff(a: str, b: str, atol: float, rtol: float, names: Names, plain_names: bool, as_json: bool) -> bool:
     """Compare two checkpoints, of any formats.
 
-    NaN equals NaN. With a tolerance, a change of dtype alone is no difference. Metadata is not compared.
+    NaN equals NaN. With a tolerance, a change of dtype alone is no difference. Metadata and side files are
+    not compared.
 
     \b
     Examples:

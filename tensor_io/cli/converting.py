@@ -1,23 +1,31 @@
-"""`tensorenv convert`."""
+"""`tensorenv convert` and `tensorenv export`."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from filesystems.internal import locate
+
 from .. import formats
 from ..read.catalog import Catalog, Names
-from ..tools import converting
+from ..tools import converting, exporting
 from . import options, output
 
 
-def _rules(
-    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
-) -> list[tuple[re.Pattern[str], str]]:
+def _renamed(rules: list[tuple[re.Pattern[str], str]], name: str) -> str:
+    for old, new in rules:
+        name = old.sub(new, name)
+    return name
+
+
+def _rules(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Callable[[str], str]:
     rules = []
     for text in texts:
         old, equals, new = text.rpartition("=")
@@ -28,7 +36,20 @@ def _rules(
         except (re.error, IndexError) as error:
             raise click.BadParameter(f"{text!r} is not REGEX=REPLACEMENT: {error}") from error
         rules.append((options.pattern(old), new))
-    return rules
+    return functools.partial(_renamed, rules)
+
+
+def _writing_options(command: Callable[..., None]) -> Callable[..., None]:
+    shared = (
+        click.option(
+            "--rename", multiple=True, metavar="REGEX=NEW", callback=_rules, help="Rewrite names; rules apply in order."
+        ),
+        click.option("--dtype", "--cast", metavar="TYPE", help="Cast floats, to float16, bfloat16, float32 and so on."),
+        click.option(
+            "--max-shard-size", "--shard-size", metavar="SIZE", callback=options.size, help="Such as 500MB, 2GiB or 2g."
+        ),
+    )
+    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(shared), command)
 
 
 @click.command()
@@ -36,13 +57,7 @@ def _rules(
 @click.argument("target")
 @click.option("--format", type=click.Choice(list(formats.WRITABLE)), help="By default, TARGET's suffix decides.")
 @options.name_filter
-@click.option(
-    "--rename", multiple=True, metavar="REGEX=NEW", callback=_rules, help="Rewrite names; rules apply in order."
-)
-@click.option("--dtype", "--cast", metavar="TYPE", help="Cast floats, to float16, bfloat16, float32 and so on.")
-@click.option(
-    "--max-shard-size", "--shard-size", metavar="SIZE", callback=options.size, help="Such as 500MB, 2GiB or 2g."
-)
+@_writing_options
 @click.option("--compress", is_flag=True, help="Deflate an npz.")
 @options.plain_names
 @click.option("--no-optimizer-slots", is_flag=True, help="Like --plain-names, without the optimizer's slot variables.")
@@ -53,7 +68,6 @@ def convert(
     source: str,
     target: str,
     names: Names,
-    rename: list[tuple[re.Pattern[str], str]],
     plain_names: bool,
     no_optimizer_slots: bool,
     force: bool,
@@ -70,12 +84,6 @@ def convert(
       tensorenv convert run/ s3://bucket/model.safetensors --dtype bfloat16 --max-shard-size 2GB
       tensorenv convert model.safetensors encoder.npz --filter '^encoder' --rename '^encoder\\.='
     """
-
-    def renamed(name: str) -> str:
-        for old, new in rename:
-            name = old.sub(new, name)
-        return name
-
     plain: dict[str, Any] = {
         "plain_names": plain_names or no_optimizer_slots,
         "optimizer_slots": not no_optimizer_slots,
@@ -85,9 +93,7 @@ def convert(
             if not catalog.select(names):
                 raise click.UsageError(f"--filter matches no tensor; `tensorenv inspect {catalog.path}` lists them")
     with output.progress_bar("converting") as bar:
-        report = converting.convert(
-            source, target, names=names, rename=renamed, overwrite=force, progress=bar, **plain | settings
-        )
+        report = converting.convert(source, target, names=names, overwrite=force, progress=bar, **plain | settings)
     if as_json:
         return output.print_json(dataclasses.asdict(report))
     left_out = f", and left out {len(report.left_out):,} (--json lists them)" if report.left_out else ""
@@ -95,3 +101,29 @@ def convert(
     names_of_shards = list(map(os.path.basename, shards))
     beside = f" and {' ... '.join(dict.fromkeys(names_of_shards[:1] + names_of_shards[-1:]))}" if shards else ""
     output.say(f"wrote {output.plural(len(report.written), 'tensor')} to {record}{beside}{left_out}")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("directory")
+@click.option("--subtree", metavar="NAME", help="The model's branch; by default `model` or `state_dict`.")
+@_writing_options
+@options.force
+@options.as_json
+@options.storage
+def export(source: str, directory: str, force: bool, as_json: bool, **settings: Any) -> None:
+    """Write a folder that `from_pretrained` loads.
+
+    It has model.safetensors and the side files, from a checkpoint or a run's latest step.
+
+    \b
+    Examples:
+      tensorenv export s3://bucket/run model/
+      tensorenv export run/ckpt-200 model/ --subtree ema --dtype bfloat16
+    """
+    with output.progress_bar("exporting") as bar:
+        report = exporting.export(source, directory, overwrite=force, progress=bar, **settings)
+    if as_json:
+        return output.print_json(dataclasses.asdict(report))
+    tensors, files = output.plural(len(report.written), "tensor"), output.plural(len(report.files), "file")
+    output.say(f"wrote {files} to {locate(directory)}, with {tensors}")

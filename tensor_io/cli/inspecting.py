@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
@@ -55,6 +56,7 @@ def _report(catalog: Catalog, names: list[str], stats: dict[str, analysis.Statis
         "nbytes": sum(tensor["nbytes"] for tensor in tensors),
         "metadata": catalog.metadata(),
         "values": catalog.plain_values(),
+        "files": {name: catalog.reader.specs[key].nbytes for name, key in catalog.files.items()},
         "tensors": tensors,
     }
 
@@ -87,10 +89,10 @@ def _print_tensors(root: folding.Node, as_tree: bool, stats: dict[str, analysis.
     output.table(heading, rows, right=range(4, 12))
 
 
-def _print_values(title: str, values: dict[Any, Any]) -> None:
+def _print_values(title: str, values: dict[Any, Any], show: Callable[[Any], str] = repr) -> None:
     if values:
         say()
-        rows: list[list[Cell]] = [[str(key), repr(values[key])[:_LONGEST_VALUE]] for key in list(values)[:_MOST_VALUES]]
+        rows: list[list[Cell]] = [[str(key), show(values[key])[:_LONGEST_VALUE]] for key in list(values)[:_MOST_VALUES]]
         if left := len(values) - len(rows):
             rows.append([f"... and {left:,} more", ("see --json", "dim")])
         output.table([title, ""], rows)
@@ -180,3 +182,4 @@ def inspect(
     _print_tensors(root, tree, found if stats else None)
     _print_values("value", {} if names else report["values"])
     _print_values("metadata", {} if names else report["metadata"])
+    _print_values("side file", {} if names else report["files"], format_size)

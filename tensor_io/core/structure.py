@@ -1,11 +1,13 @@
 """Nested state: taking it apart into named leaves, and the stored tree that puts it together again.
 
 A tree is the state with each array replaced by a `Ref`, and each container by a plain dict, list or tuple.
+Where that loses a type, a `Typed` around the node names it.
 """
 
 from __future__ import annotations
 
 import base64
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +24,9 @@ Path: TypeAlias = tuple[str | int, ...]
 Tree: TypeAlias = Any
 
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes)
+ABSENT: Any = object()  # in place of a node that is not there, as None is a value
 _BARE_ARRAY_NAME = "value"
+_NEVER_OPENED = frozenset({*PLAIN_TYPES, dict, list, tuple, np.ndarray})
 
 
 class Ref:
@@ -38,6 +42,32 @@ class Ref:
         self.name = name
         self.text = text
         self.origin = origin
+
+
+class Typed:
+    """`content` is the state of an object of this `kind`. `notes` are plain values that the kind needs besides."""
+
+    __slots__ = ("content", "kind", "notes")
+
+    def __init__(self, kind: str, content: Tree, notes: Tree = None) -> None:
+        self.kind = kind
+        self.content = content
+        self.notes = notes
+
+    def holding(self, content: Tree) -> Typed:
+        return Typed(self.kind, content, self.notes)
+
+
+def bare(node: Tree) -> Tree:
+    while isinstance(node, Typed):
+        node = node.content
+    return node
+
+
+def child(node: Tree, key: Any) -> Tree:
+    if isinstance(node := bare(node), dict):
+        return node.get(key, ABSENT)
+    return node[key] if isinstance(node, list | tuple) and type(key) is int and 0 <= key < len(node) else ABSENT
 
 
 def join(path: Path) -> str:
@@ -65,23 +95,53 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def take_apart(value: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
-    """`leaf(path, value)` gives the tree's node for whatever is neither a container nor a plain value."""
+def rebuilt(container: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same type, with these children."""
+    if isinstance(container, tuple | list):
+        return type(container)(*items.values()) if has_fields(container) else type(container)(items.values())
+    if dataclasses.is_dataclass(container):
+        result = copy.copy(container)
+        for name, value in items.items():
+            object.__setattr__(result, name, value)  # which a frozen one allows too
+        return result
+    if not isinstance(container, dict):
+        return type(container)(items)
+    mapping = copy.copy(container)  # with its attributes, such as a defaultdict's factory
+    for key, value in items.items():
+        mapping[key] = value
+    return mapping
+
+
+def take_apart(
+    value: Any,
+    leaf: Callable[[Path, Any], Any],
+    open_up: Callable[[Path, Any], Any] = lambda path, value: value,
+    path: Path = (),
+    depth: int = 0,
+) -> Tree:
+    """`leaf(path, value)` gives the tree's node for whatever is neither a container nor a plain value.
+
+    Before that, `open_up(path, value)` may give an object's state in its place, within a `Typed` or not.
+    """
+    if len(path) > limits.NESTING or depth > 2 * limits.NESTING:
+        raise InvalidArgumentError(f"{join(path[:5])!r}... is nested over {limits.NESTING} deep, or contains itself")
+    if type(value) not in _NEVER_OPENED and (state := open_up(path, value)) is not value:
+        if isinstance(state, Typed):
+            return state.holding(take_apart(state.content, leaf, open_up, path, depth + 1))
+        return take_apart(state, leaf, open_up, path, depth + 1)
     if is_plain(value):
         return value
     if type(value) is np.ndarray or (items := children(value)) is None:
         return leaf(path, value)
-    if len(path) >= limits.NESTING:
-        raise InvalidArgumentError(f"{join(path[:5])!r}... is nested over {limits.NESTING} deep, or contains itself")
     if isinstance(value, list | tuple) and not has_fields(value):
-        nodes = [take_apart(item, leaf, (*path, key)) for key, item in items]
+        nodes = [take_apart(item, leaf, open_up, (*path, key), depth + 1) for key, item in items]
         return nodes if isinstance(value, list) else tuple(nodes)
     tree = {}
     for key, item in items:
         key = key.item() if isinstance(key, np.generic) else key
         if not isinstance(key, str | int):
             raise InvalidArgumentError(f"the key {key!r} in {join(path) if path else 'the state'!r} is no str or int")
-        tree[key] = take_apart(item, leaf, (*path, key))
+        tree[key] = take_apart(item, leaf, open_up, (*path, key), depth + 1)
     return tree
 
 
@@ -90,6 +150,8 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(tree, dict | list | tuple):
         for key, node in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(node, (*path, key))
+    elif isinstance(tree, Typed):
+        yield from leaves(tree.content, path)
     else:
         yield path, tree
 
@@ -98,12 +160,16 @@ def refs(tree: Tree) -> list[Ref]:
     return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Ref)]
 
 
-def put_together(tree: Tree, value_of: Callable[[Any], Any]) -> Any:
-    """A copy of the tree in which each node that is neither container nor plain has become `value_of(node)`."""
+def put_together(
+    tree: Tree, value_of: Callable[[Any], Any], revive: Callable[[Typed, Any], Any] = Typed.holding
+) -> Any:
+    """A copy of the tree, with `value_of(leaf)` for each leaf that is not plain, and `revive(typed, its content)`."""
     if isinstance(tree, dict):
-        return {key: put_together(node, value_of) for key, node in tree.items()}
+        return {key: put_together(node, value_of, revive) for key, node in tree.items()}
     if isinstance(tree, list | tuple):
-        return type(tree)(put_together(node, value_of) for node in tree)
+        return type(tree)(put_together(node, value_of, revive) for node in tree)
+    if isinstance(tree, Typed):
+        return revive(tree, put_together(tree.content, value_of, revive))
     return tree if is_plain(tree) else value_of(tree)
 
 
@@ -122,6 +188,12 @@ def make_distinct(refs: list[Ref], reserved: Iterable[str]) -> None:
 
 def merge(first: Tree, second: Tree) -> Tree:
     """The union of two writers' trees. Where both have a value, the first's stays. It may change `first`."""
+    if isinstance(first, Typed):
+        if isinstance(second, Typed) and first.kind == second.kind:
+            return Typed(first.kind, merge(first.content, second.content), merge(first.notes, second.notes))
+        return first.holding(merge(first.content, second))
+    if isinstance(second, Typed) and first is not None:
+        return merge(first, second.content)
     if isinstance(first, dict) and isinstance(second, dict):
         for key, node in second.items():
             first[key] = merge(first[key], node) if key in first else node
@@ -131,7 +203,7 @@ def merge(first: Tree, second: Tree) -> Tree:
 
 
 def encode(tree: Tree) -> Any:
-    """As JSON values."""
+    """As JSON values, without the types."""
     if type(tree) is str:
         return tree
     if isinstance(tree, Ref):
@@ -141,6 +213,8 @@ def encode(tree: Tree) -> Any:
         return {"dict": [[encode(key), encode(node)] for key, node in tree.items()]}
     if isinstance(tree, list | tuple):
         return list(map(encode, tree)) if isinstance(tree, list) else {"tuple": list(map(encode, tree))}
+    if isinstance(tree, Typed):
+        return encode(tree.content)
     if isinstance(tree, bytes):
         return {"bytes": base64.b64encode(tree).decode()}
     if isinstance(tree, float) and not math.isfinite(tree):

@@ -16,8 +16,9 @@ from filesystems.internal import Location, RandomAccessFile, described
 from ..core import boxes, limits, structure
 from ..core.boxes import Shape
 from ..core.dtypes import DType
-from ..core.structure import Path, Ref, Tree
+from ..core.structure import Path, Ref, Tree, Typed
 from .base import Format
+from .extras import extras_of_tree
 from .reader import Extent, Listed, Piece, Reader, Spec, raw_spec
 
 _MOST_KINDS = 50
@@ -34,6 +35,14 @@ class Stored(Ref):
         super().__init__("")
         self.spec, self.pieces, self.listed = spec, pieces, listed
         self.fault = fault  # DATA_LOSS or NOT_FOUND if it is damaged; any other if it is sound, but beyond us
+
+
+class KindOfDict(dict[Any, Tree]):
+    """A dict that a load gives as one of `core.kinds`. To a parser it is a dict like any other."""
+
+    def __init__(self, items: dict[Any, Tree], kind: str, notes: Tree = None) -> None:
+        super().__init__(items)
+        self.kind, self.notes = kind, notes
 
 
 def stored_raw(dtype: DType, shape: Shape, extent: Extent, **layout: Any) -> Stored:
@@ -112,14 +121,17 @@ def file_below(directory: Location, path: str) -> Location:
     return functools.reduce(Location.child, parts, directory)
 
 
-def _without_opaque(tree: Tree) -> Tree:
+def _as_loaded(tree: Tree) -> Tree:
+    """With its types, and without the tensors that have no values."""
+
     def is_opaque(node: Tree) -> bool:
         return isinstance(node, Stored) and not node.spec.dtype.has_values and not node.fault
 
     if isinstance(tree, dict):
-        return {key: _without_opaque(node) for key, node in tree.items() if not is_opaque(node)}
+        items = {key: _as_loaded(node) for key, node in tree.items() if not is_opaque(node)}
+        return Typed(tree.kind, items, tree.notes) if isinstance(tree, KindOfDict) else items
     if isinstance(tree, list | tuple):
-        return type(tree)(map(_without_opaque, tree))
+        return type(tree)(map(_as_loaded, tree))
     return None if is_opaque(tree) else tree
 
 
@@ -161,9 +173,9 @@ class TreeReader(Reader):
         for _, tensor in found:
             self._add(tensor.name, tensor, has_others=len(found) > 1)
         is_flat = isinstance(tree, dict) and [*tree.items()] == [(tensor.name, tensor) for _, tensor in found]
-        if not is_flat:
-            self.extras["structure"] = structure.encode(_without_opaque(tree))
-            self.extras |= {"framework": self._framework} if self._framework else {}
+        self.extras |= extras_of_tree(_as_loaded(tree), is_flat=is_flat)
+        if self._framework and not is_flat:
+            self.extras["framework"] = self._framework
         if self.metadata:
             self.extras["metadata"] = structure.encode(self.metadata)
         kinds = ", ".join(each[:200] for each in itertools.islice(self.left_out, _MOST_KINDS))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import sys
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError, UnimplementedError
 
+from ..core.kinds import Kind
 from .base import Framework
 
 _NAMES = ("numpy", "torch", "jax", "tensorflow", "dask")  # of the modules here, and of the packages that they adapt
@@ -45,19 +47,38 @@ def named(name: str) -> Framework:
         raise UnimplementedError(f"framework={name!r} needs that package: {error}") from error
 
 
+def in_use(name: object) -> Framework | None:
+    """For a name that a file gives, and which so must not cause an import."""
+    return named(str(name)) if name in _NAMES and name in sys.modules else None
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0].replace("jaxlib", "jax")
+
+
 @functools.cache
-def _for_class(kind: type) -> Framework | None:
-    for base in kind.__mro__:
+def _for_class(cls: type) -> Framework | None:
+    is_array = (hasattr(cls, "dtype") and hasattr(cls, "shape")) or cls.__name__ == "ShapeDtypeStruct"
+    for base in cls.__mro__:
         if base in OWN_CLASSES:
             return OWN_CLASSES[base]
-        package = base.__module__.partition(".")[0].replace("jaxlib", "jax")
-        is_array = hasattr(kind, "dtype") or hasattr(kind, "shape") or kind.__name__ == "ShapeDtypeStruct"
-        if package in _NAMES and is_array:
-            return _adapter(package)
+        if is_array and _package(base) in (*_NAMES, "keras"):
+            return _adapter(_package(base))
     return None
 
 
 def of(value: Any) -> Framework | None:
     """None for what is not an array."""
-    kind: type = type(value)
-    return _for_class(kind)
+    cls: type = type(value)
+    return _for_class(cls)
+
+
+def kind_of(value: Any) -> Kind | None:
+    """For a framework's dtype or device. One such as `np.float32` is itself a class."""
+    framework = in_use(_package(type(value))) or named("numpy")
+    return next((kind for fits, kind in framework.kinds if fits(value)), None)
+
+
+def kind_named(name: str) -> Kind | None:
+    framework = in_use(name.partition(".")[0])
+    return next((kind for _, kind in framework.kinds if kind.name == name), None) if framework else None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.boxes import Box, Shape
 from ..core.dtypes import Array, DType
+from ..core.kinds import Kind
 
 ALIGNMENT = 64  # JAX and TensorFlow copy memory that is aligned to less
 
@@ -48,6 +49,7 @@ class Target(NamedTuple):
 
 class Framework(ABC):
     name: str
+    kinds: Sequence[tuple[Callable[[Any], bool], Kind]] = ()  # its dtypes and devices: a test for each, and its kind
 
     @abstractmethod
     def describe(self, value: Any) -> tuple[DType, Shape]:
@@ -60,6 +62,25 @@ class Framework(ABC):
         """How to load into `value`. By default it is replaced."""
         loaded: list[Array] = []
         return Target([Slot(None, deliver=loaded.append)], lambda: self.wrap(loaded.pop(), self.describe(value)[0]))
+
+    def identity(self, value: Any) -> Hashable:
+        """Equal for two targets that are one and the same memory, as tied weights are. None for an immutable one."""
+        return None
+
+    def with_memory(self, value: Any, device: Any) -> Any:
+        """What to fill in place of a target that is only a description; any other as it is."""
+        return value
+
+    def twin(self, value: Any, dtype: DType) -> Any:
+        """A target of that type that is shaped and placed like `value`, for an object's `load_state_dict`; or None."""
+        return value if self.describe(value)[0] is dtype else None
+
+    def device(self, given: Any) -> Any:
+        """What `place` takes. It may raise anything for a device that is not there."""
+        return None
+
+    def place(self, value: Any, device: Any) -> Any:
+        return value
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """Memory that `wrap` can share."""

@@ -14,6 +14,7 @@ from filesystems.errors import InvalidArgumentError
 from ..core import dtypes
 from ..core.boxes import Box, Shape
 from ..core.dtypes import Array, DType
+from ..core.kinds import Kind
 from .base import Fetcher, Framework, Part, Slot, Target, aligned_empty, as_numpy
 
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # which JAX 0.8 moved
@@ -28,7 +29,7 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
 
 
 def _put(array: Array, device: Any = None) -> Any:
-    if array.itemsize < 8:
+    if array.dtype.itemsize < 8:
         return jax.device_put(array, device)
     with _enable_x64(True):  # or JAX would silently halve the width
         return jax.device_put(array, device)
@@ -45,8 +46,29 @@ def _host_values(data: Any) -> Any:
     return Fetcher(fetch)
 
 
+def _device_named(name: str) -> Any:
+    """Such as "cpu" or "gpu:1"."""
+    platform, _, number = name.partition(":")
+    return jax.local_devices(backend=platform)[int(number or 0)]
+
+
+def _name_of_device(device: Any) -> str:
+    return f"{device.platform}:{jax.local_devices(device.process_index, device.platform).index(device)}"
+
+
+def _scalar_type(name: str) -> Any:
+    return getattr(jax.numpy, dtypes.named(name).plain.name)
+
+
 class JaxAdapter(Framework):
     name = "jax"
+    kinds = (
+        (lambda value: isinstance(value, jax.Device), Kind("jax.Device", _name_of_device, _device_named)),
+        (
+            lambda value: isinstance(value, type(jax.numpy.float32)),
+            Kind("jax.type", lambda cls: cls.dtype.name, _scalar_type),
+        ),
+    )
 
     def describe(self, value: Any) -> tuple[DType, Shape]:
         if not isinstance(value, jax.Array | jax.ShapeDtypeStruct) or isinstance(value, jax.core.Tracer):
@@ -84,6 +106,15 @@ class JaxAdapter(Framework):
         return Target(
             [Slot(box, deliver=functools.partial(place, devices)) for box, devices in homes.items()], assemble
         )
+
+    def device(self, given: Any) -> Any:
+        device = _device_named(given) if isinstance(given, str) else given
+        if not isinstance(device, jax.Device | jax.sharding.Sharding):
+            raise TypeError("it is neither a name, a jax.Device nor a sharding")
+        return device
+
+    def place(self, value: Any, device: Any) -> Any:
+        return _put(value, device) if isinstance(value, jax.Array) else value
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return aligned_empty(shape, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -12,11 +13,37 @@ from filesystems.errors import InvalidArgumentError
 from ..core import dtypes
 from ..core.boxes import Shape
 from ..core.dtypes import Array, DType
+from ..core.kinds import Kind
 from .base import Framework, Part, Slot, Target, as_numpy
+
+
+def _describe_dtype(dtype: np.dtype[Any]) -> Any:
+    return dtype.name if dtypes.of_numpy(dtype).from_ml_dtypes else np.lib.format.dtype_to_descr(dtype)
+
+
+def _dtype_from(description: Any) -> Any:
+    if isinstance(description, str) and description in dtypes.BY_NAME:
+        return dtypes.named(description).numpy
+    return np.lib.format.descr_to_dtype(description)
+
+
+def _is_scalar_type(value: Any) -> bool:
+    return (
+        isinstance(value, type)
+        and issubclass(value, np.generic)
+        and value.__name__ in {*np.sctypeDict, *dtypes.BY_NAME}
+    )
 
 
 class NumpyAdapter(Framework):
     name = "numpy"
+    kinds = (
+        (lambda value: isinstance(value, np.dtype), Kind("numpy.dtype", _describe_dtype, _dtype_from)),
+        (
+            _is_scalar_type,
+            Kind("numpy.type", lambda cls: _describe_dtype(np.dtype(cls)), lambda text: _dtype_from(text).type),
+        ),
+    )
 
     def describe(self, value: Any) -> tuple[DType, Shape]:
         if type(value) is not np.ndarray and (not isinstance(value, np.ndarray | np.generic) or hasattr(value, "mask")):
@@ -34,6 +61,13 @@ class NumpyAdapter(Framework):
         if not value.flags.writeable or (repeats_memory and value.size):
             return super().target(value)
         return Target([Slot(None, np.asarray(value))], lambda: value)
+
+    def identity(self, value: Any) -> Hashable:
+        is_memory = isinstance(value, np.ndarray) and value.flags.writeable and value.size
+        return (value.ctypes.data, value.shape, value.strides, value.dtype) if is_memory else None
+
+    def twin(self, value: Any, dtype: DType) -> Any:
+        return super().twin(value, dtype) if isinstance(value, np.generic) else np.empty(value.shape, dtype.numpy)
 
     def empty_all(self, shapes: list[Shape], types: list[DType]) -> list[Array]:
         return list(map(np.empty, shapes, map(attrgetter("storage"), types)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ from filesystems.errors import InvalidArgumentError
 from ..core import dtypes
 from ..core.boxes import Shape
 from ..core.dtypes import Array, DType
+from ..core.kinds import Kind
 from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
 
 
 class TensorflowAdapter(Framework):
     name = "tensorflow"
+    kinds = (
+        (lambda value: isinstance(value, tf.DType), Kind("tensorflow.DType", lambda each: each.name, tf.as_dtype)),
+    )
 
     def describe(self, value: Any) -> tuple[DType, Shape]:
         if not hasattr(value, "numpy") or not isinstance(value, tf.Tensor | tf.Variable):
@@ -37,6 +42,17 @@ class TensorflowAdapter(Framework):
         dtype = self.describe(value)[0]
         slot = Slot(None, deliver=lambda array: value.assign(self.wrap(array, dtype)), home=id(value))
         return Target([slot], lambda: value)
+
+    def identity(self, value: Any) -> Hashable:
+        return id(value) if isinstance(value, tf.Variable) else None
+
+    def device(self, given: Any) -> Any:
+        wanted = tf.DeviceSpec.from_string(given if ":" in given else f"{given}:0")
+        return tf.config.list_logical_devices(wanted.device_type)[wanted.device_index or 0].name
+
+    def place(self, value: Any, device: Any) -> Any:
+        with tf.device(device):
+            return tf.identity(value) if isinstance(value, tf.Tensor) else value
 
     def wrap(self, array: Array, dtype: DType) -> Any:
         array = as_numpy(array, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from filesystems.errors import InvalidArgumentError
 from ..core import dtypes, packing
 from ..core.boxes import Box, Shape
 from ..core.dtypes import PACKED_F4, Array, DType
+from ..core.kinds import Kind
 from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
 
 # torch's int4 and the like are placeholders without storage rules.
@@ -37,6 +39,10 @@ def _as_array(tensor: Any) -> Array:
 
 def _is_plain_memory(tensor: Any) -> bool:
     return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
+
+
+def _repeats_memory(tensor: Any) -> bool:
+    return bool(0 in tensor.stride() and tensor.numel() > 1)
 
 
 def _chunk(indices: Array, count: int, number: int) -> Array:
@@ -110,12 +116,36 @@ def _unpacked_values(local: Any) -> Fetcher:
     return Fetcher(fetch)
 
 
+def _dtype_named(name: str) -> Any:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):  # `getattr` would import a lazy submodule
+        raise ValueError(f"torch {torch.__version__} has no such dtype")
+    return dtype
+
+
+def _require_own_values(value: Any) -> None:
+    if torch.nn.parameter.is_lazy(value):
+        raise InvalidArgumentError("is not initialised yet: run its module on one batch first")
+    local = value.detach().to_local() if hasattr(value, "device_mesh") else value
+    if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not hasattr(local, "wait"):
+        advice = "use its plain tensors, or give its class to register_type"
+        raise InvalidArgumentError(f"is a {type(local).__name__}, which keeps its values in its own way: {advice}")
+
+
 class TorchAdapter(Framework):
     name = "torch"
+    kinds = (
+        (lambda value: isinstance(value, torch.device), Kind("torch.device", str, torch.device)),
+        (
+            lambda value: isinstance(value, torch.dtype),
+            Kind("torch.dtype", lambda dtype: str(dtype).removeprefix("torch."), _dtype_named),
+        ),
+    )
 
     def describe(self, value: Any) -> tuple[DType, Shape]:
         if not isinstance(value, torch.Tensor):
             raise InvalidArgumentError(f"is a {type(value).__name__}, not a tensor")
+        if type(value) is not torch.Tensor:
+            _require_own_values(value)
         if value.layout != torch.strided or value.is_nested:
             raise InvalidArgumentError("is a sparse or nested tensor: save its dense form, or its components")
         if value.dtype not in _OUR_TYPES:
@@ -139,7 +169,7 @@ class TorchAdapter(Framework):
         if hasattr(value, "device_mesh"):
             if value.is_meta:
                 raise InvalidArgumentError("is a DTensor on the meta device: call to_empty first")
-        elif value.is_meta or (0 in value.stride() and value.numel() > 1):  # nothing to write to
+        elif _repeats_memory(value):  # nothing to write to
             return super().target(value)
         slots = [self._slot(box, local) for box, local in _local(value) if box is None or local.numel()]
         return Target(slots, lambda: value)
@@ -154,6 +184,30 @@ class TorchAdapter(Framework):
         if _is_plain_memory(local):
             return Slot(box, _as_array(local))
         return Slot(box, deliver=lambda array: local.copy_(self.wrap(array, dtype)), home=home)
+
+    def identity(self, value: Any) -> Hashable:
+        if value.is_meta:
+            return id(value) if isinstance(value, torch.nn.Parameter) else None
+        if not value.numel() or _repeats_memory(value):
+            return None
+        local = value.detach().to_local() if hasattr(value, "device_mesh") else value
+        return local.device, local.data_ptr(), value.shape, local.stride(), value.dtype
+
+    def with_memory(self, value: Any, device: Any) -> Any:
+        if value.is_meta and not hasattr(value, "device_mesh"):
+            return torch.empty(value.shape, dtype=value.dtype, device=device or "cpu")
+        return value
+
+    def twin(self, value: Any, dtype: DType) -> Any:
+        if hasattr(value, "device_mesh") and value.dtype == _TORCH_TYPES.get(dtype):
+            return value  # there may be no room for a second one
+        return torch.empty_like(value, dtype=_TORCH_TYPES[dtype]) if dtype in _TORCH_TYPES else None
+
+    def device(self, given: Any) -> Any:
+        return torch.empty(0, device=given).device
+
+    def place(self, value: Any, device: Any) -> Any:
+        return value.to(device) if isinstance(value, torch.Tensor) else value
 
     def can_wrap(self, dtype: DType) -> bool:
         return dtype in _TORCH_TYPES or super().can_wrap(dtype)

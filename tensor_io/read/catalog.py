@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError
 from filesystems.internal import Closing, Location, PathArg, described, reporting
 
-from ..core import structure
+from ..core import dtypes, structure
 from ..core.columns import columns
 from ..core.dtypes import DType
 from ..core.notices import some, warn
 from ..core.progress import Meter, Progress
-from ..core.structure import Ref, Tree
+from ..core.structure import Ref, Tree, Typed
 from ..formats import object_graph
+from ..formats.extras import why_no_file_names, with_types
 from ..formats.reader import Reader, Spec
 from ..frameworks import adapters
 from ..storage.finding import open_reader
@@ -58,7 +59,11 @@ def _matching(selector: Selector, names: Mapping[str, Any]) -> Iterable[str]:
 
 
 class Catalog(Closing):
-    """A tensor has a name, which users see, and a key, under which it is stored. They differ with `plain_names`."""
+    """A tensor has a name, which users see, and a key, under which it is stored. They differ with `plain_names`,
+    and in a view from `narrowing`. Side files have keys, and are not among the tensors.
+    """
+
+    is_narrowed = False
 
     def __init__(
         self,
@@ -75,11 +80,26 @@ class Catalog(Closing):
         self.reader = source if isinstance(source, Reader) else open_reader(source)
         self.path = str(self.reader.location)
         self.is_nested = "structure" in self.reader.extras
-        specs = self.reader.specs
+        self.files = self._side_files()
+        hidden = set(self.files.values())
+        keys = [key for key in self.reader.specs if key not in hidden] if hidden else self.reader.specs
         self.keys = (
-            object_graph.plain_names(specs, optimizer_slots) if plain_names else dict(zip(specs, specs, strict=True))
+            object_graph.plain_names(keys, optimizer_slots) if plain_names else dict(zip(keys, keys, strict=True))
         )
         self._maps: dict[int, memoryview | None] | None = {} if mmap else None
+
+    def _side_files(self) -> dict[str, str]:
+        """The key of each."""
+        files, reader = self.reader.extras.get("files", {}), self.reader
+
+        def is_bytes(key: Any) -> bool:
+            spec = reader.specs.get(key) if isinstance(key, str) else None
+            return (spec.dtype, len(spec.shape)) == (dtypes.named("uint8"), 1) if spec else str(key) in reader.broken
+
+        if isinstance(files, dict) and all(map(is_bytes, files.values())) and not why_no_file_names(files):
+            return files
+        reader.close()
+        raise described(DataLossError("its list of side files is malformed"), "open", self.path)
 
     def key(self, name: str) -> str:
         if name in self.keys:
@@ -132,17 +152,29 @@ class Catalog(Closing):
 
     @functools.cached_property
     def tree(self) -> Tree:
-        """The stored structure; an empty dict unless `is_nested`."""
+        """The stored structure, with its types."""
         with reporting("read", self.path):
-            tree = structure.decode(self.reader.extras["structure"]) if self.is_nested else {}
+            if not self.is_nested:
+                return with_types({name: Ref(key) for name, key in self.keys.items()}, self.reader.extras)
+            tree = with_types(structure.decode(self.reader.extras["structure"]), self.reader.extras)
             for ref in structure.refs(tree):
                 if ref.name not in self.reader.specs:
                     raise DataLossError(f"its structure has the tensor {ref.name!r}, which is not stored")
         return tree
 
-    def plain_values(self) -> dict[str, Any]:
+    def typed_as_root(self, content: dict[str, Any]) -> Tree:
+        """For a flat checkpoint, whose only type is that of its one dict."""
+        is_typed = "types" in self.reader.extras and isinstance(self.tree, Typed)
+        return self.tree.holding(content) if is_typed else content
+
+    def plain_values(self, *, typed: bool = False) -> dict[str, Any]:
         """The leaves that are not tensors, by the names that they would have."""
-        return {structure.join(path): leaf for path, leaf in structure.leaves(self.tree) if not isinstance(leaf, Ref)}
+        leaves = structure.leaves(self.tree) if self.is_nested else ()
+        return {
+            structure.join(path): functools.reduce(structure.child, path, self.tree) if typed else leaf
+            for path, leaf in leaves
+            if not isinstance(leaf, Ref)
+        }
 
     def require_types(self, keys: Sequence[str], types: Sequence[DType]) -> None:
         """Unlike a variant, a tensor whose type needs an upgrade has values, and so is never just left out."""

@@ -8,14 +8,39 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from filesystems.internal import Closing, PathArg, reporting
+from filesystems.internal import Closing, PathArg, described, reporting
 
 from ..core import boxes
+from ..core.notices import some
 from ..core.sizes import format_size
 from . import assembly
-from .catalog import Catalog, TensorInfo
+from .catalog import Catalog, TensorInfo, UnknownNameError
 
 _ROWS_IN_NOTEBOOK = 50
+
+
+class _SideFiles(Mapping[str, bytes]):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def __len__(self) -> int:
+        return len(self._catalog.files)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._catalog.files)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._catalog.files
+
+    def __getitem__(self, name: str) -> bytes:
+        catalog = self._catalog
+        if name not in catalog.files:
+            cause = f"no side file is named {name!r}; it has {some(list(self)) or 'none'}"
+            raise described(UnknownNameError(cause), "read", catalog.path)
+        return assembly.read_new(catalog.reader, catalog.files[name], None, catalog.verify).tobytes()
+
+    def __repr__(self) -> str:
+        return f"<side files {list(self)}>"
 
 
 class Checkpoint(Mapping[str, Any], Closing):
@@ -36,6 +61,11 @@ class Checkpoint(Mapping[str, Any], Closing):
     @property
     def metadata(self) -> dict[Any, Any]:
         return self._catalog.metadata()
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """What was saved with `files=`, by name. Each is read when it is asked for."""
+        return _SideFiles(self._catalog)
 
     def __len__(self) -> int:
         return len(self._catalog.keys)

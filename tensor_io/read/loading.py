@@ -4,40 +4,67 @@ from __future__ import annotations
 
 from typing import Any
 
-from filesystems.internal import Location, PathArg
+from filesystems.errors import InvalidArgumentError
+from filesystems.internal import Location, PathArg, locate, reporting
 
-from ..core import structure
+from ..core import casting, structure
+from ..core.dtypes import DType
 from ..core.progress import Progress
 from ..core.rereading import rereading
-from ..core.structure import Ref, restore_text
+from ..core.structure import Ref, Tree, restore_text
+from ..frameworks import objects
+from . import narrowing
+from .advice import Attempt
 from .catalog import Catalog, Names, listed
-from .filling import load_into
+from .filling import load_converted, load_into
+from .narrowing import Rename
+from .placing import Placing
 
-LOAD_OPTIONS = ("names", "into", "strict", "framework", "verify", "mmap", "plain_names", "optimizer_slots", "progress")
+LOAD_OPTIONS = (
+    *("names", "subtree", "rename", "into", "strict", "cast", "device"),
+    *("framework", "verify", "mmap", "plain_names", "optimizer_slots", "progress"),
+)
 
 
-def _load_new(catalog: Catalog, names: Names, progress: Progress) -> Any:
+def _selected(catalog: Catalog, names: Names) -> Tree:
+    """As a flat dict."""
+    refs = {ref.name: ref for ref in structure.refs(catalog.tree)} if catalog.is_nested else {}
+    values = catalog.plain_values(typed=True)
+    keys = {name: catalog.keys.get(name) for name in catalog.loadable(catalog.select(names, values))}
+    return {name: values[name] if key is None else refs.get(key, Ref(key)) for name, key in keys.items()}
+
+
+def _load_new(catalog: Catalog, names: Names, cast_to: DType | None, placing: Placing, progress: Progress) -> Any:
     if names is None and not catalog.is_nested:
         chosen = catalog.loadable(list(catalog.keys))
-        return dict(zip(chosen, catalog.load(list(map(catalog.keys.__getitem__, chosen)), progress), strict=True))
-    tree = catalog.tree
+        values = load_converted(catalog, list(map(catalog.keys.__getitem__, chosen)), cast_to, placing, progress)
+        return objects.revived(catalog.typed_as_root({}), dict(zip(chosen, values, strict=True)))
     if names is None:
         catalog.loadable(list(catalog.keys))  # for its warning: the structure has no place for what it leaves out
-    else:
-        values, refs = catalog.plain_values(), {ref.name: ref for ref in structure.refs(tree)}
-        keys = {name: catalog.keys.get(name) for name in catalog.loadable(catalog.select(names, values))}
-        tree = {name: values[name] if key is None else refs.get(key, Ref(key)) for name, key in keys.items()}
+    tree = catalog.tree if names is None else _selected(catalog, names)
     wanted = list({ref.name: None for ref in structure.refs(tree)})
-    loaded = dict(zip(wanted, catalog.load(wanted, progress), strict=True))
-    return structure.put_together(tree, lambda ref: restore_text(loaded[ref.name], ref.text))
+    loaded = dict(zip(wanted, load_converted(catalog, wanted, cast_to, placing, progress), strict=True))
+    return structure.put_together(tree, lambda ref: restore_text(loaded[ref.name], ref.text), objects.revive)
+
+
+def _cast_type(cast: Any, has_template: bool) -> DType | None:
+    if cast is None or cast is False or (cast is True and has_template):
+        return None
+    if cast is True or has_template:
+        raise InvalidArgumentError("cast is True with into, whose types it takes, and otherwise a type such as float16")
+    return casting.float_type(cast, "cast")
 
 
 def load(
     path: PathArg | Location,
     *,
     names: Names = None,
+    subtree: str | None = None,
+    rename: Rename = None,
     into: Any = None,
     strict: bool = True,
+    cast: Any = False,
+    device: Any = None,
     framework: str = "numpy",
     verify: bool = True,
     mmap: bool = False,
@@ -49,9 +76,14 @@ def load(
 
     Args:
         names: a name, a compiled pattern, a function of the name, or a list of these. The result is then a flat dict.
-        into: a state whose arrays are filled in place. Use the result: it has the plain values and immutable arrays.
-            After DATA_LOSS the arrays' contents are undefined.
+        subtree: loads only this branch, such as "model" or "model/encoder", as if it were the whole checkpoint.
+        rename: stored name to new name, as a dict or a function, which may give None to leave a value out. It and
+            `names` see the names within the `subtree`.
+        into: a state whose arrays, modules, optimizers and the like are loaded in place. Use the result: it has the
+            plain values and immutable arrays. After DATA_LOSS the arrays' contents are undefined.
         strict: False loads what fits `into`, and warns of the rest.
+        cast: with `into`, True casts floats and integers to their targets' types. Without, the type for all floats.
+        device: where new tensors and the modules of `into` go, such as "cuda". Any other array of `into` stays put.
         framework: "numpy", "torch", "jax", "tensorflow", or "dask" for lazy arrays.
         verify: False skips the tensors' checksums.
         mmap: maps a local file instead of reading it. NumPy arrays are then read-only.
@@ -60,12 +92,20 @@ def load(
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
     """
     options = {"verify": verify, "mmap": mmap, "plain_names": plain_names, "optimizer_slots": optimizer_slots}
-    names, filled = listed(names), set[str]()
+    names, placing, filled = listed(names), Placing(device), set[str]()
+    with reporting("load", locate(path)):
+        narrowing.require_rename(rename)
+        cast_to = _cast_type(cast, into is not None)
+        if into is None and device is not None and framework in ("numpy", "dask"):
+            raise InvalidArgumentError(f"{framework} has no devices: give framework='torch', 'jax' or 'tensorflow'")
+        if cast_to and framework == "dask":
+            raise InvalidArgumentError("cast cannot apply to lazy arrays: call their astype")
 
     def attempt() -> Any:
         with Catalog(path, framework=framework, **options) as catalog:
             if into is None:
-                return _load_new(catalog, names, progress)
-            return load_into(catalog, into, names, strict, progress, filled)
+                return _load_new(*narrowing.narrowed(catalog, subtree, rename, names), cast_to, placing, progress)
+            whole = Attempt(catalog, into, names, subtree, rename, bool(cast))
+            return load_into(whole, strict, placing, progress, filled)
 
     return rereading(attempt)

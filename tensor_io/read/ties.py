@@ -10,7 +10,8 @@ import numpy as np
 
 from filesystems.internal import as_bytes
 
-from ..core.dtypes import Array
+from ..core import casting
+from ..core.dtypes import Array, DType
 from ..frameworks.base import Framework, Slot
 from . import assembly
 from .catalog import Catalog
@@ -22,6 +23,7 @@ class Filling(NamedTuple):
     key: str
     framework: Framework
     slot: Slot
+    cast_to: DType | None = None
 
 
 class _Span(NamedTuple):
@@ -41,7 +43,7 @@ def sharing(fillings: Sequence[Filling]) -> Iterator[tuple[int, int]]:
     """The pairs that overlap, by their places in `fillings`, the earlier first."""
     first_at: dict[Hashable, int] = {}
     spans = []
-    for number, (_, _, slot) in enumerate(fillings):
+    for number, (_, _, slot, _) in enumerate(fillings):
         memory = slot.memory
         bounds = (0, 0) if memory is None else _bounds(memory)
         home = slot.home if memory is None else (bounds, memory.shape, memory.strides)
@@ -74,7 +76,9 @@ class Judge:
         self._read = functools.lru_cache(maxsize=2)(functools.partial(assembly.read_new, catalog.reader))
 
     def _values(self, filling: Filling) -> Array:
-        return self._read(filling.key, filling.slot.box, self._catalog.verify)
+        values = self._read(filling.key, filling.slot.box, self._catalog.verify)
+        stored = self._catalog.reader.specs[filling.key].dtype
+        return casting.cast(values, stored, filling.cast_to, lambda: None) if filling.cast_to else values
 
     def agree(self, first: Filling, second: Filling) -> bool:
         """Whether filling the second would leave the first as it is stored."""

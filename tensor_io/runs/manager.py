@@ -34,7 +34,7 @@ from .retention import Retention, prune, remembered_options
 
 _log = logger(__name__)
 _VANISHED = "it was pruned or replaced while it was being read"
-_SAVE_OPTIONS = ("metadata", "object_graph", *PLAN_OPTIONS)
+_SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
 
 
 class _Default(enum.Enum):

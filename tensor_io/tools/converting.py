@@ -9,34 +9,24 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from filesystems import internal as fs
-from filesystems.errors import FailedPreconditionError, InvalidArgumentError, WrongTypeError
+from filesystems.errors import FailedPreconditionError, InvalidArgumentError
 from filesystems.internal import PathArg, locate, reporting, require_options
 
-from ..core import dtypes, structure
+from ..core import casting, dtypes, structure
 from ..core.dtypes import Array, DType
 from ..core.notices import some, warn
 from ..core.rereading import rereading
 from ..core.tensors import Tensor, in_blocks
 from ..formats.base import WritableFormat
-from ..formats.extras import Extras
+from ..formats.extras import FORMAT_VERSION, Extras
 from ..formats.object_graph import GRAPH_NAME
 from ..formats.reader import Reader
-from ..read import assembly
+from ..read import assembly, narrowing
 from ..read.catalog import Catalog, Names, listed
+from ..read.narrowing import Rename
 from ..write.flattening import require_held
 from ..write.plan import PLAN_OPTIONS, Plan, plan_for, write_alone
-
-_SHORT_NAMES = {
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "f32": "float32",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,34 +37,12 @@ class ConvertReport:
     files: list[str] = dataclasses.field(default_factory=list)  # what was written, the commit record last
 
 
-def _float_type(wanted: Any) -> DType:
-    name = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", str(wanted)).removeprefix("torch.")
-    dtype = dtypes.BY_NAME.get(_SHORT_NAMES.get(name.lower(), name.lower()))
-    if dtype is None or not dtype.is_float:
-        raise InvalidArgumentError(f"dtype must be a float type such as float32, float16 or bfloat16, not {wanted!r}")
-    return dtype
-
-
 def _cast(
     chunks: Callable[[], Iterator[Array]], old: DType, new: DType, on_overflow: Callable[[], object]
 ) -> Iterator[Array]:
     for chunk in chunks():
-        for block in in_blocks(chunk.view(old.numpy), chunk.shape, dtypes.named("float64")):
-            with np.errstate(all="ignore"):
-                wide = block.astype(np.float32) if old.from_ml_dtypes else block  # they do not cast to each other
-                result = wide.astype(new.numpy)
-                if (np.isfinite(wide) & ~np.isfinite(result)).any():
-                    on_overflow()
-            yield result
-
-
-def _new_names(
-    catalog: Catalog, names: list[str], rename: Mapping[str, str] | Callable[[str], str | None] | None
-) -> dict[str, Any]:
-    if isinstance(rename, Mapping):
-        catalog.select(list(rename))  # a mistyped name is an error
-        return {name: rename.get(name, name) for name in names}
-    return {name: rename(name) if rename else name for name in names}
+        for block in in_blocks(chunk, chunk.shape, dtypes.named("float64")):
+            yield casting.cast(block, old, new, on_overflow)
 
 
 def _check_new_names(names: list[Any], format: WritableFormat) -> None:
@@ -91,7 +59,7 @@ def _carried_extras(catalog: Catalog, is_unchanged: bool, left_out: dict[str, st
     """A step's place in its run stays behind, and so does a structure that no longer fits."""
     if not is_unchanged:
         left_out.update(dict.fromkeys(catalog.plain_values(), "a plain value, and the result is flat"))
-    kept = ("metadata", "structure", "framework") if is_unchanged else ("metadata",)
+    kept = ("metadata", "structure", "types", "framework", "version") if is_unchanged else ("metadata",)
     return {key: value for key, value in catalog.reader.extras.items() if key in kept}
 
 
@@ -105,7 +73,7 @@ def convert(
     target: PathArg,
     *,
     names: Names = None,
-    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    rename: Rename = None,
     dtype: Any = None,
     plain_names: bool = False,
     optimizer_slots: bool = True,
@@ -123,27 +91,35 @@ def convert(
     """
     with reporting("convert", locate(source), locate(target)):
         require_options(save_options, ("format", *PLAN_OPTIONS))
-        if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
-            raise WrongTypeError(f"rename must be a dict or a function, not {type(rename).__name__}")
+        narrowing.require_rename(rename)
         names = listed(names)
-        cast_to = None if dtype is None else _float_type(dtype)
+        cast_to = None if dtype is None else casting.float_type(dtype, "dtype")
         new_metadata = {} if metadata is None else {"metadata": structure.encode_plain(metadata)}
         plan = plan_for(target, **save_options)
 
     def attempt() -> ConvertReport:
         with Catalog(source, plain_names=plain_names, optimizer_slots=optimizer_slots) as catalog:
-            return _convert(catalog, plan, _new_names(catalog, catalog.select(names), rename), cast_to, new_metadata)
+            new_names = narrowing.new_names(catalog, catalog.select(names), rename)
+            return write_converted(catalog, plan, new_names, cast_to, new_metadata)
 
     return rereading(attempt)
 
 
-def _convert(
-    catalog: Catalog, plan: Plan, new_names: dict[str, Any], cast_to: DType | None, new_metadata: Extras
+def write_converted(
+    catalog: Catalog,
+    plan: Plan,
+    new_names: dict[str, Any],
+    cast_to: DType | None,
+    new_metadata: Extras,
+    *,
+    tensors_only: bool = False,
 ) -> ConvertReport:
     reader, report = catalog.reader, ConvertReport([], {}, [])
+    file_keys = set(catalog.files.values())
+    specs = {key: spec for key, spec in reader.specs.items() if key not in file_keys}
     shown = {stored: name for name, stored in catalog.keys.items()}
     kept: dict[str, str] = {}
-    for stored, spec in reader.specs.items():
+    for stored, spec in specs.items():
         name = shown.get(stored, stored)
         if stored not in shown or new_names.get(name) is None:
             report.left_out[name] = "not selected"
@@ -156,8 +132,12 @@ def _convert(
         else:
             kept[stored] = new_names[name]
     unasked = [name for name, why in report.left_out.items() if why != "not selected"]
-    is_unchanged = all(kept.get(name) == name for name in reader.specs if name != GRAPH_NAME)
+    is_unchanged = not tensors_only and all(kept.get(name) == name for name in specs if name != GRAPH_NAME)
     plan.extras, plan.tensors = _carried_extras(catalog, is_unchanged, report.left_out) | new_metadata, []
+    report.written.extend(kept.values())
+    if file_keys and not tensors_only:
+        plan.extras |= {"files": catalog.files, "version": FORMAT_VERSION}
+        kept |= {key: key for key in catalog.files.values()}
 
     streams = assembly.Streams(reader, kept)
     overflowed: dict[str, None] = {}
@@ -178,7 +158,6 @@ def _convert(
             plan.tensors.append(Tensor(name, kind, shape, nbytes, data))
     assembly.require_readable(reader, [(stored, None) for stored in kept])
     report.files.extend(map(str, write_alone(plan)))
-    report.written.extend(kept.values())
     report.overflowed.extend(overflowed)
     if unasked:
         warn(f"{catalog.path}: left out {some(unasked)}, which {plan.format.name} cannot take")

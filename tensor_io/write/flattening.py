@@ -20,8 +20,8 @@ from ..core.structure import Path, Ref
 from ..core.tensors import BLOCK_BYTES, Tensor, in_blocks
 from ..formats import object_graph
 from ..formats.base import WritableFormat
-from ..formats.extras import Extras
-from ..frameworks import adapters
+from ..formats.extras import Extras, extras_of_tree
+from ..frameworks import adapters, objects
 from ..frameworks.base import Part
 
 
@@ -81,8 +81,8 @@ def _tensor(name: str, dtype: DType, shape: Shape, part: Part) -> Tensor:
 def _tensors_of(ref: Ref, value: Any, format: WritableFormat, in_slices: bool) -> list[Tensor]:
     framework = adapters.of(value)
     if framework is None:
-        kinds = "arrays, dicts, lists, tuples, dataclasses, None, bool, int, float, str and bytes"
-        advice = "save its state_dict()" if hasattr(value, "state_dict") else f"a state is made of {kinds}"
+        advice = "leave it out, or give its class to register_type"
+        advice = "save its state_dict(), as it has no load_state_dict" if hasattr(value, "state_dict") else advice
         raise InvalidArgumentError(f"is a {type(value).__name__}, which cannot be stored: {advice}")
     dtype, shape = framework.describe(value)
     parts = framework.parts(value)
@@ -99,9 +99,16 @@ def _tensors_of(ref: Ref, value: Any, format: WritableFormat, in_slices: bool) -
     return [Tensor(ref.name, dtype, shape, nbytes, functools.partial(_joined, parts, shape, dtype))]
 
 
+def _state_of(path: Path, value: Any) -> Any:
+    try:
+        return holder.state(value) if (holder := objects.holder_of(value)) else value
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{structure.join(path)!r} {error}") from error
+
+
 def _plain_arrays(state: Any, format: WritableFormat) -> list[Tensor] | None:
     """A short way for the commonest state: a flat dict of NumPy arrays of types that the format holds as they are."""
-    if not isinstance(state, dict) or {*map(type, state.values())} != {np.ndarray} or {*map(type, state)} != {str}:
+    if type(state) is not dict or {*map(type, state.values())} != {np.ndarray} or {*map(type, state)} != {str}:
         return None
     known = {dtype: dtypes.of_numpy(dtype) for dtype in {array.dtype for array in state.values()}}
     are_held = all(dtype.is_raw and format.holds(dtype) for dtype in known.values())
@@ -132,8 +139,10 @@ def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_
         found.append(_Leaf(path, ref := Ref(structure.join(path)), value))
         return ref
 
-    tree = structure.take_apart(state, note)
-    is_flat = isinstance(state, Mapping) and all(isinstance(k, str) and isinstance(v, Ref) for k, v in tree.items())
+    tree = structure.take_apart(state, note, _state_of)
+    items = structure.bare(tree)
+    is_a_dict = isinstance(state, Mapping) and isinstance(items, dict)
+    is_flat = is_a_dict and all(isinstance(key, str) and isinstance(node, Ref) for key, node in items.items())
     graph = [_name_as_objects(found, is_flat)] if with_graph else []
     structure.make_distinct([leaf.ref for leaf in found], format.reserved_names)
     format.check_names([leaf.ref.name for leaf in found])
@@ -151,10 +160,11 @@ def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_
         if origin == "dask" and tensors[0].nbytes:
             flat.dask_arrays[ref.name] = value
     flat.tensors.extend(graph)
-    if graph or not is_flat or any(ref.text or (ref.name,) != path for path, ref, _ in found):
+    is_flat = is_flat and not graph and not any(ref.text or (ref.name,) != path for path, ref, _ in found)
+    if not is_flat:
         if len(others := set(origins.values()) - {"numpy", "dask"}) == 1:
             flat.extras["framework"] = min(others)
         for ref, origin in origins.items():
             ref.origin = origin if others and origin != flat.extras.get("framework") else None
-        flat.extras["structure"] = structure.encode(tree)
+    flat.extras.update(extras_of_tree(tree, is_flat=is_flat))
     return flat

@@ -14,7 +14,7 @@ from ..core.structure import Ref
 from ..distributed.group import Group
 from ..distributed.meeting import Meeting
 from ..formats.base import Entry
-from ..formats.extras import Extras
+from ..formats.extras import Extras, extras_of_tree, with_types
 from ..storage import records
 from ..storage.claim import Claim
 from ..storage.commit import NewShards
@@ -33,17 +33,23 @@ def withdraw(group: Group, place: Location, error: BaseException) -> None:
         _meeting(group, place).__enter__().__exit__(type(error), error, None)
 
 
+def _tree_of(report: dict[str, Any]) -> structure.Tree:
+    extras = report["extras"]
+    if "structure" in extras:
+        return with_types(structure.decode(extras["structure"]), extras)
+    files = set(extras.get("files", {}).values())
+    return with_types({name: Ref(name) for name, *_ in report["offers"] if name not in files}, extras)
+
+
 def _merged_extras(reports: list[dict[str, Any]]) -> Extras:
     """Ranks may hold different parts of the state, as pipeline stages do. The lowest rank's plain values count."""
     extras: Extras = functools.reduce(lambda merged, report: report["extras"] | merged, reports, {})
-    if "structure" in extras:
-        trees = (
-            structure.decode(report["extras"]["structure"])
-            if "structure" in report["extras"]
-            else {name: Ref(name) for name, *_ in report["offers"]}
-            for report in reports
-        )
-        extras["structure"] = structure.encode(functools.reduce(structure.merge, trees))
+    if "files" in extras:
+        extras["files"] = {name: key for report in reports for name, key in report["extras"].get("files", {}).items()}
+    if "structure" in extras or "types" in extras:
+        extras.pop("types", None)
+        tree = functools.reduce(structure.merge, map(_tree_of, reports))
+        extras |= extras_of_tree(tree, is_flat="structure" not in extras)
     return extras
 
 

@@ -16,6 +16,7 @@ from ..distributed import Group
 from ..distributed.group import as_group
 from .flattening import flatten
 from .plan import Plan, plan_for, write_alone
+from .side_files import Files, add_files
 
 
 @contextlib.contextmanager
@@ -39,6 +40,7 @@ def prepare(
     group: Group | None,
     *,
     metadata: Mapping[Any, Any] | None = None,
+    files: Files = None,
     object_graph: bool = False,
     **options: Any,
 ) -> Plan:
@@ -53,6 +55,7 @@ def prepare(
     plan.tensors, plan.extras, plan.dask_arrays = flatten(
         state, plan.format, with_graph=object_graph, in_slices=group is not None
     )
+    add_files(plan, files)
     if metadata is not None and (encoded := structure.encode_plain(metadata))["dict"]:
         plan.extras["metadata"] = encoded
     return plan
@@ -77,6 +80,7 @@ def save(
     *,
     format: str | None = None,
     metadata: Mapping[Any, Any] | None = None,
+    files: Files = None,
     overwrite: bool = True,
     durable: bool = True,
     max_shard_size: int | str | None = None,
@@ -85,11 +89,12 @@ def save(
     progress: Progress = None,
     compress: bool = False,
 ) -> None:
-    """Saves arrays, or any nest of them and plain values. After a crash, `path` is the old checkpoint or the new.
+    """Saves any nest of arrays, plain values, modules and the like. After a crash, `path` is the old one or the new.
 
     Args:
         format: "bundle", "safetensors" or "npz". By default the suffix decides, and without one it is a bundle.
         metadata: a dict of plain values, which `open(path).metadata` gives back.
+        files: side files to store within it: a directory, or a dict from names to bytes, text or `pathlib.Path`s.
         overwrite: False gives ALREADY_EXISTS if there is a checkpoint at `path`.
         durable: False skips the syncs. The save then survives a killed process, but not a power cut.
         max_shard_size: bytes, or text such as "2GB". A larger tensor gets a shard to itself.
@@ -98,8 +103,13 @@ def save(
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
         compress: deflates an npz.
     """
-    files = {"format": format, "max_shard_size": max_shard_size, "compress": compress}
-    manner = {"overwrite": overwrite, "durable": durable, "progress": progress}
+    layout: dict[str, Any] = {
+        "format": format,
+        "max_shard_size": max_shard_size,
+        "compress": compress,
+        "object_graph": object_graph,
+    }
+    manner: dict[str, Any] = {"overwrite": overwrite, "durable": durable, "progress": progress}
     with telling(members := as_group(group), locate(path)):
-        plan = prepare(path, state, members, metadata=metadata, object_graph=object_graph, **files, **manner)
+        plan = prepare(path, state, members, metadata=metadata, files=files, **layout, **manner)
     write(plan, members)

@@ -84,7 +84,7 @@ def test_parameters_lazy_views_and_what_is_refused(tmp_path):
     for leaf, cause in [
         (torch.eye(2).to_sparse(), "sparse"),
         (torch.ones(1, device="meta"), "meta"),
-        (torch.nn.Linear(1, 1), "state_dict"),
+        (torch.nn.MSELoss, "cannot be stored"),
     ]:
         with pytest.raises(errors.InvalidArgumentError, match=f"'a/0' .*{cause}"):
             tensor_io.save(tmp_path / "c", {"a": [leaf]})

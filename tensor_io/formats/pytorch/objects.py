@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ...core import limits, structure
+from ...core import kinds, limits, structure
 from ...core.structure import Tree
 from ..pickles import StandIn, fields_of, name_of
-from ..trees import Stored, TreeReader, limit_expansion, malformed_as_damage, stored_opaque
+from ..trees import KindOfDict, Stored, TreeReader, limit_expansion, malformed_as_damage, stored_opaque
 from .numpy_values import array_in, raw_bytes, scalar_in
 from .views import Storage, counts, dtype_named, view
 
@@ -149,7 +149,11 @@ class _Walk:
         name, first = value.name, args[0] if args else None
         if name in _DICTS:
             given = first.pairs if isinstance(first, StandIn) else first if isinstance(first, list) else []
-            return self._mapping([*given, *value.pairs], value.state)
+            tree = self._mapping([*given, *value.pairs], value.state)
+            versions = self.node(fields_of(value.state).get("_metadata"))
+            if isinstance(versions, dict) and not structure.refs(versions):
+                return KindOfDict(tree, kinds.ORDERED_DICT, versions)
+            return KindOfDict(tree, kinds.COUNTER) if name == "collections.Counter" else tree
         if name in _LISTS:
             return self._items([*(first if isinstance(first, list | tuple) else ()), *value.items])
         if name in _BYTES:

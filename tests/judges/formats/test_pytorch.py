@@ -24,7 +24,8 @@ def as_numpy(value):
         dtype = next(ours for ours, theirs in _TORCH_TYPES.items() if theirs == value.dtype)
         return _as_array(value.detach().resolve_conj().resolve_neg().contiguous()).view(dtype.numpy).copy()
     if isinstance(value, dict):
-        return {key: as_numpy(item) for key, item in value.items()}
+        kind = collections.OrderedDict if hasattr(value, "_metadata") else dict
+        return kind((key, as_numpy(item)) for key, item in value.items())
     return type(value)(map(as_numpy, value)) if isinstance(value, list | tuple) else value
 
 
@@ -97,7 +98,7 @@ def test_a_training_state(tmp_path, is_zip, protocol):
         state | others, path := tmp_path / "m.ckpt", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip
     )
     native = [array.astype(array.dtype.newbyteorder("="), order="C") for array in arrays]
-    wanted = {"arrays": native, "best": np.array(0.5, np.float32), "size": (2,), "seen": {"a": 2, "b": 1}}
+    wanted = {"arrays": native, "best": np.array(0.5, np.float32), "size": (2,), "seen": others["seen"]}
     assert_same(load_alone(path), as_numpy(state) | wanted)
     tensor_io.convert(path, tmp_path / "m.npz")
     assert_same(tensor_io.load(tmp_path / "m.npz"), as_numpy(state) | wanted)

@@ -1,5 +1,6 @@
 """torch's files, made by hand: what torch itself no longer writes, and what only an attacker would."""
 
+import collections
 import io
 import json
 import pickle
@@ -100,7 +101,7 @@ def test_keys_of_any_kind_keep_their_meaning_and_never_collide(saved):
 
 def test_no_tensor_is_left_out_in_silence(saved):
     with_attribute = call("collections.OrderedDict", [["a", 1]], state={"_metadata": {"v": 1}, "ema": tensor()})
-    assert_same(tensor_io.load(saved(torch_zip(with_attribute))), {"a": 1, "ema": X})
+    assert_same(tensor_io.load(saved(torch_zip(with_attribute))), collections.OrderedDict(a=1, ema=X))
     parameter = call("torch._utils._rebuild_parameter_with_state", tensor(), False, {}, {"scale": tensor()})
     with pytest.warns(tensor_io.CheckpointWarning, match="among the attributes of a tensor; .*array with fields"):
         assert_same(tensor_io.load(saved(torch_zip({"p": parameter, "rows": np.zeros(2, "i2,f4")}))), {"p": X})

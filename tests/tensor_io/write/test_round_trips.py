@@ -138,10 +138,10 @@ looped.append(looped)
 @pytest.mark.parametrize(
     ("state", "options", "message"),
     [
-        ({"a": [1, {"b": {1, 2}}]}, {}, "'a/1/b' is a set"),
+        ({"a": [1, {"b": object()}]}, {}, "'a/1/b' is a object.*register_type"),
         ({"a": {(1, 2): 3}}, {}, r"key \(1, 2\) in 'a'"),
         ({"m": np.ma.array([1], mask=[True])}, {}, "'m' is a MaskedArray"),
-        ({"d": np.dtype("f4")}, {}, "'d' is a"),
+        ({"d": np.sum}, {}, "'d' is a"),
         ({"\ud800": np.ones(1)}, {}, "not valid Unicode"),
         (looped, {}, "contains itself"),
         ({}, {"metadata": {"k": np.ones(2)}}, "metadata 'k'"),

@@ -1,0 +1,216 @@
+"""The types that come back as themselves: the standard library's, and those that the user registers.
+
+A file only names a kind. What that name makes is decided here, or by the running program.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import copy
+import datetime
+import enum
+import pathlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+from filesystems.errors import AlreadyExistsError, InvalidArgumentError
+from filesystems.internal import require_type
+
+from . import structure
+from .holders import Fit, Holder
+from .notices import warn
+from .structure import Tree, Typed
+
+ORDERED_DICT = "OrderedDict"  # its notes are the `_metadata` of torch's state dict
+COUNTER = "Counter"
+STATE_DICT = "state_dict"  # on a container that was saved through that method, and not by its items
+ENUM = "Enum"
+PLAIN_ENUM = "PlainEnum"  # one that is an int or a str too
+HARMLESS_TO_IGNORE = (ORDERED_DICT, COUNTER, STATE_DICT, PLAIN_ENUM)  # a reader of version 1 gives their content
+USERS = "user:"
+
+
+class Kind(Holder):
+    def __init__(self, name: str, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any]) -> None:
+        self.name = name
+        self._to_state = to_state
+        self._from_state = from_state
+
+    def state(self, value: Any) -> Typed:
+        return Typed(self.name, self._to_state(value), self.notes(value))
+
+    def notes(self, value: Any) -> Tree:
+        return None
+
+    def revive(self, state: Any, notes: Tree) -> Any:
+        return self._from_state(state)
+
+    def template(self, value: Any, stored: Tree) -> Any:
+        return self._to_state(value)
+
+    def restore(self, value: Any, state: Any, stored: Tree) -> Any:
+        return state  # which its stored kind has made an object of
+
+
+def versions_in(stored: Tree) -> dict[Any, Any]:
+    """A stored state dict's `_metadata`; empty if it has none."""
+    has_some = isinstance(stored, Typed) and stored.kind == ORDERED_DICT and isinstance(stored.notes, dict)
+    return {name: each for name, each in stored.notes.items() if isinstance(each, dict)} if has_some else {}
+
+
+class _OrderedDict(Kind):
+    fit = Fit.OPEN
+
+    def notes(self, value: Any) -> Tree:
+        with contextlib.suppress(InvalidArgumentError):  # it is absent, or not torch's
+            return structure.decode(structure.encode_plain(getattr(value, "_metadata", None)))  # type: ignore[arg-type]
+
+    def revive(self, state: Any, notes: Tree) -> Any:
+        made: Any = collections.OrderedDict(state)
+        if notes is not None:
+            made._metadata = collections.OrderedDict(notes)
+        return made
+
+    def state_in(self, stored: Tree) -> Tree:
+        return structure.bare(stored)
+
+    def restore(self, value: Any, state: Any, stored: Tree) -> Any:
+        if not isinstance(state, dict):
+            return state
+        made = copy.copy(value) if value else value  # an empty container is filled in place
+        made.update(state)
+        if versions := versions_in(stored):
+            made._metadata = collections.OrderedDict(getattr(value, "_metadata", {})) | versions
+        return made
+
+
+class _Counter(Kind):
+    def restore(self, value: Any, state: Any, stored: Tree) -> Any:
+        if not isinstance(state, dict):
+            return state
+        made = collections.Counter() if value else value
+        dict.update(made, state)
+        return made
+
+
+class _Deque(Kind):
+    def notes(self, value: Any) -> Tree:
+        return value.maxlen
+
+    def revive(self, state: Any, notes: Tree) -> Any:
+        return collections.deque(state, notes)
+
+
+class _Namespace(Kind):
+    fit = Fit.OPEN
+
+    def template(self, value: Any, stored: Tree) -> Any:
+        return dict(vars(value))
+
+    def state_in(self, stored: Tree) -> Tree:
+        return structure.bare(stored)
+
+    def restore(self, value: Any, state: Any, stored: Tree) -> Any:
+        return type(value)(**state) if isinstance(state, dict) else state
+
+
+class _Enums(Holder):
+    """A member is stored as its value, and its notes name its class."""
+
+    def __init__(self) -> None:
+        self.names: dict[type, str] = {}
+        self.classes: dict[str, type] = {}
+
+    def state(self, value: Any) -> Typed:
+        name = self.names.get(type(value), type(value).__qualname__)
+        return Typed(PLAIN_ENUM if structure.is_plain(value) else ENUM, value.value, name)
+
+    def template(self, value: Any, stored: Tree) -> Any:
+        return None
+
+    def state_in(self, stored: Tree) -> Tree:
+        return stored.content if isinstance(stored, Typed) and stored.kind in (ENUM, PLAIN_ENUM) else stored
+
+    def restore(self, value: Any, state: Any, stored: Tree) -> Any:
+        return None if stored is None else self.member(type(value), state)
+
+    @staticmethod
+    def member(cls: type, state: Any) -> Any:
+        try:
+            return cls(state)
+        except ValueError:
+            warn(f"{cls.__qualname__} has no member for the stored {state!r:.200}, so that was loaded as it is")
+            return state
+
+
+def _in_order(items: Any) -> list[Any]:
+    """So that equal sets are stored alike."""
+    return sorted(items, key=repr)
+
+
+def _iso(cls: Any) -> Kind:
+    return Kind(cls.__name__, cls.isoformat, cls.fromisoformat)
+
+
+ENUMS = _Enums()
+_PATH = Kind("Path", pathlib.PurePath.as_posix, pathlib.Path)
+_BY_CLASS: dict[type, Kind] = {
+    collections.OrderedDict: _OrderedDict(ORDERED_DICT, dict, collections.OrderedDict),
+    collections.Counter: _Counter(COUNTER, dict, collections.Counter),
+    collections.deque: _Deque("deque", list, collections.deque),
+    set: Kind("set", _in_order, set),
+    frozenset: Kind("frozenset", _in_order, frozenset),
+    bytearray: Kind("bytearray", bytes, lambda data: bytearray(memoryview(data))),
+    complex: Kind("complex", repr, complex),
+    range: Kind("range", lambda each: (each.start, each.stop, each.step), lambda bounds: range(*bounds)),
+    argparse.Namespace: _Namespace("Namespace", vars, lambda fields: argparse.Namespace(**fields)),
+    types.SimpleNamespace: _Namespace("SimpleNamespace", vars, lambda fields: types.SimpleNamespace(**fields)),
+    pathlib.PosixPath: _PATH,
+    pathlib.WindowsPath: _PATH,
+    pathlib.PurePosixPath: Kind("PurePosixPath", str, pathlib.PurePosixPath),
+    pathlib.PureWindowsPath: Kind("PureWindowsPath", str, pathlib.PureWindowsPath),
+    **{cls: _iso(cls) for cls in (datetime.date, datetime.time, datetime.datetime)},
+    datetime.timedelta: Kind(
+        "timedelta", lambda span: (span.days, span.seconds, span.microseconds), lambda parts: datetime.timedelta(*parts)
+    ),
+}
+_BY_NAME = {kind.name: kind for kind in _BY_CLASS.values()} | {STATE_DICT: Kind(STATE_DICT, dict, lambda state: state)}
+_registered: dict[str, str] = {}  # each name's class, by its own name: a notebook may define it anew
+
+
+def of(value: Any) -> Holder | None:
+    return _BY_CLASS.get(type(value)) or (ENUMS if isinstance(value, enum.Enum) else None)
+
+
+def named(name: str) -> Kind | None:
+    return _BY_NAME.get(name)
+
+
+def register_type(
+    cls: type,
+    name: str,
+    to_state: Callable[[Any], Any] | None = None,
+    from_state: Callable[[Any], Any] | None = None,
+) -> None:
+    """Lets a state hold objects of exactly this class. The program that loads them registers the same `name`.
+
+    `to_state(object)` gives anything that can be saved, and `from_state(that)` makes the object again. An enum needs
+    neither.
+    """
+    require_type("cls", cls, type, "a class")
+    require_type("name", name, str, "text such as 'myproject.Vocabulary'")
+    if not name or cls in (*structure.PLAIN_TYPES, dict, list, tuple):
+        raise InvalidArgumentError(f"register {name!r}: it needs a name, and a class that is not already plain")
+    if _registered.get(name, cls.__qualname__) != cls.__qualname__:
+        raise AlreadyExistsError(f"register {name!r}: that is the name of {_registered[name]}; choose another")
+    if to_state is from_state is None and issubclass(cls, enum.Enum):
+        ENUMS.names[cls] = name
+        ENUMS.classes[name] = ENUMS.classes[cls.__qualname__] = cls
+    elif callable(to_state) and callable(from_state):
+        _BY_CLASS[cls] = _BY_NAME[USERS + name] = Kind(USERS + name, to_state, from_state)
+    else:
+        raise InvalidArgumentError(f"register {name!r}: to_state and from_state must both be functions")
+    _registered[name] = cls.__qualname__

@@ -1,0 +1,76 @@
+"""`files=`: each becomes a tensor of bytes, and so is committed, verified, copied and pruned with the rest."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from filesystems import internal as fs
+from filesystems.errors import AbortedError, InvalidArgumentError
+from filesystems.internal import Location, PathArg, RandomAccessFile, as_bytes, described, locate, require_type
+
+from ..core import dtypes, structure
+from ..core.dtypes import Array
+from ..core.structure import Ref
+from ..core.tensors import Data, Tensor
+from ..formats.extras import FORMAT_VERSION, why_no_file_names
+from .plan import Plan
+
+Files: TypeAlias = PathArg | Mapping[str, bytes | str | os.PathLike[str]] | None
+
+
+def files_below(directory: Location) -> dict[str, Location]:
+    """By their relative names."""
+    return {
+        "/".join([*below, name]): functools.reduce(Location.child, [*below, name], directory)
+        for below, listing in fs.listings(directory)
+        for name in sorted(listing.files)
+    }
+
+
+def _chunks(source: Location, size: int) -> Iterator[Array]:
+    with RandomAccessFile(source) as file:
+        for chunk in file.chunks():
+            if (size := size - len(chunk)) < 0:
+                break
+            yield np.frombuffer(chunk, np.uint8)
+    if size:
+        raise described(AbortedError("it changed while it was being saved"), "read", source)
+
+
+def _content(name: str, given: Any) -> tuple[int, Data]:
+    if isinstance(given, os.PathLike | Location):
+        size = fs.file_size(source := locate(given).absolute())
+        return size, functools.partial(_chunks, source, size)
+    require_type(f"files[{name!r}]", given, bytes | bytearray | memoryview | str, "bytes, text or a pathlib.Path")
+    data = np.frombuffer(
+        as_bytes(given.encode(errors="surrogateescape") if isinstance(given, str) else given), np.uint8
+    )
+    return len(data), data
+
+
+def add_files(plan: Plan, files: Files) -> None:
+    if files is None:
+        return
+    if not isinstance(files, Mapping):
+        require_type("files", files, str | os.PathLike, "a directory, or a dict of names and contents")
+        directory = locate(files).absolute()
+        if fs.is_inside(plan.location, directory):
+            raise InvalidArgumentError(
+                f"files={str(directory)!r} holds the checkpoint itself: name the files in a dict"
+            )
+    contents: Mapping[str, Any] = files if isinstance(files, Mapping) else files_below(directory)
+    if why := why_no_file_names(contents):
+        raise InvalidArgumentError(f"files: {why}")
+    refs = {name: Ref(f".files/{name}") for name in contents}
+    structure.make_distinct(list(refs.values()), [tensor.name for tensor in plan.tensors])
+    plan.format.check_names([ref.name for ref in refs.values()])
+    for name, ref in refs.items():
+        size, data = _content(name, contents[name])
+        plan.tensors.append(Tensor(ref.name, dtypes.named("uint8"), (size,), size, data))
+    if refs:
+        plan.extras |= {"files": {name: ref.name for name, ref in refs.items()}, "version": FORMAT_VERSION}

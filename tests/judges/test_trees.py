@@ -1,0 +1,131 @@
+"""JAX's trees, Flax's nnx and Keras."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import tensor_io
+from filesystems import errors
+from tests.support.helpers import environment, python
+
+pytestmark = pytest.mark.filterwarnings("error::tensor_io.CheckpointWarning")
+
+
+@jax.tree_util.register_pytree_node_class
+class Node:
+    def __init__(self, kernel, activation=jax.nn.relu):
+        self.kernel, self.activation = kernel, activation
+
+    def tree_flatten(self):
+        return (self.activation, self.kernel), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*reversed(children))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    kernel: object
+    activation: object = dataclasses.field(default=jax.nn.relu, metadata={"static": True})
+    settings: object = dataclasses.field(default=(object, jnp.float32), metadata={"static": True})
+
+
+@pytest.mark.parametrize("make", [Node, Layer, lambda kernel: jax.tree_util.Partial(jnp.add, kernel)])
+def test_any_tree(tmp_path, make):
+    tensor_io.save(tmp_path / "c", state := [make(make(jnp.arange(3.0)))])
+    loaded = tensor_io.load(tmp_path / "c", into=[make(make(jnp.zeros(3)))])
+    assert jax.tree.structure(loaded) == jax.tree.structure(state)
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded, state))
+
+
+def test_an_object_that_may_hold_weights_is_not_passed_over(tmp_path):
+    with pytest.raises(errors.InvalidArgumentError, match="'kernel' is a Hidden"):
+        tensor_io.save(tmp_path / "c", Layer(type("Hidden", (), {"__call__": abs})()))
+
+
+def test_one_array_in_two_places_is_no_tie(tmp_path):
+    tensor_io.save(tmp_path / "c", {"mean": jnp.ones(2)})
+    with pytest.raises(errors.InvalidArgumentError, match="missing from the checkpoint: 'variance'"):
+        tensor_io.load(tmp_path / "c", into=dict.fromkeys(["mean", "variance"], jnp.zeros(2)))
+
+
+def test_devices_and_dtypes(tmp_path):
+    import tensorflow as tf
+
+    settings = {"device": jax.devices()[2], "jax": jnp.bfloat16, "numpy": jnp.dtype("bfloat16"), "tf": tf.int32}
+    tensor_io.save(tmp_path / "c", {"x": jnp.ones(2), **settings})
+    for options in (
+        {"framework": "jax", "cast": jnp.bfloat16},
+        {"into": {"x": jnp.zeros(2, "bfloat16")}, "cast": True},
+    ):
+        loaded = tensor_io.load(tmp_path / "c", device="cpu:3", **options)
+        x = loaded.pop("x")
+        assert (x.devices(), x.dtype, x.tolist(), repr(loaded)) == (
+            {jax.devices()[3]},
+            "bfloat16",
+            [1, 1],
+            repr(settings),
+        )
+    assert "CPU:0" in tensor_io.load(tmp_path / "c", framework="tensorflow", device="cpu")["x"].device
+    for framework in ("jax", "tensorflow"):
+        with pytest.raises(errors.InvalidArgumentError, match="cannot use device='cpu:9'"):
+            tensor_io.load(tmp_path / "c", framework=framework, device="cpu:9")
+
+
+def test_nnx_objects_and_states(tmp_path):
+    def make(seed):
+        model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+        return {"model": model, "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)}
+
+    def step(parts):
+        parts["optimizer"].update(parts["model"], nnx.grad(lambda model: model(jnp.ones((9, 2))).sum())(parts["model"]))
+        return parts["model"].layers[0].kernel[...].tolist()
+
+    step(first := make(0))
+    tensor_io.save(tmp_path / "objects", first)
+    tensor_io.save(tmp_path / "states", {name: nnx.state(each) for name, each in first.items()})
+    wanted = step(first)
+    for name in ("objects", "states"):
+        tensor_io.load(tmp_path / name, into=(second := make(1)))
+        third = make(1)
+        states = tensor_io.load(
+            tmp_path / name, into=jax.eval_shape(lambda: {k: nnx.state(v) for k, v in make(2).items()})
+        )
+        for key, state in states.items():
+            nnx.update(third[key], state)
+        assert step(second) == step(third) == wanted
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_keras(tmp_path, backend):
+    code = """
+        import keras, numpy as np, pytest, tensor_io
+        from keras import layers
+
+        def make(compiled=True):
+            hidden = [layers.Dense(3), layers.Dropout(0.5, seed=1), layers.BatchNormalization()]
+            model = keras.Sequential([keras.Input((2,)), *hidden, layers.Dense(1)])
+            compiled and model.compile("adam", "mse")
+            return model
+
+        def train(model):
+            return [float(model.fit(X, X[:, :1], shuffle=False, verbose=0).history["loss"][0]) for _ in range(2)]
+
+        X = np.arange(16.0).reshape(8, 2)
+        train(first := make())
+        tensor_io.save("c", {"model": first, "count": keras.Variable([1.0, 2.0])})
+        tensor_io.load("c", subtree="model", into=(served := make(compiled=False)))
+        assert np.array_equal(served.predict(X, verbose=0), first.predict(X, verbose=0))
+        tensor_io.load("c", into={"model": (second := make()), "count": (count := keras.Variable([0.0, 0.0]))})
+        assert train(second) == train(first) and count.numpy().tolist() == [1, 2]
+        with pytest.raises(ValueError, match="'model' is not built"):
+            tensor_io.save("c", {"model": layers.Dense(2)})
+    """
+    python(code, cwd=tmp_path, env=environment(KERAS_BACKEND=backend))
