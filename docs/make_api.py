@@ -3,17 +3,33 @@
 import enum
 import importlib
 import inspect
+import sys
 import textwrap
 
 MODULES = (
     *("filesystems", "filesystems.gfile", "filesystems.errors", "filesystems.testing"),
-    "filesystems.integrations.tensorflow",
-    *("tensor_io", "tensor_io.distributed", "env"),
+    *("filesystems.integrations.tensorboard", "filesystems.integrations.tensorflow"),
+    *("tensor_io", "tensor_io.distributed"),
+    *("tensor_io.integrations.dcp", "tensor_io.integrations.lightning", "tensor_io.integrations.transformers", "env"),
+)
+HOSTS = (
+    *("lightning.pytorch.plugins", "transformers", "transformers.trainer_utils"),
+    *("torch", "torch.futures", "torch.distributed"),
+    *(f"torch.distributed.checkpoint{part}" for part in ("", ".filesystem", ".planner")),
 )
 HEAD = """# API reference
 
 Every public name. Those under "Also" do what their names say, or what TensorFlow's do. `help()` has the types and
 the details. `make docs` writes this page from the docstrings."""
+
+
+class Anything(type):
+    """Stands for a host library, and for all that is in it, so that the page needs none installed."""
+
+    def __getattr__(cls, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Anything(name, (), {})
 
 
 def summary(thing):
@@ -79,4 +95,5 @@ def section(module):
         yield from ("", textwrap.fill(f"Also: {', '.join(bare)}.", 120, break_long_words=False).replace("\0", " "))
 
 
+sys.modules |= {host: Anything(host, (), {}) for host in HOSTS}
 print(HEAD, *(line for name in MODULES for line in section(importlib.import_module(name))), sep="\n")

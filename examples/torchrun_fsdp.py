@@ -8,7 +8,6 @@ import sys
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import tensor_io
@@ -18,19 +17,10 @@ torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(10, 50), torch.nn.ReLU(), torch.nn.Linear(50, 1))
 fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-
-
-def state():
-    """get_state_dict gives a fresh optimizer its sharded moments, so that there is something to load into."""
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
+state = {"model": model, "optimizer": optimizer}
 
 with tensor_io.CheckpointManager(sys.argv[1], max_to_keep=2, group=dist.group.WORLD) as manager:
-    done = 0
-    if restored := manager.restore(into=state()):
-        done, loaded = restored
-        set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
-
+    done, _ = manager.restore(into=state) or (0, state)
     for step in range(done + 1, done + 21):
         inputs = torch.randn(64, 10, generator=torch.Generator().manual_seed(step * 1000 + dist.get_rank()))
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
@@ -38,7 +28,7 @@ with tensor_io.CheckpointManager(sys.argv[1], max_to_keep=2, group=dist.group.WO
         loss.backward()
         optimizer.step()
         if step % 10 == 0:
-            manager.save(step, state(), metrics={"loss": loss}, blocking=False)
+            manager.save(step, state, metrics={"loss": loss}, blocking=False)
             if dist.get_rank() == 0:
                 print(f"step {step} on {dist.get_world_size()} ranks: loss {loss.item():.3f}")
 

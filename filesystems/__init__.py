@@ -2,7 +2,7 @@
 
 import sys
 
-from . import errors, gfile
+from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
 from .operations.opening import atomic_write
 from .operations.registry import configure, register
@@ -19,6 +19,7 @@ __all__ = [
     "configure",
     "errors",
     "gfile",
+    "integrations",
     "register",
 ]
 

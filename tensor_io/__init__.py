@@ -2,7 +2,7 @@
 
 import sys
 
-from . import distributed
+from . import distributed, integrations
 from .core.kinds import register_type
 from .core.notices import CheckpointWarning
 from .frameworks.random_state import RandomState
@@ -31,6 +31,7 @@ __all__ = [
     "convert",
     "distributed",
     "export",
+    "integrations",
     "latest_checkpoint",
     "list_variables",
     "load",

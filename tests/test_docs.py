@@ -14,6 +14,7 @@ from tests.support.helpers import ROOT, environment, python, run
 from tests.support.stores import on
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"  # each of which judges/test_recipes.py runs by itself
 
 
 def blocks(page, language):
@@ -36,7 +37,7 @@ def settings(store):
 
 
 @on("s3")
-@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page, "python") and page != RECIPES])
 def test_python(page, settings, tmp_path):
     python(blocks(page, "python"), cwd=tmp_path, env=settings)
 

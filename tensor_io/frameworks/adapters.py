@@ -49,7 +49,7 @@ def named(name: str) -> Framework:
 
 def in_use(name: object) -> Framework | None:
     """For a name that a file gives, and which so must not cause an import."""
-    return named(str(name)) if name in _NAMES and name in sys.modules else None
+    return named(str(name)) if name in _NAMES and sys.modules.get(str(name)) else None
 
 
 def _package(cls: type) -> str:

@@ -71,7 +71,7 @@ def holder_of(value: Any) -> Holder | None:
         return None
     if kind := adapters.kind_of(value):
         return kind
-    if "jax" in sys.modules and (holder := importlib.import_module(f"{__package__}.pytrees").holder_of(value)):
+    if sys.modules.get("jax") and (holder := importlib.import_module(f"{__package__}.pytrees").holder_of(value)):
         return holder  # type: ignore[no-any-return]
     is_proxy = not isinstance(value, type) and not structure.has_fields(value) and _has_methods(value)
     return _STATEFUL if is_proxy else None

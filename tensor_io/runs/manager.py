@@ -13,7 +13,17 @@ from typing import Any, NamedTuple, Self
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError, OpError
-from filesystems.internal import Closing, PathArg, described, locate, logger, reporting, require_options, require_type
+from filesystems.internal import (
+    Closing,
+    Location,
+    PathArg,
+    described,
+    locate,
+    logger,
+    reporting,
+    require_options,
+    require_type,
+)
 
 from .. import formats
 from ..core.notices import some, warn, why_unexpanded
@@ -283,11 +293,7 @@ class CheckpointManager(Closing):
             return None, step.damage
         location = self._directory.child(step.name)
         try:
-            # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
-            is_partial = options.get("names") is not None or not options.get("strict", True)
-            if options.get("into") is not None and is_partial and not (report := verify(location)):
-                raise DataLossError(str(report))
-            return load(location, **options), None
+            return self._read(location, options), None
         except KeyError:  # a name that was asked for
             raise
         except (DataLossError, NotFoundError, AbortedError) as error:
@@ -296,6 +302,13 @@ class CheckpointManager(Closing):
             if isinstance(error, AbortedError):  # no writer is the cause, so starting again would never end
                 raise
             return None, error.message
+
+    def _read(self, step: Location, options: dict[str, Any]) -> Any:
+        # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
+        is_partial = options.get("names") is not None or not options.get("strict", True)
+        if options.get("into") is not None and is_partial and not (report := verify(step)):
+            raise DataLossError(str(report))
+        return load(step, **options)
 
     def _has_changed(self, step: _Candidate) -> bool:
         now = [each for each in self._scanner.scan().steps if each.location.name == step.name]

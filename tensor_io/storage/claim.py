@@ -57,6 +57,7 @@ class Claim:
     ) -> None:
         self.location = location.absolute()
         self.has_stragglers = False  # other processes may still create shards, even if this one fails
+        self.replaces_any_file = False  # as in a `Plan`
         self.model: Location | None = None  # the most private old file, whose permissions new ones take
         self._directory = self.location.parent
         self._durable = durable
@@ -205,8 +206,9 @@ class Claim:
             if not self.overwrite and (survey.live or {name, record} & survey.files.keys()):
                 raise AlreadyExistsError("it exists, and overwrite is off")
             ranked = list(survey.record_formats)
+            may_take_name = survey.is_name_replaceable or self.replaces_any_file
             for file in ranked[: ranked.index(record) + 1]:  # a reader would find any of these first
-                is_replaced = file in survey.live or (file == record == name and survey.is_name_replaceable)
+                is_replaced = file in survey.live or (file == record == name and may_take_name)
                 if file in survey.files and not is_replaced:
                     raise AlreadyExistsError(f"{file} is in the way, and is no checkpoint that tensorenv can replace")
         if self.turn.lock.holder:  # a dead writer's record may be on its way, and fit until ours has landed

@@ -26,7 +26,7 @@ _WEIGHTS = "model.safetensors"
 _USUAL_SUBTREES = ("model", "state_dict")
 
 
-def _below(directory: Location, name: str) -> Location:
+def below(directory: Location, name: str) -> Location:
     return functools.reduce(Location.child, name.split("/"), directory)
 
 
@@ -35,7 +35,7 @@ def write_files(catalog: Catalog, names: Iterable[str], directory: Location, ove
     keys = {name: catalog.files[name] for name in names}
     streams, written = assembly.Streams(catalog.reader, keys.values()), []
     for name, key in keys.items():
-        fs.create_dirs((target := _below(directory, name)).parent)
+        fs.create_dirs((target := below(directory, name)).parent)
         with StagedFile(target, overwrite=overwrite, size=catalog.reader.specs[key].nbytes) as file:
             for chunk in streams.chunks(key):
                 file.append(as_bytes(chunk))
@@ -88,7 +88,7 @@ def export(
                 names = [name for name in whole.files if not (model.keys and _is_weights(name))]
                 if not (model.keys or names):
                     raise InvalidArgumentError("it holds neither tensors nor side files")
-                if not overwrite and (taken := [name for name in names if fs.find(_below(folder, name))]):
+                if not overwrite and (taken := [name for name in names if fs.find(below(folder, name))]):
                     raise AlreadyExistsError(f"the directory has {some(taken)} already")
             report = ConvertReport([], {}, [])
             if model.keys:

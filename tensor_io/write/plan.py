@@ -36,6 +36,7 @@ class Plan:
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
     extras: Extras = dataclasses.field(default_factory=dict)
     dask_arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
+    replaces_any_file: bool = False  # under its very name, even one that is no checkpoint of ours
     run: Location | None = None  # the directory, if this is a manager's step
     # Both run in the one process that commits: the first once the name is claimed, the second once it is free again.
     late_extras: Callable[[], Extras] = dict
@@ -43,7 +44,9 @@ class Plan:
 
     def claim(self, wait: float | None = None) -> Claim:
         is_a_step = self.run is not None  # and so must not fail for what a lost step has left behind
-        return Claim(self.location, durable=self.durable, overwrite=self.overwrite, wait=wait, steps_aside=is_a_step)
+        claim = Claim(self.location, durable=self.durable, overwrite=self.overwrite, wait=wait, steps_aside=is_a_step)
+        claim.replaces_any_file = self.replaces_any_file
+        return claim
 
     def all_extras(self) -> Extras:
         return self.extras | self.late_extras()

@@ -9,7 +9,7 @@ import sys
 
 MODULES = (
     *("filesystems", "filesystems.gfile", "filesystems.errors", "filesystems.testing"),
-    "filesystems.integrations.tensorflow",
+    *("filesystems.integrations.tensorboard", "filesystems.integrations.tensorflow"),
     *("tensor_io", "tensor_io.distributed", "tensor_io.cli", "env"),
 )
 _PROTOCOLS = ("__bool__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__")

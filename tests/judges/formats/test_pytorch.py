@@ -113,7 +113,7 @@ def test_a_whole_module_gives_its_state_dict(tmp_path, is_zip):
     state = {"model": (model := network()), "args": argparse.Namespace(rate=0.1)}
     torch.save(state, path := tmp_path / "m.pth", _use_new_zipfile_serialization=is_zip)
     with pytest.warns(tensor_io.CheckpointWarning, match=r"container\.Sequential.*argparse\.Namespace") as warned:
-        assert_same(tensor_io.load(path), {"model": as_numpy(model.state_dict())})
+        assert_same(tensor_io.load(path), {"model": as_numpy(dict(model.state_dict()))})
     assert len(warned) == 1
 
 
@@ -123,7 +123,7 @@ def test_modules_that_point_at_each_other_or_are_quantized(tmp_path):
     for layer in model:
         layer.peers = list(model)
     torch.save(model, path := tmp_path / "m.pt")
-    assert_same(tensor_io.load(path), as_numpy(model.state_dict()))
+    assert_same(tensor_io.load(path), as_numpy(dict(model.state_dict())))
     model.weights = torch.quantize_per_tensor(torch.ones(2), 0.5, 1, torch.qint8)
     torch.save(model, path)
     assert tensor_io.load(path)["weights.scale"] == 0.5
@@ -143,7 +143,7 @@ def test_any_alignment(tmp_path, alignment):
 def test_torchscript(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).eval()
     torch.jit.script(model).save(path := tmp_path / "m.pt")
-    assert_reads(path, as_numpy(model.state_dict()), tmp_path)
+    assert_reads(path, as_numpy(dict(model.state_dict())), tmp_path)
     torch.jit.freeze(torch.jit.script(model[0])).save(path)
     assert_same(load_alone(path)["CONSTANTS.c0"], as_numpy(model[0].weight))
 
