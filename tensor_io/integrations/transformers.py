@@ -90,7 +90,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._url, self._blocking, self._timeout = url, blocking, timeout
         self._manager = CheckpointManager(url, **self._retention)
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        self._last_step: int | None = None
+        self._last_step = 0
 
     def _group(self) -> Group | None:
         return Group.from_torch(timeout=self._timeout) if _is_a_job() else None
@@ -118,38 +118,41 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """A new machine lacks the best checkpoint, which the Trainer expects to find at the end."""
         self._last_step = state.global_step
-        if (best := state.best_model_checkpoint) and not all(_from_all_ranks(gfile.isdir(best))[0]):
+        best = self._manager.metrics().get(state.global_step, {}).get(_BEST) if state.global_step else None
+        has_it = state.best_model_checkpoint and gfile.isdir(state.best_model_checkpoint)
+        if not all(_from_all_ranks(has_it)[0]) and best is not None:
             try:
-                state.best_model_checkpoint = self._fetch(number_in(locate(best).name), args.output_dir)
+                state.best_model_checkpoint = self._fetch(int(best), args.output_dir)
             except (DataLossError, NotFoundError) as error:
                 warn(f"the Trainer's best checkpoint could not be fetched: {error}")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._commit(state.global_step, args, state)
+
+    def _commit(self, step: int, args: Any, state: Any) -> None:
         self._manager.wait()
         _from_all_ranks(None)  # so that each has written its random state
-        folder = _folder(args.output_dir, state.global_step)
-        found = files_below(folder) if args.local_process_index == 0 else {}
+        found = files_below(_folder(args.output_dir, step)) if args.local_process_index == 0 else {}
         names_by_rank, rank = _from_all_ranks(list(found))
         taken = {name for names in names_by_rank[:rank] for name in names}  # machines may share a disk, or not
         best = state.best_model_checkpoint
         keeping_best: dict[str, Any] = {"keep_best": 1, "best_metric": _BEST, "best_mode": "max"} if best else {}
         self._manager = CheckpointManager(self._url, group=self._group(), **self._retention, **keeping_best)
         self._manager.save(
-            state.global_step,
+            step,
             {},
             files={name: file for name, file in found.items() if name not in taken},
             metrics={_BEST: number_in(locate(best).name)} if best else {},
             blocking=self._blocking,
         )
-        self._last_step = state.global_step
+        self._last_step = step
         if self._temporary:
             self._temporary.cleanup()
             self._temporary = None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The Trainer tells no callback of the checkpoint that it writes on SIGTERM."""
-        if getattr(args, "enable_jit_checkpoint", False) and self._last_step != state.global_step:
-            has_one = fs.is_directory(_folder(args.output_dir, state.global_step))
-            if all(_from_all_ranks(has_one)[0]):
-                self.on_save(args, state, control)
+        """The Trainer tells no callback of the checkpoint that it writes on SIGTERM, within its last step or after."""
+        for step in (state.global_step, state.global_step - 1) if getattr(args, "enable_jit_checkpoint", False) else ():
+            if step > self._last_step and _from_all_ranks(fs.is_directory(_folder(args.output_dir, step)))[0][0]:
+                self._commit(step, args, state)
         self._manager.wait()
