@@ -13,7 +13,7 @@ MODULES = (
     *("tensor_io.integrations.dcp", "tensor_io.integrations.lightning", "tensor_io.integrations.transformers", "env"),
 )
 HOSTS = (
-    *("lightning.pytorch.plugins", "transformers", "transformers.trainer_utils"),
+    *("lightning.fabric.plugins", "lightning_fabric.plugins", "transformers", "transformers.trainer_utils"),
     *("torch", "torch.futures", "torch.distributed"),
     *(f"torch.distributed.checkpoint{part}" for part in ("", ".filesystem", ".planner")),
 )

@@ -20,12 +20,13 @@ from torch.futures import Future
 
 from filesystems import atomic_write
 from filesystems import internal as fs
-from filesystems.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, UnimplementedError
 from filesystems.internal import Location, PathArg, RandomAccessFile, locate, parallel, reporting
 
 from ..core import limits
 from ..formats.reader import read_whole
 from ..formats.trees import file_below
+from ..storage.journal import lock_name
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -131,6 +132,8 @@ class StorageWriter(dcp.FileSystemWriter):  # type: ignore[misc]
         if not kwargs.get("use_collectives", True):
             raise UnimplementedError(f"save {self.path}: with use_collectives=False no one record commits it")
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
+        present = fs.list_if_present(self.path).files if is_coordinator else ()
+        self._earlier = {name for name in present if _OUR_SHARD.fullmatch(fs.staged_for(name) or name)}
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         self.fs.token = fs.new_token()
@@ -144,15 +147,21 @@ class StorageWriter(dcp.FileSystemWriter):  # type: ignore[misc]
         return _finished(list(map(renamed, super().write_data(plan, planner).wait())))
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        """Afterwards the shards go that the old record listed, and those of a crashed save."""
+        fs.Turn(self.path.child(lock_name(_RECORD))).run(lambda: self._commit(metadata, results))
+
+    def _commit(self, metadata: Any, results: list[list[Any]]) -> None:
+        """Afterwards the shards go that the old record listed, and those of any save that began before this one."""
+        present = set(fs.list_dir(self.path).files)
+        new = {result.storage_data.relative_path for of_rank in results for result in of_rank}
+        if not new <= present:
+            cause = "a later save has replaced it, or its ranks do not share one store"
+            raise AbortedError(f"save {self.path}: {min(new - present)} is gone: {cause}")
         old: set[str] = set()
         with contextlib.suppress(FileNotFoundError, DataLossError, InvalidArgumentError):
             old = {place.relative_path for place in _read_record(self.path).storage_data.values()}
         super().finish(metadata, results)
-        new = {result.storage_data.relative_path for of_rank in results for result in of_rank}
-        for name in set(fs.list_dir(self.path).files) - new:
-            if _OUR_SHARD.fullmatch(fs.staged_for(name) or name) or (name in old and name.endswith(_SHARD_SUFFIX)):
-                fs.discard(self.path.child(name))
+        for name in (self._earlier | {name for name in old if name.endswith(_SHARD_SUFFIX)}) & present - new:
+            fs.discard(self.path.child(name))
 
 
 def _finished(result: Any) -> Any:
@@ -231,6 +240,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         except pickle.UnpicklingError as error:
             advice = "give its classes to torch.serialization.add_safe_globals, or trust it with weights_only=False"
             raise InvalidArgumentError(f"{item.storage_index.fqn!r} would run code: {advice}") from error
+        except (EOFError, RuntimeError, ValueError) as error:  # in the zip's headers, which have no checksum
+            raise DataLossError(f"{item.storage_index.fqn!r} is damaged: {error!s:.200}") from error
         if not is_tensor:
             return planner.load_bytes(item, io.BytesIO(data))  # type: ignore[no-any-return]
         box = tuple(slice(start, start + size) for start, size in zip(item.storage_offsets, item.lengths, strict=True))

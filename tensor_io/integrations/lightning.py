@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import importlib.util
 import inspect
 import io
 import sys
@@ -11,7 +14,7 @@ import torch
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import PathArg, locate
+from filesystems.internal import Location, PathArg, described, locate
 
 from ..core import kinds, structure
 from ..core.notices import some, warn
@@ -22,61 +25,85 @@ from ..read.loading import load
 from ..runs.background import BackgroundJob
 from ..write import saving
 
-# The two packages are copies of each other, and each takes only its own class for a plugin.
-if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
-    from pytorch_lightning.plugins import CheckpointIO as _Plugin
-else:
-    from lightning.pytorch.plugins import CheckpointIO as _Plugin
-
 __all__ = ["CheckpointIO", "load_from_checkpoint"]
 
 M = TypeVar("M")
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_IMPORTING = ("_instantiator", "_class_path")  # hyperparameters that name a module for Lightning to import
+_PACKAGES = ("lightning.fabric", "lightning_fabric")  # copies of each other; pytorch_lightning uses the second
+_Plugin: Any = importlib.import_module(f"{_PACKAGES[not importlib.util.find_spec('lightning')]}.plugins").CheckpointIO
+# Each key for hyperparameters, and the one under which Lightning puts their class if that is OmegaConf's.
+_HYPERPARAMETERS = {"hyper_parameters": "hparams_type", "datamodule_hyper_parameters": "datamodule_hparams_type"}
+_LEFT_OUT = "left_out_of_"  # before such a key: what could be kept of those that will not come back
+
+
+def _state_of_config(config: Any) -> Any:
+    """With its interpolations, unless they reach into a parent, which is not stored."""
+    omegaconf = sys.modules["omegaconf"]
+    library = omegaconf.OmegaConf
+    state = written = library.to_container(config)
+    with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
+        state = library.to_container(config, resolve=True)
+        return written if library.to_container(library.create(written), resolve=True) == state else state
+    return state
+
+
+def _meet_the_hosts() -> None:
+    """Those that the program has imported by now."""
+    for package in filter(sys.modules.__contains__, _PACKAGES):
+        importlib.import_module(f"{package}.plugins").CheckpointIO.register(CheckpointIO)
+        attributes = importlib.import_module(f"{package}.utilities").AttributeDict
+        kinds.register_type(attributes, "lightning.AttributeDict", dict, attributes)
+    if omegaconf := sys.modules.get("omegaconf"):  # Hydra's configurations are the commonest hyperparameters
+        for cls in (omegaconf.DictConfig, omegaconf.ListConfig):
+            kinds.register_type(cls, f"omegaconf.{cls.__name__}", _state_of_config, omegaconf.OmegaConf.create)
+
+
+def _forget_listings(location: Location) -> None:
+    """Lightning asks fsspec whether a name is free, and from a cached listing would overwrite its best checkpoint."""
+    for package in filter(sys.modules.__contains__, _PACKAGES if location.is_remote else ()):
+        with contextlib.suppress(ValueError):  # fsspec lacks the scheme
+            importlib.import_module(f"{package}.utilities.cloud_io").get_filesystem(location.url).invalidate_cache()
 
 
 def _comes_back(value: Any) -> bool:
-    """As itself: a module would come back as its state dict."""
+    """As itself, without a template: a module or a dataclass would come back as a dict."""
 
     def state_of(path: structure.Path, each: Any) -> Any:
         holder = objects.holder_of(each)
-        return holder.state(each) if holder and holder.turn is None else each
+        if holder and (isinstance(holder, kinds.Kind) or type(each) in kinds.ENUMS.names):
+            return holder.state(each)
+        return each if adapters.of(each) else ...
 
     try:
-        tree = structure.take_apart(value, lambda path, leaf: adapters.of(leaf) or ..., state_of)
+        tree = structure.take_apart(value, lambda path, leaf: leaf, state_of)
     except InvalidArgumentError:
         return False
     return all(leaf is not ... for _, leaf in structure.leaves(tree))
 
 
-def _know_omegaconf() -> None:
-    """Hydra's configurations are the commonest hyperparameters."""
-    if omegaconf := sys.modules.get("omegaconf"):
-        config = omegaconf.OmegaConf
-        for cls in (omegaconf.DictConfig, omegaconf.ListConfig):
-            name = f"omegaconf.{cls.__name__}"
-            kinds.register_type(cls, name, lambda each: config.to_container(each, resolve=True), config.create)
-
-
-def _storable(checkpoint: dict[str, Any], path: PathArg) -> dict[str, Any]:
+def _storable(checkpoint: dict[str, Any], location: Location) -> dict[str, Any]:
     """Lightning collects a constructor's arguments unasked, so one that only pickle could store must not end a run."""
-    _know_omegaconf()
-    state = {key: value for key, value in checkpoint.items() if not str(key).endswith("hparams_type")}
+    state = {key: value for key, value in checkpoint.items() if key not in _HYPERPARAMETERS.values()}
     for key in _HYPERPARAMETERS:
-        if type(given := state.get(key)) is dict:
-            state[key] = {name: value for name, value in given.items() if _comes_back(value)}
-            if left_out := [name for name in given if name not in state[key]]:
-                advice = "give them to load_from_checkpoint, or their classes to register_type"
-                warn(f"{locate(path).parent}: left out the hyperparameters {some(left_out)}: {advice}")
+        given = state.get(key)
+        if type(given) is dict and (lost := {name: each for name, each in given.items() if not _comes_back(each)}):
+            state[key] = {name: each for name, each in given.items() if name not in lost}
+            state[_LEFT_OUT + key] = {
+                name: each if adapters.is_data(each) else f"{each!r:.200}" for name, each in lost.items()
+            }
+            advice = "give them to load_from_checkpoint, or their classes to register_type"
+            warn(f"{location.parent}: left out the hyperparameters {some(list(lost))}: {advice}")
     return state
 
 
 def _load(path: PathArg) -> dict[str, Any]:
-    _know_omegaconf()
+    _meet_the_hosts()
     with Catalog(path) as catalog:
         is_nested = catalog.is_nested
     # Into an empty dict, each array comes as what it was saved from.
     checkpoint: dict[str, Any] = load(path, into={}) if is_nested else load(path, framework="torch")
+    for key, key_of_class in _HYPERPARAMETERS.items():
+        if not isinstance(checkpoint.get(key, {}), dict):
+            checkpoint[key_of_class] = type(checkpoint[key])
     return checkpoint
 
 
@@ -90,20 +117,27 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
     def __init__(self, *, blocking: bool = True, durable: bool = True) -> None:
         self._blocking, self._durable = blocking, durable
         self._job: BackgroundJob | None = None
+        _meet_the_hosts()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathArg, storage_options: Any = None) -> None:
         self.teardown()
-        # One file under the very name given, since Lightning looks for it, links to it and numbers it by itself.
+        _meet_the_hosts()
+        # One file under the very name given, since Lightning looks for it, links to it and numbers it.
         with saving.telling(None, location := locate(path)):
             if storage_options is not None:
                 raise InvalidArgumentError("storage_options go to filesystems.configure, not to save_checkpoint")
-            plan = saving.prepare(path, _storable(checkpoint, path), None, format="safetensors", durable=self._durable)
+            plan = saving.prepare(
+                path, _storable(checkpoint, location), None, format="safetensors", durable=self._durable
+            )
         plan.replaces_any_file = True  # such as the last.ckpt of a run that began without this plugin
-        if self._blocking:
-            return saving.write(plan, None)
-        plan.tensors = snapshot(plan.tensors)
-        fs.connect(location)
-        self._job = BackgroundJob(lambda: saving.write(plan, None))
+        # With save_last="link" Lightning moves that link at once, and it must never lead nowhere.
+        if self._blocking or location.backend.is_link(location.sibling("last.ckpt").path):
+            saving.write(plan, None)
+        else:
+            plan.tensors = snapshot(plan.tensors)
+            fs.connect(location)
+            self._job = BackgroundJob(lambda: saving.write(plan, None))
+        _forget_listings(location)
 
     def load_checkpoint(self, path: PathArg, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         """Tensors come on the CPU, from where Lightning moves them."""
@@ -122,6 +156,7 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
             self._job = BackgroundJob(remove)
         else:
             remove()
+        _forget_listings(location)
 
     def teardown(self) -> None:
         """Waits for a save in flight, and raises its error."""
@@ -147,9 +182,13 @@ class _Token(int):
 def load_from_checkpoint(cls: type[M], path: PathArg, **options: Any) -> M:
     """As `cls.load_from_checkpoint(path, **options)`, for a LightningModule or a LightningDataModule."""
     checkpoint, device = _load(path), options.pop("map_location", None)
-    for key in filter(checkpoint.__contains__, _HYPERPARAMETERS):
-        for name in _IMPORTING:
-            checkpoint[key].pop(name, None)
+    key = cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
+    if lacking := [name for name in checkpoint.get(_LEFT_OUT + key, ()) if name not in options]:
+        cause = f"the hyperparameters {some(lacking)} could not be stored: give them as keyword arguments"
+        raise described(InvalidArgumentError(cause), "load", locate(path))
+    for name in () if "_instantiator" in options else ("_instantiator", "_class_path"):  # which name what to import
+        if name in checkpoint.get(key, ()):
+            del checkpoint[key][name]
     # Lightning takes only a file for torch.load. This one is made here, and holds nothing of the stored one.
     torch.save(_Token(id(checkpoint)), file := io.BytesIO())
     file.seek(0)

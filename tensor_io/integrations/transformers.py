@@ -25,7 +25,8 @@ from ..write.side_files import files_below
 
 __all__ = ["CheckpointCallback"]
 
-_BEST = "best_step"  # a step's metric: which one was the best when it was saved. The first to give the highest is that.
+# A step's metrics: which step was the best when it was saved; and for one that was, how many have been, with it.
+_BEST, _RECORDS = "best_step", "times_bettered"
 
 
 def _is_a_job() -> bool:
@@ -135,14 +136,18 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         found = files_below(_folder(args.output_dir, step)) if args.local_process_index == 0 else {}
         names_by_rank, rank = _from_all_ranks(list(found))
         taken = {name for names in names_by_rank[:rank] for name in names}  # machines may share a disk, or not
-        best = state.best_model_checkpoint
-        keeping_best: dict[str, Any] = {"keep_best": 1, "best_metric": _BEST, "best_mode": "max"} if best else {}
+        metrics: dict[str, float] = {}
+        if best := state.best_model_checkpoint:
+            metrics[_BEST] = number_in(locate(best).name)
+            if metrics[_BEST] == step:
+                metrics[_RECORDS] = 1 + max([0, *(each.get(_RECORDS, 0) for each in self._manager.metrics().values())])
+        keeping_best: dict[str, Any] = {"keep_best": 1, "best_metric": _RECORDS, "best_mode": "max"} if best else {}
         self._manager = CheckpointManager(self._url, group=self._group(), **self._retention, **keeping_best)
         self._manager.save(
             step,
             {},
             files={name: file for name, file in found.items() if name not in taken},
-            metrics={_BEST: number_in(locate(best).name)} if best else {},
+            metrics=metrics,
             blocking=self._blocking,
         )
         self._last_step = step
@@ -150,9 +155,13 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._temporary.cleanup()
             self._temporary = None
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The Trainer tells no callback of the checkpoint that it writes on SIGTERM, within its last step or after."""
-        for step in (state.global_step, state.global_step - 1) if getattr(args, "enable_jit_checkpoint", False) else ():
+        may_have_one = control.should_training_stop and getattr(args, "enable_jit_checkpoint", False)
+        for step in (state.global_step, state.global_step - 1) if may_have_one else ():
             if step > self._last_step and _from_all_ranks(fs.is_directory(_folder(args.output_dir, step)))[0][0]:
                 self._commit(step, args, state)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_epoch_end(args, state, control)
         self._manager.wait()

@@ -56,6 +56,30 @@ def test_a_replacement_that_stops_leaves_the_old_or_the_new(tmp_path, monkeypatc
     assert len(names(tmp_path)) == 2
 
 
+@pytest.mark.parametrize("began_first", [True, False])
+def test_saves_that_overlap(tmp_path, began_first):
+    """One has written its shards when the other commits."""
+
+    class Slow(StorageWriter):
+        def prepare_local_plan(self, plan):
+            if not began_first:
+                other.set_up_storage_writer(True)
+                other.set_up_storage_writer = lambda *_, **__: None
+            return super().prepare_local_plan(plan)
+
+        def finish(self, *arguments, **named):
+            dcp.save(state_at(2), storage_writer=other)
+            super().finish(*arguments, **named)
+
+    other = StorageWriter(tmp_path)
+    if began_first:
+        assert isinstance(cause_of(lambda: dcp.save(state_at(1), storage_writer=Slow(tmp_path))), errors.AbortedError)
+    else:
+        dcp.save(state_at(1), storage_writer=Slow(tmp_path))
+    assert_loads(StorageReader(tmp_path), 2 if began_first else 1)
+    assert len(names(tmp_path)) == 2
+
+
 def test_damage_is_found(tmp_path):
     dcp.save(state_at(7), storage_writer=StorageWriter(tmp_path))
     [shard] = tmp_path.glob("*.distcp")

@@ -1,4 +1,4 @@
-import functools
+import dataclasses
 import pathlib
 import threading
 
@@ -13,9 +13,15 @@ import tensor_io
 from filesystems import errors
 from tensor_io.integrations.lightning import CheckpointIO, load_from_checkpoint
 from tensor_io.write import saving
-from tests.support.helpers import flip_bit, names
+from tests.support.helpers import flip_bit, names, python
+from tests.support.stores import on
 
 pytestmark = pytest.mark.filterwarnings("error::tensor_io.CheckpointWarning")
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
 
 
 class Model(lightning.LightningModule):
@@ -54,12 +60,64 @@ def test_it_takes_over_a_run_of_lightnings_own(tmp_path, blocking):
         load_from_checkpoint(Model, tmp_path / "run/last.ckpt")
 
 
-def test_hyperparameters(tmp_path):
-    config = omegaconf.OmegaConf.create({"sizes": [1, 2], "first": "${sizes.0}", "data": pathlib.Path("d")})
+@pytest.mark.parametrize("maker", [abs, torch.nn.ReLU(), Settings(1)])
+def test_hyperparameters(tmp_path, maker):
+    own = {"first": "${sizes.0}", "data": pathlib.Path("d")}
+    config = omegaconf.OmegaConf.create({"sizes": [1, 2], "own": own}).own
     with pytest.warns(tensor_io.CheckpointWarning, match="left out the hyperparameters 'make_optimizer'"):
-        fit(tmp_path, Model(5, config, functools.partial(abs)), CheckpointIO(), 1)
-    loaded = load_from_checkpoint(Model, tmp_path / "last.ckpt", make_optimizer=abs).hparams
-    assert (loaded.width, loaded.config.first, loaded.config, loaded.make_optimizer) == (5, 1, config, abs)
+        fit(tmp_path, Model(5, config, maker), CheckpointIO(), 1)
+    with pytest.raises(errors.InvalidArgumentError, match="'make_optimizer' could not be stored"):
+        load_from_checkpoint(Model, tmp_path / "last.ckpt")
+    loaded = load_from_checkpoint(Model, tmp_path / "last.ckpt", make_optimizer=maker).hparams
+    assert (loaded.width, loaded.config.first, loaded.config.data) == (5, 1, own["data"])
+
+
+class Configured(Model):
+    def __init__(self, config):
+        super(Model, self).__init__()
+        self.save_hyperparameters(config)
+        self.layer = torch.nn.Linear(3, config.width)
+
+
+def test_a_configuration_as_the_hyperparameters(tmp_path):
+    written = {"width": 5, "logs": {"unused": "${oc.env:NOT_SET_ANYWHERE}"}, "text": r"\${width}"}
+    fit(tmp_path, Configured(omegaconf.OmegaConf.create(written)), CheckpointIO(), 1)
+    assert omegaconf.OmegaConf.to_container(load_from_checkpoint(Configured, tmp_path / "last.ckpt").hparams) == written
+
+
+@on("s3")
+def test_pytorch_lightning_sees_each_file_on_an_object_store(store):
+    code = """
+        import sys, torch
+        from tensor_io.integrations.lightning import CheckpointIO
+        import pytorch_lightning as pl
+
+        class Model(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(1))
+
+            def training_step(self, batch):
+                self.log("loss", float(self.current_epoch))
+                return self.weight.sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        saver = pl.callbacks.ModelCheckpoint(sys.argv[1], "best", monitor="loss", save_top_k=2)
+        pl.Trainer(max_epochs=3, plugins=[CheckpointIO()], callbacks=[saver], logger=False).fit(Model(), [0])
+    """
+    store.fill({"notes": b"so that there is a listing to cache"})
+    python(code, store.root, env=store.environment, cwd=store.disk)
+    assert [tensor_io.load(store.url(name))["epoch"] for name in ("best.ckpt", "best-v1.ckpt")] == [0, 1]
+
+
+def test_a_link_to_the_last_never_leads_nowhere(tmp_path, monkeypatch):
+    (tmp_path / "last.ckpt").symlink_to("old.ckpt")
+    monkeypatch.setattr(saving, "write", lambda *_: threads.append(threading.current_thread()))
+    threads = []
+    CheckpointIO(blocking=False).save_checkpoint({"step": 1}, tmp_path / "new.ckpt")
+    assert threads == [threading.current_thread()]
 
 
 def test_a_file_names_nothing_to_import(tmp_path):

@@ -50,6 +50,11 @@ def test_a_new_machine_ends_with_the_best_model(tmp_path):
     second = make_trainer(tmp_path / "second", callback := CheckpointCallback(tmp_path / "run"), 6, **options)
     second.train(resume_from_checkpoint=callback.fetch_latest())
     assert second.model.lm_head.weight.equal(first.model.lm_head.weight)
+    for steps, greater_is_better in [(6, False), (3, True)]:  # an earlier attempt's best is not this one's
+        options["greater_is_better"] = greater_is_better
+        callback = CheckpointCallback(tmp_path / "attempts", max_to_keep=1)
+        make_trainer(tmp_path / str(steps), callback, steps, **options).train()
+    assert tensor_io.CheckpointManager(tmp_path / "attempts").steps() == [1, 3]
 
 
 def test_the_checkpoint_for_sigterm_is_committed(tmp_path):
