@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
-from .structure import Tree
+from .structure import Tree, bare
 
 
 class Fit(enum.Enum):
@@ -47,7 +47,7 @@ class Holder:
 
     def state_in(self, stored: Tree) -> Tree:
         """The stored tree, without any `Typed` that `restore` is to take the place of."""
-        return stored
+        return stored if self.fit is Fit.LOOSE else bare(stored)
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
         """Gives the object for the result."""

@@ -52,7 +52,11 @@ class Kind(Holder):
         return self._to_state(value)
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
-        return state  # which its stored kind has made an object of
+        """The stored kind has made an object of `state` already. An empty container is filled in place."""
+        if type(value) is type(state) and isinstance(value, set | collections.deque) and not value:
+            (value.update if isinstance(value, set) else value.extend)(state)
+            return value
+        return state
 
 
 def versions_in(stored: Tree) -> dict[Any, Any]:
@@ -74,9 +78,6 @@ class _OrderedDict(Kind):
             made._metadata = collections.OrderedDict(notes)
         return made
 
-    def state_in(self, stored: Tree) -> Tree:
-        return structure.bare(stored)
-
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
         if not isinstance(state, dict):
             return state
@@ -88,12 +89,13 @@ class _OrderedDict(Kind):
 
 
 class _Counter(Kind):
+    fit = Fit.OPEN
+
+    def template(self, value: Any, stored: Tree) -> Any:
+        return value
+
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
-        if not isinstance(state, dict):
-            return state
-        made = collections.Counter() if value else value
-        dict.update(made, state)
-        return made
+        return collections.Counter(state) if type(state) is dict else state
 
 
 class _Deque(Kind):
@@ -109,9 +111,6 @@ class _Namespace(Kind):
 
     def template(self, value: Any, stored: Tree) -> Any:
         return dict(vars(value))
-
-    def state_in(self, stored: Tree) -> Tree:
-        return structure.bare(stored)
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
         return type(value)(**state) if isinstance(state, dict) else state

@@ -20,7 +20,7 @@ from filesystems.errors import DataLossError, InvalidArgumentError
 from . import limits
 from .dtypes import Array
 
-Path: TypeAlias = tuple[str | int, ...]
+Path: TypeAlias = tuple[Any, ...]  # keys, which are plain values or tuples of them
 Tree: TypeAlias = Any
 
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes)
@@ -139,8 +139,8 @@ def take_apart(
     tree = {}
     for key, item in items:
         key = key.item() if isinstance(key, np.generic) else key
-        if not isinstance(key, str | int):
-            raise InvalidArgumentError(f"the key {key!r} in {join(path) if path else 'the state'!r} is no str or int")
+        if not (is_plain(key) or (type(key) is tuple and all(map(is_plain, key)))):
+            raise InvalidArgumentError(f"the key {key!r} in {join(path) if path else 'the state'!r} is not plain")
         tree[key] = take_apart(item, leaf, open_up, (*path, key), depth + 1)
     return tree
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from filesystems.errors import InvalidArgumentError, UnimplementedError
 
+from ..core import structure
 from ..core.kinds import Kind
 from .base import Framework
 
@@ -71,6 +72,13 @@ def of(value: Any) -> Framework | None:
     """None for what is not an array."""
     cls: type = type(value)
     return _for_class(cls)
+
+
+def is_data(value: Any) -> bool:
+    """It is made of containers, arrays and plain values alone."""
+    if structure.is_plain(value) or of(value):
+        return True
+    return (items := structure.children(value)) is not None and all(is_data(item) for _, item in items)
 
 
 def kind_of(value: Any) -> Kind | None:

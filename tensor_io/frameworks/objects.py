@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core import kinds, structure
-from ..core.holders import Holder, Turn
+from ..core.holders import Fit, Holder, Turn
 from ..core.notices import warn
 from ..core.structure import Tree, Typed
 from . import adapters, random_state
@@ -30,11 +30,25 @@ class _Stateful(Holder):
         return value
 
 
-class _StatefulContainer(_Stateful):
-    """The first release stored it by its items, so the file has to say which way it was."""
+class _StatefulContainer(Holder):
+    """The first release stored such a dataclass or dict by its items, and so it still is if they are all of it."""
+
+    fit = Fit.CLOSED
+    turn = Turn.USUAL
 
     def state(self, value: Any) -> Any:
+        fields = {name for name, _ in structure.children(value) or ()} if structure.has_fields(value) else set()
+        if fields.issuperset(getattr(value, "__dict__", ())) and adapters.is_data(value):
+            return value
         return Typed(kinds.STATE_DICT, value.state_dict())
+
+    def template(self, value: Any, stored: Tree) -> Any:
+        return value
+
+    def restore(self, value: Any, state: Any, stored: Tree) -> Any:
+        for name, item in structure.children(state) or ():
+            object.__setattr__(value, name, item)
+        return value
 
 
 class _Random(_Stateful):
@@ -78,8 +92,12 @@ def holder_of(value: Any) -> Holder | None:
 
 
 def holder_for_loading(value: Any, stored: Tree) -> Holder | None:
-    is_by_method = isinstance(stored, Typed) and stored.kind == kinds.STATE_DICT
-    return None if (holder := holder_of(value)) is _STATEFUL_CONTAINER and not is_by_method else holder
+    """The stored tree tells whether a container was saved by its items, as before its class was registered."""
+    holder, kind = holder_of(value), stored.kind if isinstance(stored, Typed) else ""
+    if holder is _STATEFUL_CONTAINER:
+        return _STATEFUL if kind == kinds.STATE_DICT else holder if dataclasses.is_dataclass(value) else None
+    is_registered = isinstance(holder, kinds.Kind) and holder.name.startswith(kinds.USERS)
+    return None if is_registered and not kind and structure.children(value) is not None else holder
 
 
 def revive(node: Typed, state: Any) -> Any:

@@ -32,27 +32,18 @@ def _holds_arrays(value: Any) -> bool:
     return any(map(adapters.of, jax.tree_util.tree_leaves(value)))
 
 
-def _is_data(value: Any) -> bool:
-    if structure.is_plain(value) or adapters.of(value):
-        return True
-    return (items := structure.children(value)) is not None and all(_is_data(item) for _, item in items)
-
-
-class _Node(Holder):
+class Node(Holder):
     fit = Fit.CLOSED
 
     def state(self, value: Any) -> Any:
         return {key: item for key, item in _one_level(value)[0].items() if not _is_function(item)}
-
-    def state_in(self, stored: Tree) -> Tree:
-        return structure.bare(stored)
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
         items, definition = _one_level(value)
         return definition.unflatten((items | state).values())
 
 
-class _Dataclass(_Node):
+class _Dataclass(Node):
     """It goes by its fields, as any dataclass does, so a static one that is plain is stored too."""
 
     def state(self, value: Any) -> Any:
@@ -60,14 +51,14 @@ class _Dataclass(_Node):
         return {
             name: item
             for name, item in structure.children(value) or ()
-            if not _is_function(item) and (id(item) in dynamic or _is_data(item) or _holds_arrays(item))
+            if not _is_function(item) and (id(item) in dynamic or adapters.is_data(item) or _holds_arrays(item))
         }
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
         return structure.rebuilt(value, state)
 
 
-_NODE, _DATACLASS = _Node(), _Dataclass()
+_NODE, _DATACLASS = Node(), _Dataclass()
 
 
 def holder_of(value: Any) -> Holder | None:

@@ -14,13 +14,15 @@ from ..core.notices import some, warn
 from ..core.structure import Tree
 from .random_state import GeneratorHolder
 
+_OBSERVERS = "torch.ao.quantization."  # whose buffers grow to one value for each channel
+
 
 def _meta_names(module: Any) -> list[str]:
     return [name for name, each in itertools.chain(module.named_parameters(), module.named_buffers()) if each.is_meta]
 
 
 def _takes_any_shape(name: str, value: Any) -> bool:
-    """A lazy layer's parameter and an observer's empty buffer get their sizes from what they are given."""
+    """A lazy layer's parameter and an empty buffer get their sizes from what they are given."""
     if name.rpartition(".")[2] == "_extra_state" or not isinstance(value, torch.Tensor):
         return True
     return bool(torch.nn.parameter.is_lazy(value) or not value.numel())
@@ -47,10 +49,11 @@ class _Module(Holder):
 
     def template(self, value: Any, stored: Tree) -> Any:
         own = value.state_dict(keep_vars=True) if _meta_names(value) else value.state_dict()
-        return {name: Loose(each) if _takes_any_shape(name, each) else each for name, each in own.items()}
-
-    def state_in(self, stored: Tree) -> Tree:
-        return structure.bare(stored)
+        resizing = {name for name, part in value.named_modules() if type(part).__module__.startswith(_OBSERVERS)}
+        return {
+            name: Loose(each) if _takes_any_shape(name, each) or name.rpartition(".")[0] in resizing else each
+            for name, each in own.items()
+        }
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
         if _meta_names(value):

@@ -68,7 +68,10 @@ def _likely_prefixes(catalog: Catalog, matching: Matching) -> list[tuple[str, st
         parts = re.split(r"[./]", wanted)
         alike = next(filter(None, (by_ending.get(tuple(parts[-count:])) for count in (4, 2, 1))), [])
         votes.update(_prefixes(name, wanted) for name in alike[:_SAMPLES])
-    return [pair for pair, _ in votes.most_common(_MOST_GUESSES) if any(pair)]
+    spare = list({name.partition("/")[0]: None for name in matching.extra if "/" in name})
+    objects = [name for name in matching.missing()[len(missing) :] if "/" not in name]
+    moves = [(f"{old}/", f"{new}/") for old in spare[:_MOST_GUESSES] for new in objects[:2]]
+    return [pair for pair, _ in votes.most_common(_MOST_GUESSES) if any(pair)] + moves
 
 
 def _renaming(old: str, new: str) -> tuple[str, Rename]:
@@ -91,6 +94,7 @@ def _guesses(attempt: Attempt, matching: Matching) -> Iterator[tuple[str, Attemp
         if structure.children(structure.bare(node))
     ]
     subtrees = [old[:-1] for old, new in pairs if not new] + branches[:_MOST_BRANCHES]
+    subtrees.sort(key=lambda name: name not in narrowing.USUAL_SUBTREES)  # "model" before an "ema" that fits as well
     for inner, outer in itertools.product(dict.fromkeys(subtrees), ["/", "."] if attempt.subtree else [""]):
         subtree = f"{attempt.subtree or ''}{outer}{inner}"
         yield f"subtree={subtree!r}", attempt._replace(subtree=subtree)
@@ -115,10 +119,15 @@ def _tried(attempt: Attempt) -> Matching | None:
 def advice_for(attempt: Attempt, matching: Matching, strict: bool) -> str:
     """Empty if the load is not strict, and nothing would do better."""
     options, best, score = [], matching, _Score.of(matching)
-    if score.missing:
-        for text, guess in _guesses(attempt, matching):
-            if (tried := _tried(guess)) and (its := _Score.of(tried)) < score and its.missing < len(matching.missing()):
+    rivals: list[str] = []
+    missing = score.missing
+    for text, guess in _guesses(attempt, matching) if missing else ():
+        if (tried := _tried(guess)) and (its := _Score.of(tried)).missing < missing:
+            if its < score:
                 options, best, score = [text + " in place of your rename" * (attempt.rename is not None)], tried, its
+                rivals = []
+            elif its == score and guess.rename is None:
+                rivals.append(text)
     options += ["cast=True"] * bool(best.castable)
     if not (best.fillings or best.fresh or best.castable or not any(score)):
         return f"no tensor of it has a name, shape and type that into has; it holds {some(list(attempt.whole.keys), 5)}"
@@ -126,4 +135,5 @@ def advice_for(attempt: Attempt, matching: Matching, strict: bool) -> str:
         counts = {"of into's values as they are": score.missing + score.mismatched, "stored tensors out": score.extra}
         effects = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
         options.append(f"strict=False, which leaves {effects}")
-    return f"give {', '.join(options)}" if options else ""
+    others = f"; {' or '.join(rivals)} would fit as well" * bool(rivals)
+    return f"give {', '.join(options)}{others}" if options else ""

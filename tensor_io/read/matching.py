@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import enum
+import functools
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,7 +54,7 @@ class _Array(NamedTuple):
 
 def _is_all_plain(value: Any) -> bool:
     """Holds no array, and no container of a type that must be kept."""
-    if type(value) in (dict, list, tuple):
+    if type(value) in (dict, list, tuple, collections.Counter):
         return all(map(_is_all_plain, value.values() if isinstance(value, dict) else value))
     if structure.is_plain(value):
         return True
@@ -128,11 +131,17 @@ class Matching:
             return {key: part for key, part in parts.items() if part is not ABSENT} or ABSENT
         return node if (chosen := self._are_selected(node, path)) and all(chosen) else ABSENT
 
+    @functools.cached_property
+    def _branches(self) -> dict[str, dict[str, Ref]]:
+        """What a flat checkpoint has below each start of its names."""
+        branches: dict[str, dict[str, Ref]] = {}
+        for name, ref in self._flat.items():
+            for end in (at for at, sign in enumerate(name) if sign == "/"):
+                branches.setdefault(name[:end], {})[name[end + 1 :]] = ref
+        return branches
+
     def _among_flat_names(self, path: Path) -> Tree:
-        if (name := structure.join(path)) in self._flat:
-            return self._flat[name]
-        prefix = name + "/" if path else ""
-        return {each.removeprefix(prefix): ref for each, ref in self._flat.items() if each.startswith(prefix)}
+        return self._flat.get(name := structure.join(path)) or self._branches.get(name, {})
 
     def match(self, template: Any, node: Tree, path: Path = ()) -> Later:
         if len(path) > limits.NESTING:
@@ -229,7 +238,7 @@ class Matching:
         with self._inside(holder):
             if holder.fit is not Fit.LOOSE:
                 later = self._match_container(template, stored, path, is_closed=holder.fit is Fit.CLOSED)
-            elif not path and _lies_deeper(template, stored):
+            elif not path and _is_anothers(template, stored):
                 self._missing_values.extend(map(str, template))
                 return lambda: value
             elif (found := self._match_loosely(template, stored, path)) is None:
@@ -263,18 +272,27 @@ class Matching:
         is_dict = isinstance(template, dict) and (holder is None or holder.fit is Fit.OPEN)
         if holder and not is_dict and content is not None:
             return self._match_object(holder, template, node, path)
-        if structure.has_fields(template) and isinstance(content, dict):
-            return self.match(template, node, path)
+        own = {} if adapters.of(template) else dict(structure.children(template) or ())
+        if structure.has_fields(template) and not (isinstance(content, dict) and content.keys() == own.keys()):
+            return self.match(template, node, path) if isinstance(content, dict) else self._take(node)
         if (framework := adapters.of(template)) and isinstance(node, Ref):
             twin = self._twin(framework, template, node)
             return self._take(node) if twin is None else self._match_leaf(twin, node, path)
-        if not (isinstance(template, Mapping | list | tuple) and template) or structure.children(content) is None:
+        if not own or structure.children(content) is None:
             return self._take(node)
-        own = dict(structure.children(template) or ())
+        beyond = _classes_of(template[-1]) if isinstance(template, list) else None
         parts = {
-            key: self._take_like(own.get(key), item, (*path, key)) for key, item in structure.children(content) or ()
+            key: self._take_like(own.get(key, beyond), item, (*path, key))
+            for key, item in structure.children(content) or ()
         }
-        return lambda: objects.revived(node, structure.rebuilt(content, {key: later() for key, later in parts.items()}))
+
+        def make() -> Any:
+            items = {key: parts[key]() for key in (own if structure.has_fields(template) else parts)}
+            if structure.has_fields(template):
+                return structure.rebuilt(template, items)
+            return objects.revived(node, structure.rebuilt(content, items))
+
+        return make
 
     def _twin(self, framework: Framework, template: Any, node: Ref) -> Any:
         dtype, shape, _ = self._catalog.reader.specs[node.name]
@@ -344,8 +362,17 @@ class Matching:
         return later
 
 
-def _lies_deeper(template: Any, stored: Tree) -> bool:
-    """An object would take a whole training state for its own, and some would not even complain."""
-    if not (isinstance(template, dict) and isinstance(stored := bare(stored), dict)) or stored.keys() & template:
+def _classes_of(value: Any) -> Any:
+    """A pattern for the further items of a list: without arrays or objects, which must not be loaded twice."""
+    if isinstance(value, enum.Enum):
+        return value
+    if objects.holder_of(value) or adapters.of(value) or (items := structure.children(value)) is None:
+        return None
+    return structure.rebuilt(value, {key: _classes_of(item) for key, item in items})
+
+
+def _is_anothers(template: Any, stored: Tree) -> bool:
+    """An object would take a whole training state for its own, or another object's, and some would not complain."""
+    if not (isinstance(template, dict) and isinstance(stored := bare(stored), dict) and template and stored):
         return False
-    return any(isinstance(part, dict) and part.keys() & template for part in map(bare, stored.values()))
+    return not (stored.keys() & template or {*map(type, stored), *map(type, template)} == {int})

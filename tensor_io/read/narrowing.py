@@ -16,6 +16,8 @@ from .catalog import Catalog, Names, UnknownNameError
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 
+USUAL_SUBTREES = ("model", "state_dict")  # where a training state has its model
+
 
 def require_rename(rename: Rename) -> None:
     if not callable(rename):
@@ -25,7 +27,7 @@ def require_rename(rename: Rename) -> None:
 def new_names(catalog: Catalog, names: list[str], rename: Rename) -> dict[str, Any]:
     """None for one that is to be left out."""
     if isinstance(rename, Mapping):
-        catalog.select(list(rename), names)  # a mistyped name is an error
+        catalog.select(list(rename), set(names))  # a mistyped name is an error
         return {name: rename.get(name, name) for name in names}
     return {name: rename(name) if rename else name for name in names}
 

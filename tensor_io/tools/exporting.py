@@ -23,7 +23,7 @@ from ..write.plan import plan_for
 from .converting import ConvertReport, write_converted
 
 _WEIGHTS = "model.safetensors"
-_USUAL_SUBTREES = ("model", "state_dict")
+_WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put before every name
 
 
 def below(directory: Location, name: str) -> Location:
@@ -45,14 +45,26 @@ def write_files(catalog: Catalog, names: Iterable[str], directory: Location, ove
     return written
 
 
-def _model_in(catalog: Catalog) -> str | None:
-    """No `from_pretrained` would know the nested names of a whole training state, and some would only warn."""
+def _branches(catalog: Catalog) -> list[str]:
     paths = (path for path, leaf in structure.leaves(catalog.tree) if isinstance(leaf, structure.Ref))
-    if not (branches := list({str(path[0]): None for path in paths if len(path) > 1})):
-        return None
-    if usual := next(filter(branches.__contains__, _USUAL_SUBTREES), None):
-        return usual
-    raise InvalidArgumentError(f"it is nested: say with subtree which of {some(branches)} is the model")
+    return list({str(path[0]): None for path in paths if len(path) > 1})
+
+
+def _model_in(whole: Catalog, subtree: str | None) -> Catalog:
+    """No `from_pretrained` for torch would know nested names, and it would only warn and keep random weights."""
+    chosen = subtree or next(filter(_branches(whole).__contains__, narrowing.USUAL_SUBTREES), None)
+    model = narrowing.below(whole, chosen)
+    if (branches := _branches(model)) and (subtree is None or whole.reader.extras.get("framework") == "torch"):
+        choices = some([f"{chosen}/{each}" if chosen else each for each in branches])
+        raise InvalidArgumentError(f"it is nested: say with subtree which of {choices} is the model")
+    return model
+
+
+def _unwrapped(names: dict[str, Any]) -> dict[str, Any]:
+    kept = {old: new.replace("._orig_mod.", ".") for old, new in names.items() if isinstance(new, str)}
+    while kept and (prefix := next((p for p in _WRAPPERS if all(new.startswith(p) for new in kept.values())), None)):
+        kept = {old: new.removeprefix(prefix) for old, new in kept.items()}
+    return names | kept
 
 
 def _is_weights(name: str) -> bool:
@@ -84,7 +96,7 @@ def export(
     def attempt() -> ConvertReport:
         with Catalog(source) as whole:
             with reporting("export", whole.path, folder):
-                model = narrowing.below(whole, _model_in(whole) if subtree is None else subtree)
+                model = _model_in(whole, subtree)
                 names = [name for name in whole.files if not (model.keys and _is_weights(name))]
                 if not (model.keys or names):
                     raise InvalidArgumentError("it holds neither tensors nor side files")
@@ -94,7 +106,7 @@ def export(
             if model.keys:
                 for name in names:  # first, so that damage leaves no new weights beside an old configuration
                     assembly.check(whole.reader, whole.files[name])
-                changes = narrowing.new_names(model, list(model.keys), rename)
+                changes = _unwrapped(narrowing.new_names(model, list(model.keys), rename))
                 report = write_converted(model, plan, changes, cast_to, {}, tensors_only=True)
             report.files[:0] = map(str, write_files(whole, names, folder, overwrite))
             if replaced := [name for name in whole.files if name not in names]:

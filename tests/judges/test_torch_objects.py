@@ -33,7 +33,7 @@ def trainer(seed):
         "rng": tensor_io.RandomState(),
         "optimizer": optimizer,
         "model": model,
-        "schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2 + seed, 5]),
+        "schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2 + seed, 5.0]),
         "scaler": torch.amp.GradScaler("cpu", init_scale=4.0 + seed, growth_interval=2),
         "noise": torch.Generator().manual_seed(seed),
     }
@@ -132,6 +132,17 @@ def test_extra_state_and_lazy_layers(path):
     assert_equal(tensor_io.load(path, into=Noting(nn.LazyLinear(2))), first)
     with pytest.raises(errors.InvalidArgumentError, match="'value' in into is not initialised"):
         tensor_io.load(path, subtree="0.weight", into=nn.UninitializedParameter())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_quantization_aware_training(path):
+    def make():
+        (model := nn.Sequential(nn.Linear(3, 4))).qconfig = torch.ao.quantization.get_default_qat_qconfig()
+        return torch.ao.quantization.prepare_qat(model)
+
+    (first := make())(torch.randn(5, 3))
+    tensor_io.save(path, first)
+    assert_equal(tensor_io.load(path, into=make()), first)
 
 
 def tied(device="cpu"):

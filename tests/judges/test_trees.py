@@ -91,14 +91,16 @@ def test_nnx_objects_and_states(tmp_path):
     step(first := make(0))
     tensor_io.save(tmp_path / "objects", first)
     tensor_io.save(tmp_path / "states", {name: nnx.state(each) for name, each in first.items()})
+    tensor_io.save(tmp_path / "pure", {name: nnx.to_pure_dict(nnx.state(each)) for name, each in first.items()})
     wanted = step(first)
-    for name in ("objects", "states"):
+    for name in ("objects", "states", "pure"):
         tensor_io.load(tmp_path / name, into=(second := make(1)))
         third = make(1)
         states = tensor_io.load(
             tmp_path / name, into=jax.eval_shape(lambda: {k: nnx.state(v) for k, v in make(2).items()})
         )
         for key, state in states.items():
+            assert jax.tree.structure(state) == jax.tree.structure(nnx.state(third[key]))
             nnx.update(third[key], state)
         assert step(second) == step(third) == wanted
 
@@ -129,3 +131,28 @@ def test_keras(tmp_path, backend):
             tensor_io.save("c", {"model": layers.Dense(2)})
     """
     python(code, cwd=tmp_path, env=environment(KERAS_BACKEND=backend))
+
+
+def test_what_keras_keeps_beside_a_models_variables(tmp_path):
+    import keras
+
+    def make(words, seen):
+        lookup, norm = keras.layers.IntegerLookup(vocabulary=words), keras.layers.Normalization(axis=None)
+        norm.adapt(np.float32(seen))
+        model = keras.Sequential([keras.Input((), dtype="int64"), lookup, keras.layers.Embedding(3, 1), norm])
+        model.critics_optimizer = keras.optimizers.Adam()
+        return model
+
+    first, second = make([5, 7], [1, 2]), make([7, 9], [30, 50])
+    first.critics_optimizer.apply([np.ones((3, 1), "f4")], first.trainable_variables)
+    tensor_io.save(tmp_path / "c", first)
+    with pytest.raises(errors.InvalidArgumentError, match="has a Adam that is not built"):
+        tensor_io.load(tmp_path / "c", into=second)
+    second.critics_optimizer.build(second.trainable_variables)
+    tensor_io.load(tmp_path / "c", into=second)
+    assert np.array_equal(second(np.int64([5, 7])), first(np.int64([5, 7])))
+    assert second.critics_optimizer.iterations.numpy() == 1
+    second.critics_optimizer = keras.optimizers.SGD(0.5)
+    with pytest.warns(tensor_io.CheckpointWarning, match="only in part"):
+        tensor_io.load(tmp_path / "c", into=second, strict=False)
+    assert second.critics_optimizer.learning_rate.numpy() == 0.5

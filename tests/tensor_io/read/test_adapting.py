@@ -195,3 +195,10 @@ def test_nothing_is_advised_that_would_load_nothing(load):
     assert "strict" not in str(caught.value)
     with pytest.warns(tensor_io.CheckpointWarning, match="only in part; give subtree='model'"):
         load({"model": MODEL}, into=zeros(MODEL), strict=False)
+
+
+def test_the_advice_for_branches_that_fit_alike_and_for_a_renamed_object(load):
+    with pytest.raises(errors.InvalidArgumentError, match="give subtree='model'; subtree='ema' would fit as well"):
+        load({"ema": MODEL, "model": MODEL}, into=zeros(MODEL))
+    with pytest.raises(errors.InvalidArgumentError, match="give rename=lambda name: 'random/' .*'rng/'"):
+        load({"rng": tensor_io.RandomState()}, into={"random": tensor_io.RandomState()})

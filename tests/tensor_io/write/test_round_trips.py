@@ -139,7 +139,7 @@ looped.append(looped)
     ("state", "options", "message"),
     [
         ({"a": [1, {"b": object()}]}, {}, "'a/1/b' is a object.*register_type"),
-        ({"a": {(1, 2): 3}}, {}, r"key \(1, 2\) in 'a'"),
+        ({"a": {range(2): 3}}, {}, r"key range\(0, 2\) in 'a'"),
         ({"m": np.ma.array([1], mask=[True])}, {}, "'m' is a MaskedArray"),
         ({"d": np.sum}, {}, "'d' is a"),
         ({"\ud800": np.ones(1)}, {}, "not valid Unicode"),

@@ -147,3 +147,11 @@ def test_export_does_not_guess_the_model_or_keep_stale_weights(tmp_path):
     assert_same(tensor_io.load(tmp_path / "out")["l.bias"], np.ones(2, "f2"))
     assert "--force" in error_line(*command)
     tensorenv(*command, "--force")
+
+
+def test_export_takes_off_the_prefixes_of_torchs_wrappers(tmp_path):
+    tensor_io.save(tmp_path / "c", {"model": {f"module._orig_mod.{name}": value for name, value in MODEL.items()}})
+    assert tensor_io.export(tmp_path / "c", tmp_path / "out").written == list(MODEL)
+    tensor_io.save(tmp_path / "c", {"model": {"net": MODEL, "ema": MODEL}})
+    with pytest.raises(errors.InvalidArgumentError, match="which of 'model/net', 'model/ema'"):
+        tensor_io.export(tmp_path / "c", tmp_path / "out")

@@ -39,6 +39,7 @@ VALUES = {
     "range": range(2**70, 3, -2),
     "bytearray": bytearray(b"\0\xff"),
     "counter": collections.Counter({2: 1, 4: 3}),
+    "keys": {2.5: 1, None: 2, ("layer", 0): collections.Counter({2.0: 1})},
     "ordered": collections.OrderedDict(b=1, a=collections.OrderedDict()),
     "dtypes": [np.dtype(">i4"), np.dtype("M8[s]"), np.dtype([("a", "f4", (2,))]), np.float32, np.bool_],
 }
@@ -188,9 +189,9 @@ def test_an_object_is_loaded_in_place_with_whatever_it_stored(path):
 
 
 def test_no_object_changes_unless_everything_fits(path):
-    tensor_io.save(path, {"it": Counting(count=7), "w": X})
+    tensor_io.save(path, {"it": Counting(count=7), "w": X, "model": {"plain": 1}})
     fresh = Counting(count=0)
-    for into, cause in [({"it": fresh, "w": np.zeros(2)}, "mismatched"), (fresh, "give subtree='it'")]:
+    for into, cause in [({"it": fresh, "w": np.zeros(2)}, "mismatched"), (fresh, "give subtree='it'\n")]:
         with pytest.raises(errors.InvalidArgumentError, match=cause):
             tensor_io.load(path, into=into)
     tensor_io.load(path, into={"it": fresh, "w": np.zeros(6)}, names="w")
@@ -215,20 +216,45 @@ def test_a_state_that_contains_its_object_is_refused(path):
         tensor_io.save(path, looped)
 
 
-def test_a_dataclass_with_the_methods_loads_as_it_was_saved(path):
+def test_a_dataclass_with_the_methods_goes_by_its_fields_if_they_are_all_of_it(path):
     @dataclasses.dataclass
     class Progress:
         step: int
+        hidden = None
 
         def state_dict(self):
-            return {"text": str(self.step)}
+            return {"text": str(self.step), "hidden": self.hidden}
 
         def load_state_dict(self, state):
-            self.step = int(state["text"])
+            self.step, self.hidden = int(state["text"]), state["hidden"]
 
-    tensor_io.save(path, {"new": Progress(7), "as the first release saved it": {"step": 8}})
-    into = {"new": Progress(0), "as the first release saved it": Progress(0)}
-    assert list(tensor_io.load(path, into=into).values()) == [Progress(7), Progress(8)] and into["new"].step == 7
+    (with_more := Progress(7)).hidden = "more"
+    tensor_io.save(path, [with_more, Progress(8)])
+    assert tensor_io.load(path) == [{"text": "7", "hidden": "more"}, {"step": 8}]
+    tensor_io.load(path, into=(into := [Progress(0), Progress(0)]))
+    assert list(map(vars, into)) == [{"step": 7, "hidden": "more"}, {"step": 8}]
+
+
+def test_what_was_saved_before_its_class_was_registered(path):
+    Late = dataclasses.make_dataclass("Late", ["step"])
+    tensor_io.save(path, Late(7))
+    tensor_io.register_type(Late, "tests.Late", lambda each: each.step, Late)
+    assert tensor_io.load(path, into=Late(0)) == Late(7)
+
+
+def test_further_items_get_the_classes_of_the_templates_last(path):
+    Step = collections.namedtuple("Step", "seen action")
+    tensor_io.save(path, Counting(replay=collections.deque([Step(X, Colour.RED), Step(-X, Colour.PAIR)])))
+    tensor_io.load(path, into=(fresh := Counting(replay=collections.deque([Step(np.zeros(6), Colour.RED)]))))
+    assert_same(list(fresh.state["replay"]), [Step(X, Colour.RED), Step(-X, Colour.PAIR)])
+
+
+def test_empty_collections_are_filled_in_place(path):
+    state = {"recent": collections.deque([1]), "seen": {2}, "counts": collections.Counter("a")}
+    tensor_io.save(path, state)
+    into = {name: type(each)() for name, each in state.items()}
+    tensor_io.load(path, into=into | {"not stored": collections.Counter()})
+    assert into == state
 
 
 def test_random_generators_resume(path):
@@ -261,13 +287,13 @@ def test_a_group_keeps_each_ranks_random_state_and_types(path):
 
 OLD = {
     "flat": collections.OrderedDict(w=X),
-    "nested": {"model": collections.OrderedDict(w=X), "milestones": collections.Counter({2: 1}), "level": Level.HIGH},
+    "nested": {"model": collections.OrderedDict(w=X), "milestones": collections.Counter({2.5: 1}), "level": Level.HIGH},
     "objects": {"it": Counting(w=X), "rng": tensor_io.RandomState()},
 }
 
 
 def test_only_what_is_new_has_the_new_version(path):
-    new = {name: value for name, value in VALUES.items() if name not in ("counter", "ordered")}
+    new = {name: value for name, value in VALUES.items() if name not in ("counter", "keys", "ordered")}
     for state, options, version in [
         *((state, {}, 1) for state in OLD.values()),
         *(({"value": value}, {}, 2) for value in (*new.values(), Colour.RED)),
@@ -299,4 +325,4 @@ def test_the_first_release_reads_what_is_not_new_and_refuses_the_rest(tmp_path, 
         except UnimplementedError as error:
             print("upgrade" in str(error))
     """
-    assert python(code, cwd=tmp_path).stdout == "15.0 15.0 15.0\n{2: 1} 2\nTrue\n"
+    assert python(code, cwd=tmp_path).stdout == "15.0 15.0 15.0\n{2.5: 1} 2\nTrue\n"
