@@ -82,7 +82,9 @@ class Configured(Model):
 def test_a_configuration_as_the_hyperparameters(tmp_path):
     written = {"width": 5, "logs": {"unused": "${oc.env:NOT_SET_ANYWHERE}"}, "text": r"\${width}"}
     fit(tmp_path, Configured(omegaconf.OmegaConf.create(written)), CheckpointIO(), 1)
-    assert omegaconf.OmegaConf.to_container(load_from_checkpoint(Configured, tmp_path / "last.ckpt").hparams) == written
+    assert load_from_checkpoint(Configured, tmp_path / "last.ckpt").layer.out_features == 5
+    stored = CheckpointIO().load_checkpoint(tmp_path / "last.ckpt")["hyper_parameters"]
+    assert omegaconf.OmegaConf.to_container(stored) == written
 
 
 @on("s3")
