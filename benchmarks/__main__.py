@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import checkpoints, files, memory, plugin, pytorch_files, remote, report, sharded
+from . import checkpoints, files, memory, plugin, pytorch_files, remote, report, runtime, sharded
 
 SUITES = {
     suite.__name__: suite
@@ -17,6 +17,7 @@ SUITES = {
         remote.minio,
         plugin.tf_data,
         sharded.torch_ranks,
+        runtime.eager,
         files.gfile,
         files.startup,
         memory.memory,

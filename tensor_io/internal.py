@@ -2,7 +2,20 @@
 
 from .core import dtypes
 from .core.dtypes import STRING, Array, DType
+from .formats import wire
+from .formats.wire import Message
 from .frameworks.base import ALIGNMENT, aligned_empty, as_numpy
 from .tools import raw_bundles
 
-__all__ = ["ALIGNMENT", "STRING", "Array", "DType", "aligned_empty", "as_numpy", "dtypes", "raw_bundles"]
+__all__ = [
+    "ALIGNMENT",
+    "STRING",
+    "Array",
+    "DType",
+    "Message",
+    "aligned_empty",
+    "as_numpy",
+    "dtypes",
+    "raw_bundles",
+    "wire",
+]

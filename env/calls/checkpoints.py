@@ -7,8 +7,8 @@ from filesystems.errors import InvalidArgumentError, OutOfRangeError
 from filesystems.internal import PathArg
 from tensor_io.internal import dtypes, raw_bundles
 
-from ..runtime.datatypes import TF_DataType, to_enum
-from ..runtime.values import Value, as_str, value_of
+from ..core.datatypes import TF_DataType, to_enum
+from ..core.values import Value, as_str, value_of
 from .handles import Handle, delete, live
 from .status import sets_status
 from .tensors import TF_Tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime.datatypes import TF_DataType, from_enum
+from ..core.datatypes import TF_DataType, from_enum
 
 TF_FLOAT = TF_DataType.TF_FLOAT
 TF_DOUBLE = TF_DataType.TF_DOUBLE

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import re
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import PathArg
+from filesystems.internal import PathArg, require_type
 from tensor_io.distributed import DirectoryStore, KeyValueStore, MemoryStore
 
-from ..runtime import dlpack
-from ..runtime.datatypes import TF_DataType, to_enum
-from ..runtime.values import Value, as_buffer, as_str
-from .handles import Handle, delete, live
+from ..core import dlpack
+from ..core.datatypes import TF_DataType
+from ..core.values import Value, as_buffer, as_str
+from .handles import Handle, delete, live, size_at
+from .lazy import runtime
 from .status import sets_status
-from .tensors import TF_Buffer, TF_Tensor, dimension
-
-_CPU_NAME = "/job:localhost/replica:0/task:0/device:CPU:0"
-_CPU_SPELLINGS = re.compile(r"(/job:localhost)?(/replica:0)?(/task:0)?(/?(device:)?cpu(:[0*])?)?", re.I)
+from .tensors import TF_Buffer, TF_Tensor
 
 
 class TFE_ContextOptions(Handle):
@@ -25,18 +24,70 @@ class TFE_ContextOptions(Handle):
 
 
 class TFE_Context(Handle):
+    """An eager context, a trace, or a tape's context around one of those. `TFE_NewOp` takes any."""
+
     def __init__(self, store: KeyValueStore) -> None:
-        self._store = store
+        self._context: runtime.Context = runtime.EagerContext(store)
+        self._is_owner = True
+
+    def _release(self) -> None:
+        if self._is_owner:
+            eager(self).close()
+        super()._release()
 
 
 class TFE_TensorHandle(Handle):
-    def __init__(self, value: Value) -> None:
-        self._value = value
+    def __init__(self, value: runtime.Tensor) -> None:
+        self._tensor = value
 
 
-def require_cpu(device_name: str | bytes | None) -> None:
-    if not _CPU_SPELLINGS.fullmatch(as_str(device_name or "")):
-        raise InvalidArgumentError(f"the only device is the CPU, not {device_name!r}")
+class TFE_TensorDebugInfo(Handle):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+
+def handle_for(context: runtime.Context) -> TFE_Context:
+    """Deleting it leaves the context's devices as they are."""
+    handle = TFE_Context.__new__(TFE_Context)
+    handle._context, handle._is_owner = context, False
+    return handle
+
+
+def context_of(ctx: TFE_Context) -> runtime.Context:
+    return live(ctx, TFE_Context, "the context")._context
+
+
+def eager(ctx: TFE_Context) -> runtime.EagerContext:
+    if not isinstance(root := context_of(ctx).root, runtime.EagerContext):
+        raise InvalidArgumentError("this call needs an eager context, not a trace")
+    return root
+
+
+def tensor_of(handle: object, role: str = "the handle") -> runtime.Tensor:
+    return live(handle, TFE_TensorHandle, role)._tensor
+
+
+def tensors_of(handles: Sequence[TFE_TensorHandle], role: str) -> list[runtime.Tensor]:
+    require_type(role, handles, list | tuple, "a list of handles")
+    return [tensor_of(each, f"each of {role}") for each in handles]
+
+
+def handles_of(tensors: Iterable[runtime.Tensor | None]) -> list[Any]:
+    return [each and TFE_TensorHandle(each) for each in tensors]
+
+
+def _value(h: TFE_TensorHandle) -> Value:
+    if isinstance(tensor := tensor_of(h), runtime.CustomTensor):
+        tensor = tensor.home.copy_from(tensor, runtime.HOST)
+    if not isinstance(tensor, runtime.Dense):
+        raise InvalidArgumentError("the tensor belongs to a trace, and has no values")
+    return tensor.as_value()
+
+
+def _known_shape(h: TFE_TensorHandle) -> tuple[int, ...]:
+    if (shape := tensor_of(h).shape) is None or -1 in shape:
+        raise InvalidArgumentError("the tensor's shape is not fully known, or differs among its components")
+    return shape
 
 
 def TFE_NewContextOptions() -> TFE_ContextOptions:
@@ -62,10 +113,23 @@ def TFE_DeleteContext(ctx: TFE_Context | None) -> None:
     delete(ctx, TFE_Context)
 
 
+def TFE_ContextClearCaches(ctx: TFE_Context) -> None:
+    """Each function is optimized anew before its next run."""
+    eager(ctx).clear_caches()
+
+
+@sets_status
+def TFE_GetExecutedOpNames(ctx: TFE_Context) -> TF_Buffer:
+    """What has run on the CPUs since the last such call, joined by commas; of more than 10,000, the last."""
+    log = eager(ctx).log
+    names = ",".join([log.popleft() for _ in range(len(log))]).encode(errors="surrogateescape")
+    return TF_Buffer(names, len(names))
+
+
 @sets_status
 def TFE_InsertConfigKeyValue(ctx: TFE_Context, key: str | bytes, value: str | bytes) -> None:
     """Gives ALREADY_EXISTS if the key is set."""
-    live(ctx, TFE_Context)._store.insert(as_str(key), bytes(as_buffer(value)))
+    eager(ctx).store.insert(as_str(key), bytes(as_buffer(value)))
 
 
 @sets_status
@@ -73,20 +137,20 @@ def TFE_GetConfigKeyValue(ctx: TFE_Context, key: str | bytes, timeout_in_ms: int
     """Waits for the key; without limit if the timeout is 0."""
     if timeout_in_ms < 0:
         raise InvalidArgumentError(f"get {key!r}: the timeout {timeout_in_ms} is negative")
-    value = live(ctx, TFE_Context)._store.get(as_str(key), timeout_in_ms / 1000 or None)
+    value = eager(ctx).store.get(as_str(key), timeout_in_ms / 1000 or None)
     return TF_Buffer(value, len(value))
 
 
 @sets_status
 def TFE_DeleteConfigKeyValue(ctx: TFE_Context, key: str | bytes) -> None:
-    live(ctx, TFE_Context)._store.delete(as_str(key))
+    eager(ctx).store.delete(as_str(key))
 
 
 @sets_status
 def TFE_NewTensorHandle(t: TF_Tensor) -> TFE_TensorHandle:
     """Shares the tensor's memory, and keeps it after the tensor is deleted."""
     live(t, TF_Tensor)._is_shared = True
-    return TFE_TensorHandle(t._value)
+    return TFE_TensorHandle(runtime.Dense.of_value(t._value))
 
 
 def TFE_DeleteTensorHandle(h: TFE_TensorHandle | None) -> None:
@@ -94,40 +158,76 @@ def TFE_DeleteTensorHandle(h: TFE_TensorHandle | None) -> None:
 
 
 def TFE_TensorHandleDataType(h: TFE_TensorHandle) -> TF_DataType:
-    return to_enum(live(h, TFE_TensorHandle)._value.dtype)
+    return tensor_of(h).dtype
 
 
 @sets_status
 def TFE_TensorHandleNumDims(h: TFE_TensorHandle) -> int:
-    return live(h, TFE_TensorHandle)._value.array.ndim
+    """-1 if it is unknown, or differs among the components of a parallel tensor."""
+    return -1 if (shape := tensor_of(h).shape) is None else len(shape)
 
 
 @sets_status
 def TFE_TensorHandleDim(h: TFE_TensorHandle, dim_index: int) -> int:
-    return dimension(live(h, TFE_TensorHandle)._value, dim_index)
+    """Likewise -1."""
+    return size_at(tensor_of(h).shape, dim_index)
 
 
 @sets_status
 def TFE_TensorHandleNumElements(h: TFE_TensorHandle) -> int:
-    return live(h, TFE_TensorHandle)._value.array.size
+    return math.prod(_known_shape(h))
 
 
 @sets_status
 def TFE_TensorHandleDeviceName(h: TFE_TensorHandle) -> str:
-    live(h, TFE_TensorHandle)
-    return _CPU_NAME
+    return tensor_of(h).device
+
+
+@sets_status
+def TFE_TensorHandleBackingDeviceName(h: TFE_TensorHandle) -> str:
+    return tensor_of(h).device
+
+
+@sets_status
+def TFE_TensorHandleCopySharingTensor(h: TFE_TensorHandle) -> TFE_TensorHandle:
+    """To a tape it is the same tensor."""
+    return TFE_TensorHandle(tensor_of(h))
+
+
+@sets_status
+def TFE_TensorHandleCopyToDevice(h: TFE_TensorHandle, ctx: TFE_Context, device_name: str | bytes) -> TFE_TensorHandle:
+    """On a tape's context, gradients flow through it."""
+    context = context_of(ctx)
+    return TFE_TensorHandle(context.copy(tensor_of(h), context.device_named(as_str(device_name or "CPU"))))
+
+
+@sets_status
+def TFE_TensorHandleTensorDebugInfo(h: TFE_TensorHandle) -> TFE_TensorDebugInfo:
+    return TFE_TensorDebugInfo(_known_shape(h))
+
+
+def TFE_TensorDebugInfoOnDeviceNumDims(debug_info: TFE_TensorDebugInfo) -> int:
+    return len(live(debug_info, TFE_TensorDebugInfo)._shape)
+
+
+def TFE_TensorDebugInfoOnDeviceDim(debug_info: TFE_TensorDebugInfo, dim_index: int) -> int:
+    return size_at(live(debug_info, TFE_TensorDebugInfo)._shape, dim_index)
+
+
+def TFE_DeleteTensorDebugInfo(debug_info: TFE_TensorDebugInfo | None) -> None:
+    delete(debug_info, TFE_TensorDebugInfo)
 
 
 @sets_status
 def TFE_TensorHandleResolve(h: TFE_TensorHandle) -> TF_Tensor:
     """A new tensor over the same memory."""
-    return TF_Tensor(live(h, TFE_TensorHandle)._value, is_shared=True)
+    return TF_Tensor(_value(h), is_shared=True)
 
 
 @sets_status
 def TFE_HandleToDLPack(h: TFE_TensorHandle) -> Any:
     """An object for any library's `from_dlpack`, over the same memory."""
-    return dlpack.Exporter(live(h, TFE_TensorHandle)._value)
+    return dlpack.Exporter(_value(h))
 
 
 @sets_status
@@ -135,4 +235,4 @@ def TFE_HandleFromDLPack(dlm: Any, ctx: TFE_Context | None = None) -> TFE_Tensor
     """Takes an array with `__dlpack__`, or a capsule, and shares its memory."""
     if ctx is not None:
         live(ctx, TFE_Context, "the context")
-    return TFE_TensorHandle(dlpack.consume(dlm))
+    return TFE_TensorHandle(runtime.Dense.of_value(dlpack.consume(dlm)))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from filesystems.errors import FailedPreconditionError, InvalidArgumentError
 
-from ..runtime.values import as_buffer
+from ..core.values import as_buffer
 
 H = TypeVar("H", bound="Handle")
 T = TypeVar("T")
@@ -49,3 +49,22 @@ def first(items: Sequence[T] | None, count: int, what: str) -> Sequence[T]:
 def first_bytes(data: Any, length: int) -> memoryview:
     view = as_buffer(b"" if data is None else data)
     return view[: len(first(view, length, "the data"))]
+
+
+def size_at(shape: Sequence[int] | None, index: int) -> int:
+    if shape is not None and not 0 <= index < len(shape):
+        raise InvalidArgumentError(f"a tensor of rank {len(shape)} has no dimension {index}")
+    return -1 if shape is None else shape[index]
+
+
+def partial_shape(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
+    """With -1 for a size that is unknown; None if the rank is."""
+    if (shape := None if sizes is None else tuple(map(operator.index, sizes))) and min(shape) < -1:
+        raise InvalidArgumentError(f"the shape {list(shape)} has a size below -1")
+    return shape
+
+
+def require_functions(**functions: object) -> None:
+    for name, each in functions.items():
+        if not callable(each):
+            raise InvalidArgumentError(f"{name} must be a function, not {type(each).__name__}")

@@ -1,56 +1,103 @@
-"""Building and executing an operation."""
+"""Building and executing an operation, and registering one's own."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..runtime import kernels, operations  # noqa: F401  (the first registers the built-in operations)
-from ..runtime.datatypes import from_enum, to_enum
-from ..runtime.operations import Attr, Input, TFE_AttrDef, TFE_InputDef
-from ..runtime.values import Value, as_str, value_of
-from .eager import TFE_Context, TFE_TensorHandle, require_cpu
-from .handles import Handle, delete, first, first_bytes, live
+from filesystems.errors import InvalidArgumentError
+
+from ..core.declarations import Attr, TFE_AttrDef, TFE_InputDef
+from ..core.values import as_str
+from .eager import TFE_Context, TFE_TensorHandle, context_of, tensor_of
+from .handles import Handle, delete, first, live
+from .lazy import runtime
 from .status import sets_status
 from .tensors import TF_Tensor
 
 
 class TFE_Op(Handle):
     def __init__(self, context: TFE_Context, name: str | bytes) -> None:
-        self._context = context
-        self._reset(name)
+        self._start(context, context_of(context).look_up(as_str(name)), "")
 
-    def _reset(self, name: str | bytes) -> None:
-        self._definition = operations.look_up(as_str(name))
-        self._inputs: list[Input] = []
+    def _start(self, context: TFE_Context, definition: runtime.Definition, device: str) -> None:
+        self._context, self._definition, self._device = context, definition, device
         self._attrs: dict[str, Attr] = {}
+        self._inputs: list[runtime.Tensor] = []
+        self._lists: dict[int, int] = {}  # for each list that was added: how many additions came before, and its length
+
+    def _added_lengths(self) -> list[int]:
+        count = len(self._inputs) - sum(self._lists.values()) + len(self._lists)
+        return [self._lists.get(place, 1) for place in range(count)]
+
+    def _lengths(self) -> tuple[int, ...]:
+        """Empty if the tensors came one at a time, and are still to be divided."""
+        if not self._lists:
+            return ()
+        lengths = self._added_lengths()
+        if [place in self._lists for place in range(len(lengths))] != [
+            each.is_list for each in self._definition.inputs
+        ]:
+            raise self._definition.wrong_inputs(len(lengths))
+        return tuple(lengths)
+
+    def _known_attrs(self) -> dict[str, Attr]:
+        """Those that are set, and those that the inputs so far imply."""
+        definition, lengths, types = self._definition, self._added_lengths(), (each.dtype for each in self._inputs)
+        with contextlib.suppress(InvalidArgumentError):  # some are still to come
+            lengths = list(self._lengths() or definition.lengths_for(len(self._inputs), values_in(self._attrs)))
+        implied = {
+            name: Attr(definition.kinds[name], value)
+            for declared, length in zip(definition.inputs, lengths if self._inputs else (), strict=False)
+            for name, value in runtime.operations.attrs_from(declared, list(itertools.islice(types, length)))
+            if name in definition.kinds
+        }
+        return implied | self._attrs
 
 
-def _input(handle: object) -> Value:
-    return live(handle, TFE_TensorHandle, "an input")._value
+def values_in(attrs: dict[str, Attr]) -> dict[str, Any]:
+    return {name: attr.value for name, attr in attrs.items()}
 
 
-def _output(given: object) -> Value:
-    return live(given, TF_Tensor)._value if isinstance(given, TF_Tensor) else value_of(given)
-
-
-def _set(op: TFE_Op, name: str | bytes, kind: str, value: Any) -> None:
-    """These calls have no status, so `TFE_Execute` is what reports a wrong name or kind."""
-    live(op, TFE_Op)._attrs[as_str(name)] = Attr(kind, value)
+def op_for(context: TFE_Context, call: runtime.Call, inputs: list[runtime.Tensor], device: str) -> TFE_Op:
+    """As a custom device is shown it."""
+    (op := TFE_Op.__new__(TFE_Op))._start(context, call.definition, device)
+    op._attrs = {name: Attr(kind, call.attrs[name]) for name, kind in call.definition.kinds.items()}
+    op._inputs, declared = list(inputs), call.definition.inputs
+    op._lists = {place: length for place, length in enumerate(call.lengths) if declared[place].is_list}
+    return op
 
 
 @sets_status
 def TFE_RegisterOp(
-    name: str | bytes, inputs: Sequence[TFE_InputDef], attrs: Sequence[TFE_AttrDef], kernel: Callable[..., Any]
+    name: str | bytes,
+    inputs: Sequence[TFE_InputDef],
+    attrs: Sequence[TFE_AttrDef],
+    kernel: Callable[..., Any],
+    *,
+    outputs: Sequence[TFE_InputDef] | None = None,
+    shapes: Callable[..., Any] | None = None,
+    is_stateful: bool = True,
 ) -> None:
-    """`kernel(*inputs, **attrs)` is given NumPy arrays, and returns a list of arrays or of TF_Tensors, or None."""
-    operations.define(as_str(name), inputs, attrs, kernel)
+    """`kernel(*inputs, **attrs)` is given NumPy arrays, and returns a list of arrays or of TF_Tensors, or None.
+
+    To be traced it needs `outputs`, and `shapes(*input_shapes, **attrs)` may give a list of theirs. Optimizers fold or
+    drop it only if it is not stateful.
+    """
+
+    def as_tensor(given: Any) -> runtime.Dense:
+        is_tensor = isinstance(given, TF_Tensor)
+        return runtime.Dense.of_value(live(given, TF_Tensor)._value) if is_tensor else runtime.Dense.of(given)
+
+    runtime.own_operations.define(as_str(name), inputs, outputs, attrs, kernel, shapes, is_stateful, as_tensor)
 
 
 @sets_status
 def TFE_NewOp(ctx: TFE_Context, op_or_function_name: str | bytes) -> TFE_Op:
-    return TFE_Op(live(ctx, TFE_Context), op_or_function_name)
+    return TFE_Op(ctx, op_or_function_name)
 
 
 def TFE_DeleteOp(op: TFE_Op | None) -> None:
@@ -59,8 +106,9 @@ def TFE_DeleteOp(op: TFE_Op | None) -> None:
 
 @sets_status
 def TFE_OpReset(op_to_reset: TFE_Op, op_or_function_name: str | bytes, raw_device_name: str | bytes | None) -> None:
-    require_cpu(raw_device_name)
-    live(op_to_reset, TFE_Op)._reset(op_or_function_name)
+    context = context_of(handle := live(op_to_reset, TFE_Op)._context)
+    device = context.device_named(as_str(raw_device_name or ""))
+    op_to_reset._start(handle, context.look_up(as_str(op_or_function_name)), device)
 
 
 @sets_status
@@ -69,59 +117,76 @@ def TFE_OpGetName(op: TFE_Op) -> str:
 
 
 @sets_status
+def TFE_OpGetContext(op: TFE_Op) -> TFE_Context:
+    return live(op, TFE_Op)._context
+
+
+@sets_status
 def TFE_OpSetDevice(op: TFE_Op, device_name: str | bytes | None) -> None:
-    live(op, TFE_Op)
-    require_cpu(device_name)
+    """Any `CPU:n`, or a custom device."""
+    op._device = context_of(live(op, TFE_Op)._context).device_named(as_str(device_name or ""))
+
+
+@sets_status
+def TFE_OpGetDevice(op: TFE_Op) -> str:
+    """The full name of the one that was set; empty if none was."""
+    return live(op, TFE_Op)._device
 
 
 @sets_status
 def TFE_OpAddInput(op: TFE_Op, input: TFE_TensorHandle) -> None:
-    live(op, TFE_Op)._inputs.append(Input([_input(input)], is_list=False))
+    live(op, TFE_Op)._inputs.append(live(input, TFE_TensorHandle, "an input")._tensor)
 
 
 @sets_status
 def TFE_OpAddInputList(op: TFE_Op, inputs: Sequence[TFE_TensorHandle], num_inputs: int) -> None:
-    live(op, TFE_Op)._inputs.append(Input(list(map(_input, first(inputs, num_inputs, "inputs"))), is_list=True))
+    tensors = [tensor_of(each, "an input") for each in first(inputs, num_inputs, "inputs")]
+    live(op, TFE_Op)._lists[len(op._added_lengths())] = len(tensors)
+    op._inputs += tensors
 
 
-def TFE_OpSetAttrString(op: TFE_Op, attr_name: str | bytes, value: Any, length: int) -> None:
-    _set(op, attr_name, "string", bytes(first_bytes(value, length)))
+@sets_status
+def TFE_OpGetFlatInputCount(op: TFE_Op) -> int:
+    return len(live(op, TFE_Op)._inputs)
 
 
-def TFE_OpSetAttrInt(op: TFE_Op, attr_name: str | bytes, value: int) -> None:
-    _set(op, attr_name, "int", operator.index(value))
+@sets_status
+def TFE_OpGetFlatInput(op: TFE_Op, index: int) -> TFE_TensorHandle:
+    if not 0 <= operator.index(index) < len(inputs := live(op, TFE_Op)._inputs):
+        raise InvalidArgumentError(f"{op._definition.name} has {len(inputs)} inputs, and none at {index}")
+    return TFE_TensorHandle(inputs[index])
 
 
-def TFE_OpSetAttrFloat(op: TFE_Op, attr_name: str | bytes, value: float) -> None:
-    _set(op, attr_name, "float", float(value))
+def _length(op: TFE_Op, role: str, name: str | bytes) -> int:
+    definition = live(op, TFE_Op)._definition
+    declared = next((each for each in getattr(definition, f"{role}s") or () if each.name == as_str(name)), None)
+    if declared is None:
+        raise InvalidArgumentError(f"{definition.name} has no {role} {as_str(name)!r}")
+    if (length := runtime.operations.length_of(declared, values_in(op._known_attrs()))) is None:
+        raise InvalidArgumentError(
+            f"{definition.name}: no input or attribute gives the length of {declared.name!r} yet"
+        )
+    return length
 
 
-def TFE_OpSetAttrBool(op: TFE_Op, attr_name: str | bytes, value: bool | int) -> None:
-    _set(op, attr_name, "bool", bool(value))
+@sets_status
+def TFE_OpGetInputLength(op: TFE_Op, input_name: str | bytes) -> int:
+    return _length(op, "input", input_name)
 
 
-def TFE_OpSetAttrType(op: TFE_Op, attr_name: str | bytes, value: int) -> None:
-    _set(op, attr_name, "type", to_enum(from_enum(value)))
-
-
-def TFE_OpSetAttrStringList(
-    op: TFE_Op, attr_name: str | bytes, values: Sequence[Any], lengths: Sequence[int], num_values: int
-) -> None:
-    pairs = zip(first(values, num_values, "values"), first(lengths, num_values, "lengths"), strict=True)
-    _set(op, attr_name, "list(string)", [bytes(first_bytes(value, length)) for value, length in pairs])
-
-
-def TFE_OpSetAttrIntList(op: TFE_Op, attr_name: str | bytes, values: Sequence[int], num_values: int) -> None:
-    _set(op, attr_name, "list(int)", list(map(operator.index, first(values, num_values, "values"))))
-
-
-def TFE_OpSetAttrTypeList(op: TFE_Op, attr_name: str | bytes, values: Sequence[int], num_values: int) -> None:
-    _set(op, attr_name, "list(type)", [to_enum(from_enum(value)) for value in first(values, num_values, "values")])
+@sets_status
+def TFE_OpGetOutputLength(op: TFE_Op, output_name: str | bytes) -> int:
+    return _length(op, "output", output_name)
 
 
 @sets_status
 def TFE_Execute(op: TFE_Op) -> list[TFE_TensorHandle]:
     """Gives the outputs. The operation lets go of its inputs, and keeps its attributes."""
-    live(live(op, TFE_Op)._context, TFE_Context)
-    inputs, op._inputs = op._inputs, []
-    return list(map(TFE_TensorHandle, operations.run(op._definition, inputs, op._attrs, _output)))
+    context, definition, inputs = context_of(live(op, TFE_Op)._context), op._definition, op._inputs
+    try:
+        lengths = op._lengths()
+    finally:
+        op._inputs, op._lists = [], {}
+    attrs = definition.checked(op._attrs) if op._attrs else {}
+    call = definition.bind(tuple([each.dtype for each in inputs]), attrs, lengths)
+    return list(map(TFE_TensorHandle, context.execute(call, inputs, op._device)))

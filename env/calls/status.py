@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from filesystems.errors import Code, code_for_errno
+from filesystems.errors import Code, code_for_errno, error_for_code
 from filesystems.internal import FailsWith, as_status
 
-from ..runtime.values import as_str
+from ..core.values import as_str
 from .handles import Handle, delete, live
 
 T = TypeVar("T")
@@ -54,26 +54,36 @@ def sets_status(call: Callable[..., T]) -> Callable[..., T | None]:
 
     @functools.wraps(call)
     def wrapper(*arguments: Any, status: Any = None, **keywords: Any) -> T | None:
-        if status is None and arguments:
-            # TFE_HandleFromDLPack is the one call in which TensorFlow does not put it last.
-            at = next(
-                (n for n in reversed(range(len(arguments))) if isinstance(arguments[n], TF_Status)), len(arguments) - 1
-            )
+        if status is None and arguments and type(arguments[-1]) is TF_Status:
+            status, arguments = arguments[-1], arguments[:-1]
+        elif status is None and arguments:  # TFE_HandleFromDLPack is the one call in which it is not last
+            at = next((n for n, each in enumerate(arguments) if isinstance(each, TF_Status)), len(arguments) - 1)
             status, arguments = arguments[at], arguments[:at] + arguments[at + 1 :]
-        live(status, TF_Status, f"the last argument of {call.__name__}")
+        if type(status) is not TF_Status or status._deleted:
+            live(status, TF_Status, f"the last argument of {call.__name__}")
         try:
             result = call(*arguments, **keywords)
         except Exception as error:
             status._set(*as_status(call.__name__, error))
             return error.result if isinstance(error, FailsWith) else None  # type: ignore[return-value]
-        status._set(Code.OK, "")
+        if status._code:
+            status._set(Code.OK, "")
         return result
 
     own = inspect.signature(call)  # so that `help` shows the status too
     kind = inspect.Parameter.KEYWORD_ONLY if call.__defaults__ else inspect.Parameter.POSITIONAL_OR_KEYWORD
     last = inspect.Parameter("status", kind, annotation="TF_Status")
-    wrapper.__signature__ = own.replace(parameters=[*own.parameters.values(), last])  # type: ignore[attr-defined]
+    parameters = sorted([*own.parameters.values(), last], key=lambda each: each.kind)
+    wrapper.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     return wrapper
+
+
+def called_back(callback: Callable[[TF_Status], T]) -> T:
+    """The other way round: raises what a user's function has put in the status that it is given."""
+    result = callback(status := TF_Status())
+    if status._code:
+        raise error_for_code(status._code, status._message)
+    return result
 
 
 def TF_NewStatus() -> TF_Status:

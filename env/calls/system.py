@@ -14,7 +14,7 @@ from typing import Any
 from filesystems.errors import NotFoundError
 from filesystems.internal import PathArg, as_text, reporting
 
-from ..runtime.values import as_str
+from ..core.values import as_str
 from .files import TF_StringStream
 from .handles import Handle, delete
 from .status import sets_status

@@ -15,9 +15,9 @@ import numpy as np
 from filesystems.errors import InvalidArgumentError
 from tensor_io.internal import ALIGNMENT, STRING, Array, DType, aligned_empty, as_numpy
 
-from ..runtime.datatypes import TF_DataType, from_enum, to_enum
-from ..runtime.values import Owner, Value, strings
-from .handles import Handle, delete, first, first_bytes, live
+from ..core.datatypes import TF_DataType, from_enum, to_enum
+from ..core.values import Owner, Value, strings
+from .handles import Handle, delete, first, first_bytes, live, size_at
 from .status import sets_status
 
 
@@ -135,14 +135,8 @@ def TF_NumDims(tensor: TF_Tensor) -> int:
     return live(tensor, TF_Tensor)._value.array.ndim
 
 
-def dimension(value: Value, index: int) -> int:
-    if not 0 <= index < value.array.ndim:
-        raise InvalidArgumentError(f"a tensor of rank {value.array.ndim} has no dimension {index}")
-    return int(value.array.shape[index])
-
-
 def TF_Dim(tensor: TF_Tensor, dim_index: int) -> int:
-    return dimension(live(tensor, TF_Tensor)._value, dim_index)
+    return size_at(live(tensor, TF_Tensor)._value.array.shape, dim_index)
 
 
 def TF_TensorElementCount(tensor: TF_Tensor) -> int:

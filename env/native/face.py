@@ -13,7 +13,7 @@ from filesystems.internal import Server, as_bytes
 from tensor_io.internal import STRING
 
 from ..calls import checkpoints, files, system, tensors
-from ..runtime.datatypes import TF_DataType
+from ..core.datatypes import TF_DataType
 
 _CALLS: dict[str, Callable[..., Any]] = {
     name: inspect.unwrap(call)

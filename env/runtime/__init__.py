@@ -1,1 +1,25 @@
-"""Values, operations and their kernels, as plain Python objects that raise exceptions."""
+"""An eager runtime over NumPy, as plain Python objects that raise exceptions. docs/runtime.md explains it.
+
+One idea carries it: a `Context` executes operations. The eager one runs kernels, a tracing one adds nodes to a
+function, and a tape's records and hands on. So a model, a gradient or a function's body is written once, for any.
+"""
+
+from . import gradients, graph_defs, kernels, library, operations, own_operations, protos, tape
+from .checker import numerical_gradient
+from .context import Context
+from .devices import CustomDevice, CustomTensor
+from .eager import EagerContext
+from .functions import Function
+from .operations import Call, Definition
+from .optimizers import Item, Optimizer
+from .parallel import ParallelDevice
+from .tape import Forward, Gradient, Tape, TapeContext
+from .tensors import HOST, Dense, Tensor
+from .tracing import TracingContext
+
+__all__ = [
+    "HOST", "Call", "Context", "CustomDevice", "CustomTensor", "Definition", "Dense", "EagerContext", "Forward",
+    "Function", "Gradient", "Item", "Optimizer", "ParallelDevice", "Tape", "TapeContext", "Tensor", "TracingContext",
+    "gradients", "graph_defs", "kernels", "library", "numerical_gradient", "operations", "own_operations", "protos",
+    "tape",
+]  # fmt: skip

@@ -6,9 +6,9 @@ import pytest
 import env
 import tensor_io
 from filesystems import errors
-from tests.support.c_calls import Several, execute, fails, handle, ok, operation, values_of
+from tests.support.c_calls import Several, execute, fails, handle, ok, operation, tensor, values_of
 from tests.support.checkpoints import assert_same
-from tests.support.helpers import names
+from tests.support.helpers import environment, names, python
 from tests.support.stores import on
 
 MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -67,7 +67,7 @@ def test_wrong_inputs_and_attributes_are_named(name, inputs, attrs, named, tmp_p
 
 def test_an_operations_life():
     context = ok(env.TFE_NewContext, env.TFE_NewContextOptions())
-    assert "SaveV2" in fails(env.TF_NOT_FOUND, env.TFE_NewOp, context, "MatMul")
+    assert "SaveV2" in fails(env.TF_NOT_FOUND, env.TFE_NewOp, context, "Conv2D")
     op = ok(env.TFE_NewOp, context, "ReadFile")
     ok(env.TFE_OpAddInput, op, handle("dropped by the reset"))
     fails(env.TF_INVALID_ARGUMENT, env.TFE_OpReset, op, "ShardedFilename", "/device:GPU:0")
@@ -122,3 +122,71 @@ def test_key_values(tmp_path, shared):
     fails(env.TF_ALREADY_EXISTS, env.TFE_InsertConfigKeyValue, context, "a/b", "other")
     ok(env.TFE_DeleteConfigKeyValue, context, "a/b")
     fails(env.TF_DEADLINE_EXCEEDED, env.TFE_GetConfigKeyValue, writer, "a/b", 1)
+
+
+def test_what_an_operation_tells_of_itself():
+    op = ok(env.TFE_NewOp, context := ok(env.TFE_NewContext, None), "IdentityN")
+    assert ok(env.TFE_OpGetContext, op) is context and ok(env.TFE_OpGetAttrType, op, "T") == (env.TF_ATTR_TYPE, True)
+    assert ok(env.TFE_OpNameGetAttrType, context, "MatMul", "transpose_a") == (env.TF_ATTR_BOOL, False)
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_OpGetAttrType, op, "absent")
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_OpGetOutputLength, op, "output")
+    ok(env.TFE_OpAddInputList, op, [handle(MATRIX), handle("text")], 2)
+    assert ok(env.TFE_OpGetInputLength, op, "input") == ok(env.TFE_OpGetOutputLength, op, "output") == 2
+    assert values_of(ok(env.TFE_OpGetFlatInput, op, ok(env.TFE_OpGetFlatInputCount, op) - 1)) == b"text"
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_OpGetInputLength, op, "output")
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_OpGetFlatInput, op, 2)
+    info = ok(env.TFE_TensorHandleTensorDebugInfo, handle(MATRIX))
+    assert (env.TFE_TensorDebugInfoOnDeviceNumDims(info), env.TFE_TensorDebugInfoOnDeviceDim(info, 1)) == (2, 3)
+
+
+def test_added_attributes_never_overwrite():
+    given = env.TFE_OpGetAttrs(operation("MatMul", MATRIX.astype("f8"), transpose_a=True, transpose_b=True))
+    assert b"transpose_a" in ok(env.TFE_OpAttrsSerialize, given).data
+    env.TFE_OpAddAttrs(op := operation("MatMul", MATRIX, MATRIX, transpose_a=False), given)
+    assert_same(values_of(*ok(env.TFE_Execute, op)), MATRIX @ MATRIX.T)
+
+
+def test_every_kind_of_attribute_reaches_a_kernel():
+    kinds = ["shape", "tensor", "func", "list(float)", "list(bool)", "list(shape)", "list(func)"]
+    attrs = [*(env.TFE_AttrDef(kind, kind) for kind in kinds), env.TFE_AttrDef("named", "func")]
+    ok(env.TFE_RegisterOp, "Showing", [], attrs, (seen := {}).update)
+    op, other = operation("Showing"), operation("MatMul", transpose_a=True)
+    ok(env.TFE_OpSetAttrShape, op, "shape", [2, -1], 2)
+    ok(env.TFE_OpSetAttrTensor, op, "tensor", tensor(MATRIX))
+    env.TFE_OpSetAttrFunction(op, "func", other)
+    env.TFE_OpSetAttrFunctionName(op, "named", b"name!", 4)
+    env.TFE_OpSetAttrFloatList(op, "list(float)", [0.5, 1], 1)
+    env.TFE_OpSetAttrBoolList(op, "list(bool)", [1, 0], 2)
+    ok(env.TFE_OpSetAttrShapeList, op, "list(shape)", [None, []], [-1, 0], 2)
+    env.TFE_OpSetAttrFunctionList(op, "list(func)", [other], 1)
+    ok(env.TFE_Execute, op)
+    assert_same(seen.pop("tensor"), MATRIX)
+    func = ("MatMul", {"transpose_a": ("bool", True)})
+    assert list(seen.values()) == [(2, -1), func, ("name", {}), [0.5], [True, False], [None, ()], [func]]
+
+
+def test_a_shared_type_attribute_is_compared():
+    inputs = [env.TFE_InputDef(name, type_attr="T") for name in "xy"]
+    ok(env.TFE_RegisterOp, "First", inputs, [env.TFE_AttrDef("T", "type")], lambda x, y, T: [x])
+    message = fails(env.TF_INVALID_ARGUMENT, env.TFE_Execute, operation("First", MATRIX, np.int32(1)))
+    assert "'T' is float32, but input 'y' gives int32" in message
+
+
+def test_a_programs_own_operation_keeps_a_name_that_is_now_built_in():
+    code = """
+        from tests.support.eager import *
+        checked(env.TFE_RegisterOp, "Neg", [env.TFE_InputDef("x")], [], lambda x: [x + 100])
+        tape, taped = watching(ctx := new_context(), x := as_handle(1.0))
+        print(listed([run(ctx, "Neg", x), *gradients(tape, ctx, [run(taped, "Sub", 0.0, x)], [x])]))
+    """
+    assert python(code, env=environment()).stdout == "[101.0, -1.0]\n"
+
+
+def test_a_program_that_only_uses_files_imports_no_runtime(tmp_path):
+    code = """
+        import sys
+        from env import *
+        TF_CreateDir("d", status := TF_NewStatus())
+        print(TF_GetCode(status).name, [name for name in sys.modules if name.startswith("env.runtime")])
+    """
+    assert python(code, cwd=tmp_path, env=environment()).stdout == "OK []\n"

@@ -1,0 +1,162 @@
+"""An operation's attributes. Most setters have no status, so `TFE_Execute` is what reports a wrong name or kind."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.datatypes import from_enum, to_enum
+from ..core.declarations import KINDS, Attr, Func
+from ..core.values import as_str
+from .eager import TFE_Context, context_of
+from .handles import Handle, first, first_bytes, live, partial_shape
+from .lazy import runtime
+from .ops import TFE_Op
+from .status import sets_status
+from .tensors import TF_Buffer, TF_Tensor
+
+
+class TF_AttrType(enum.IntEnum):
+    TF_ATTR_STRING = 0
+    TF_ATTR_INT = 1
+    TF_ATTR_FLOAT = 2
+    TF_ATTR_BOOL = 3
+    TF_ATTR_TYPE = 4
+    TF_ATTR_SHAPE = 5
+    TF_ATTR_TENSOR = 6
+    TF_ATTR_PLACEHOLDER = 7
+    TF_ATTR_FUNC = 8
+
+
+TF_ATTR_STRING, TF_ATTR_INT, TF_ATTR_FLOAT, TF_ATTR_BOOL, TF_ATTR_TYPE = list(TF_AttrType)[:5]
+TF_ATTR_SHAPE, TF_ATTR_TENSOR, TF_ATTR_PLACEHOLDER, TF_ATTR_FUNC = list(TF_AttrType)[5:]
+
+
+class TFE_OpAttrs(Handle):
+    def __init__(self, func: Func) -> None:
+        self._func = func
+
+
+def _set(op: TFE_Op, name: str | bytes, kind: str, value: Any) -> None:
+    live(op, TFE_Op)._attrs[as_str(name)] = Attr(kind, value)
+
+
+def _func(op: TFE_Op) -> Func:
+    return Func(live(op, TFE_Op)._definition.name, op._known_attrs())
+
+
+def _shape(dims: Sequence[int] | None, num_dims: int) -> tuple[int, ...] | None:
+    return partial_shape(None if num_dims < 0 else first(dims, num_dims, "dims"))
+
+
+def _type_of(definition: runtime.Definition, name: str | bytes) -> tuple[TF_AttrType, bool]:
+    kind = definition.kind_of(as_str(name))
+    return TF_AttrType(KINDS.index(kind.removeprefix("list(").removesuffix(")"))), kind.startswith("list")
+
+
+@sets_status
+def TFE_OpGetAttrType(op: TFE_Op, attr_name: str | bytes) -> tuple[TF_AttrType, bool]:
+    """Its type, and whether it is a list of those."""
+    return _type_of(live(op, TFE_Op)._definition, attr_name)
+
+
+@sets_status
+def TFE_OpNameGetAttrType(
+    ctx: TFE_Context, op_or_function_name: str | bytes, attr_name: str | bytes
+) -> tuple[TF_AttrType, bool]:
+    return _type_of(context_of(ctx).look_up(as_str(op_or_function_name)), attr_name)
+
+
+def TFE_OpGetAttrs(op: TFE_Op) -> TFE_OpAttrs:
+    """Those that are set now, and those that its inputs imply."""
+    return TFE_OpAttrs(_func(op))
+
+
+def TFE_OpAddAttrs(op: TFE_Op, attrs: TFE_OpAttrs) -> None:
+    """It never overwrites one that is set, or that the inputs imply."""
+    known = live(op, TFE_Op)._known_attrs()
+    op._attrs |= {name: each for name, each in live(attrs, TFE_OpAttrs)._func.attrs.items() if name not in known}
+
+
+@sets_status
+def TFE_OpAttrsSerialize(attrs: TFE_OpAttrs) -> TF_Buffer:
+    """As a NameAttrList."""
+    return TF_Buffer(data := runtime.protos.encode_func(live(attrs, TFE_OpAttrs)._func), len(data))
+
+
+def TFE_OpSetAttrString(op: TFE_Op, attr_name: str | bytes, value: Any, length: int) -> None:
+    _set(op, attr_name, "string", bytes(first_bytes(value, length)))
+
+
+def TFE_OpSetAttrInt(op: TFE_Op, attr_name: str | bytes, value: int) -> None:
+    _set(op, attr_name, "int", operator.index(value))
+
+
+def TFE_OpSetAttrFloat(op: TFE_Op, attr_name: str | bytes, value: float) -> None:
+    _set(op, attr_name, "float", float(value))
+
+
+def TFE_OpSetAttrBool(op: TFE_Op, attr_name: str | bytes, value: bool | int) -> None:
+    _set(op, attr_name, "bool", bool(value))
+
+
+def TFE_OpSetAttrType(op: TFE_Op, attr_name: str | bytes, value: int) -> None:
+    _set(op, attr_name, "type", to_enum(from_enum(value)))
+
+
+@sets_status
+def TFE_OpSetAttrShape(op: TFE_Op, attr_name: str | bytes, dims: Sequence[int] | None, num_dims: int) -> None:
+    """A `num_dims` of -1 is an unknown rank."""
+    _set(op, attr_name, "shape", _shape(dims, num_dims))
+
+
+@sets_status
+def TFE_OpSetAttrTensor(op: TFE_Op, attr_name: str | bytes, tensor: TF_Tensor) -> None:
+    """Copies it."""
+    shared = runtime.Dense.of_value(live(tensor, TF_Tensor, "the tensor")._value)
+    _set(op, attr_name, "tensor", runtime.Dense(shared.array.copy(), shared.dtype))
+
+
+def TFE_OpSetAttrFunction(op: TFE_Op, attr_name: str | bytes, value: TFE_Op) -> None:
+    _set(op, attr_name, "func", _func(value))
+
+
+def TFE_OpSetAttrFunctionName(op: TFE_Op, attr_name: str | bytes, data: Any, length: int) -> None:
+    _set(op, attr_name, "func", Func(as_str(bytes(first_bytes(data, length))), {}))
+
+
+def TFE_OpSetAttrStringList(
+    op: TFE_Op, attr_name: str | bytes, values: Sequence[Any], lengths: Sequence[int], num_values: int
+) -> None:
+    pairs = zip(first(values, num_values, "values"), first(lengths, num_values, "lengths"), strict=True)
+    _set(op, attr_name, "list(string)", [bytes(first_bytes(value, length)) for value, length in pairs])
+
+
+def TFE_OpSetAttrIntList(op: TFE_Op, attr_name: str | bytes, values: Sequence[int], num_values: int) -> None:
+    _set(op, attr_name, "list(int)", list(map(operator.index, first(values, num_values, "values"))))
+
+
+def TFE_OpSetAttrFloatList(op: TFE_Op, attr_name: str | bytes, values: Sequence[float], num_values: int) -> None:
+    _set(op, attr_name, "list(float)", list(map(float, first(values, num_values, "values"))))
+
+
+def TFE_OpSetAttrBoolList(op: TFE_Op, attr_name: str | bytes, values: Sequence[bool | int], num_values: int) -> None:
+    _set(op, attr_name, "list(bool)", list(map(bool, first(values, num_values, "values"))))
+
+
+def TFE_OpSetAttrTypeList(op: TFE_Op, attr_name: str | bytes, values: Sequence[int], num_values: int) -> None:
+    _set(op, attr_name, "list(type)", [to_enum(from_enum(value)) for value in first(values, num_values, "values")])
+
+
+@sets_status
+def TFE_OpSetAttrShapeList(
+    op: TFE_Op, attr_name: str | bytes, dims: Sequence[Sequence[int] | None], num_dims: Sequence[int], num_values: int
+) -> None:
+    shapes = map(_shape, first(dims, num_values, "dims"), first(num_dims, num_values, "num_dims"))
+    _set(op, attr_name, "list(shape)", list(shapes))
+
+
+def TFE_OpSetAttrFunctionList(op: TFE_Op, attr_name: str | bytes, value: Sequence[TFE_Op], num_values: int) -> None:
+    _set(op, attr_name, "list(func)", list(map(_func, first(value, num_values, "value"))))

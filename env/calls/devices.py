@@ -1,0 +1,217 @@
+"""The list of devices, custom devices, and the parallel device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from filesystems.errors import InvalidArgumentError, UnimplementedError
+from filesystems.internal import require_type
+
+from ..core.datatypes import from_enum, to_enum
+from ..core.values import as_str
+from .eager import TFE_Context, TFE_TensorHandle, context_of, eager, handle_for, handles_of, tensor_of, tensors_of
+from .handles import Handle, delete, first, live, require_functions
+from .lazy import runtime
+from .ops import op_for
+from .status import called_back, sets_status
+
+TFE_CUSTOM_DEVICE_VERSION = 4
+
+
+class TF_DeviceList(Handle):
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+
+@dataclasses.dataclass
+class TFE_CustomDevice:
+    """Its functions take TensorFlow's arguments, less the output ones, which they return. The last two are optional.
+
+    `copy_tensor_to_device(context, tensor, status, device_info)`
+    `copy_tensor_from_device(context, tensor, target_device_name, status, device_info)`
+    `execute(op, status, device_info)`, which gives a list of handles
+    `delete_device(device_info)`
+    `pack(context, handles, num_handles, status, device_info)`
+    `shall_pin_to_this_device(op, status)`
+    """
+
+    copy_tensor_to_device: Any = None
+    copy_tensor_from_device: Any = None
+    execute: Any = None
+    delete_device: Any = None
+    pack: Any = None
+    shall_pin_to_this_device: Any = None
+    version: int = TFE_CUSTOM_DEVICE_VERSION
+
+
+@dataclasses.dataclass
+class TFE_CustomDeviceTensorHandleMethods:
+    """`num_dims(data, status)`, `dim(data, dim_index, status)` and `deallocator(data)`. Nothing calls `summarize`."""
+
+    num_dims: Any = None
+    dim: Any = None
+    deallocator: Any = None
+    summarize: Any = None
+    version: int = TFE_CUSTOM_DEVICE_VERSION
+
+
+class _UsersDevice:
+    """A `runtime.CustomDevice` over a user's functions."""
+
+    def __init__(self, ctx: TFE_Context, name: str, functions: TFE_CustomDevice, info: Any) -> None:
+        self.name, self._ctx, self._functions, self._info = name, ctx, functions, info
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return called_back(lambda status: function(*arguments, status, self._info))
+
+    def copy_to(self, tensor: runtime.Tensor) -> runtime.Tensor:
+        made = self._ask(self._functions.copy_tensor_to_device, self._ctx, TFE_TensorHandle(tensor))
+        return tensor_of(made, "what copy_tensor_to_device gives")
+
+    def copy_from(self, tensor: runtime.CustomTensor, target: str) -> runtime.Tensor:
+        made = self._ask(self._functions.copy_tensor_from_device, self._ctx, TFE_TensorHandle(tensor), target)
+        return tensor_of(made, "what copy_tensor_from_device gives")
+
+    def execute(self, call: runtime.Call, inputs: list[runtime.Tensor], device: str) -> list[runtime.Tensor]:
+        return tensors_of(self._ask(self._functions.execute, op_for(self._ctx, call, inputs, device)), "its outputs")
+
+    def delete(self) -> None:
+        self._functions.delete_device(self._info)
+
+    def pack(self, tensors: list[runtime.Tensor]) -> runtime.Tensor:
+        if self._functions.pack is None:
+            raise UnimplementedError(f"{self.name} does not pack tensors")
+        return tensor_of(self._ask(self._functions.pack, self._ctx, handles_of(tensors), len(tensors)), "what it packs")
+
+    def shall_pin(self, call: runtime.Call, inputs: list[runtime.Tensor], device: str) -> bool | None:
+        ask = self._functions.shall_pin_to_this_device
+        return ask and bool(called_back(functools.partial(ask, op_for(self._ctx, call, inputs, device))))
+
+
+def _require_version(struct: Any, kind: type, required: Sequence[str]) -> None:
+    require_type("the struct", struct, kind, f"a {kind.__name__}")
+    if struct.version != TFE_CUSTOM_DEVICE_VERSION:
+        raise InvalidArgumentError(f"the {kind.__name__} has version {struct.version}, not {TFE_CUSTOM_DEVICE_VERSION}")
+    require_functions(**{name: getattr(struct, name) for name in required})
+
+
+def _custom_device(ctx: TFE_Context, name: str | bytes) -> runtime.CustomDevice:
+    context = eager(ctx)
+    if (device := context.custom_devices.get(context.device_named(as_str(name)))) is None:
+        raise InvalidArgumentError(f"{as_str(name)!r} is no custom device")
+    return device
+
+
+@sets_status
+def TFE_ContextListDevices(ctx: TFE_Context) -> TF_DeviceList:
+    """CPU:0, and each other `CPU:n` that the context has been given. As in TensorFlow, no custom device."""
+    return TF_DeviceList(sorted(eager(ctx).cpus, key=lambda name: (len(name), name)))
+
+
+def TF_DeviceListCount(list: TF_DeviceList) -> int:
+    return len(live(list, TF_DeviceList)._names)
+
+
+def _listed(devices: TF_DeviceList, index: int) -> str:
+    if not 0 <= index < TF_DeviceListCount(devices):
+        raise InvalidArgumentError(f"the list has {TF_DeviceListCount(devices)} devices, and none at {index}")
+    return devices._names[index]
+
+
+@sets_status
+def TF_DeviceListName(list: TF_DeviceList, index: int) -> str:
+    return _listed(list, index)
+
+
+@sets_status
+def TF_DeviceListType(list: TF_DeviceList, index: int) -> str:
+    return _listed(list, index).split(":")[-2]
+
+
+def TF_DeleteDeviceList(list: TF_DeviceList | None) -> None:
+    delete(list, TF_DeviceList)
+
+
+@sets_status
+def TFE_RegisterCustomDevice(
+    ctx: TFE_Context, device: TFE_CustomDevice, device_name: str | bytes, device_info: Any
+) -> None:
+    """`device_name` is a full one. `delete_device` runs when the context is deleted, or at once if this fails."""
+    try:
+        required = ("copy_tensor_to_device", "copy_tensor_from_device", "execute", "delete_device")
+        _require_version(device, TFE_CustomDevice, required)
+        root = ctx if context_of(ctx) is (context := eager(ctx)) else handle_for(context)
+        context.add_device(_UsersDevice(root, as_str(device_name), dataclasses.replace(device), device_info))
+    except BaseException:
+        if callable(delete_device := getattr(device, "delete_device", None)):
+            delete_device(device_info)
+        raise
+
+
+def TFE_IsCustomDevice(ctx: TFE_Context, device_name: str | bytes) -> bool:
+    return as_str(device_name) in eager(ctx).custom_devices
+
+
+@sets_status
+def TFE_NewCustomDeviceTensorHandle(
+    ctx: TFE_Context, device_name: str | bytes, dtype: int, data: Any, methods: TFE_CustomDeviceTensorHandleMethods
+) -> TFE_TensorHandle:
+    """`deallocator(data)` runs once: when no handle or tape needs the tensor any more, or at once if this fails."""
+
+    def find_shape() -> tuple[int, ...] | None:
+        rank = called_back(functools.partial(methods.num_dims, data))
+        return None if rank < 0 else tuple(called_back(functools.partial(methods.dim, data, n)) for n in range(rank))
+
+    _require_version(methods, TFE_CustomDeviceTensorHandleMethods, ("num_dims", "dim", "deallocator"))
+    try:
+        tensor = runtime.CustomTensor(_custom_device(ctx, device_name), to_enum(from_enum(dtype)), data, find_shape)
+    except BaseException:
+        methods.deallocator(data)
+        raise
+    weakref.finalize(tensor, methods.deallocator, data)
+    return TFE_TensorHandle(tensor)
+
+
+@sets_status
+def TFE_TensorHandleDevicePointer(h: TFE_TensorHandle) -> Any:
+    """A custom tensor's `data`, or the array of one on a CPU."""
+    tensor = tensor_of(h)
+    return tensor.data if isinstance(tensor, runtime.CustomTensor) else tensor.constant
+
+
+@sets_status
+def TFE_CreatePackedTensorHandle(
+    ctx: TFE_Context, handles: Sequence[TFE_TensorHandle], num_handles: int
+) -> TFE_TensorHandle:
+    """Through the `pack` of the first custom device that one of them is on."""
+    return TFE_TensorHandle(eager(ctx).pack(tensors_of(first(handles, num_handles, "handles"), "handles")))
+
+
+@sets_status
+def TFE_RegisterParallelDevice(
+    ctx: TFE_Context, device_name: str | bytes, underlying_device_names: Sequence[str | bytes]
+) -> None:
+    """An operation placed on it runs on all the underlying devices at once. Those are CPUs or other custom devices."""
+    require_type("underlying_device_names", underlying_device_names, list | tuple, "a list of names")
+    components = list(map(as_str, underlying_device_names))
+    eager(ctx).add_device(runtime.ParallelDevice(eager(ctx), as_str(device_name), components))
+
+
+@sets_status
+def TFE_ParallelDevicePack(
+    ctx: TFE_Context, device_name: str | bytes, handles: Sequence[TFE_TensorHandle]
+) -> TFE_TensorHandle:
+    """One tensor for each component. Their shapes may differ."""
+    return TFE_TensorHandle(_custom_device(ctx, device_name).pack(tensors_of(handles, "handles")))
+
+
+@sets_status
+def TFE_ParallelDeviceUnpack(handle: TFE_TensorHandle) -> list[TFE_TensorHandle]:
+    tensor = tensor_of(handle)
+    if not (isinstance(tensor, runtime.CustomTensor) and isinstance(tensor.home, runtime.ParallelDevice)):
+        raise InvalidArgumentError(f"the tensor is on {tensor.device or 'no device'}, which is not a parallel device")
+    return handles_of(tensor.data)

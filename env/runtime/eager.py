@@ -1,0 +1,128 @@
+"""The context that runs kernels at once."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from filesystems.errors import AlreadyExistsError, InvalidArgumentError, UnimplementedError
+from tensor_io.distributed import KeyValueStore
+from tensor_io.internal import Array
+
+from . import devices
+from .context import CPU_PREFIX, Context, full_device_name
+from .devices import CustomDevice, CustomTensor
+from .functions import Function
+from .operations import Call, Definition
+from .optimizers import ConstantFolding, Optimizer, optimized
+from .tensors import HOST, RESOURCE, Dense, Tensor
+
+_LOGGED_OPERATIONS = 10_000
+
+
+class Site(NamedTuple):
+    """Where a kernel runs, for one that keeps state or talks to others."""
+
+    context: EagerContext
+    device: str
+
+
+class EagerContext(Context):
+    def __init__(self, store: KeyValueStore) -> None:
+        self.store = store
+        self.functions = {}
+        self.custom_devices: dict[str, CustomDevice] = {}
+        self.cpus = {HOST}  # any number names a logical CPU, and these have been named
+        self.variables: dict[tuple[str, bytes, bytes], Any] = {}  # those that are shared by name
+        self.log: collections.deque[str] = collections.deque(maxlen=_LOGGED_OPERATIONS)
+        self._optimizers: list[Optimizer] = [ConstantFolding(self)]
+        self._optimized: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
+
+    def close(self) -> None:
+        while self.custom_devices:
+            self.custom_devices.popitem()[1].delete()
+
+    def execute(self, call: Call, inputs: list[Tensor], device: str = "") -> list[Tensor]:
+        if self.custom_devices:
+            if chosen := devices.choose(call, inputs, device, self.custom_devices.get(device)):
+                return chosen.execute(call, inputs, device)
+            inputs = [self.copy(each, device or HOST) if isinstance(each, CustomTensor) else each for each in inputs]
+        self.log.append(call.definition.name)
+        if call.definition.body:
+            return call.definition.body(self, call, inputs, device)
+        for each in inputs:
+            if not isinstance(each, Dense):
+                raise InvalidArgumentError(
+                    f"{call.definition.name}: an input belongs to another context, or to a trace"
+                )
+            if each.dtype == RESOURCE:
+                device = each.device
+        return self._run_kernel(call, inputs, device or HOST)  # type: ignore[arg-type]
+
+    def _run_kernel(self, call: Call, inputs: list[Dense], device: str) -> list[Tensor]:
+        call.shapes(inputs)  # type: ignore[arg-type]
+        arguments = call.grouped([each.array for each in inputs])
+        with np.errstate(all="ignore"):
+            results = (
+                call.kernel(Site(self, device), *arguments) if call.definition.needs_site else call.kernel(*arguments)
+            )
+        if call.types is None:
+            return [Dense(each.array, each.dtype, device, each.owner or _owner(each.array, inputs)) for each in results]
+        arrays = map(np.asarray, [results] if call.definition.has_one_output else results or ())
+        return [
+            Dense(array, dtype, device, _owner(array, inputs)) for array, dtype in zip(arrays, call.types, strict=True)
+        ]
+
+    def device_named(self, name: str) -> str:
+        if name and (name in self.cpus or (name := full_device_name(name)) in self.custom_devices):
+            return name
+        self.cpus.add(super().device_named(name) or HOST)
+        return name
+
+    def add_device(self, device: CustomDevice) -> None:
+        if full_device_name(device.name) != device.name:
+            raise InvalidArgumentError(f"a custom device needs its full name, such as {full_device_name(device.name)}")
+        if device.name.startswith(CPU_PREFIX) or self.custom_devices.setdefault(device.name, device) is not device:
+            raise AlreadyExistsError(f"the device {device.name} exists")
+
+    def copy(self, tensor: Tensor, device: str) -> Tensor:
+        if device in self.custom_devices:
+            return self.custom_devices[device].copy_to(tensor)
+        if isinstance(tensor, CustomTensor):
+            return tensor.home.copy_from(tensor, device)
+        if not isinstance(tensor, Dense):
+            raise InvalidArgumentError("the tensor belongs to a trace, and has no values to copy")
+        return Dense(tensor.array.copy(), tensor.dtype, tensor.device if tensor.dtype == RESOURCE else device)
+
+    def pack(self, tensors: list[Tensor]) -> Tensor:
+        if home := next((each.home for each in tensors if isinstance(each, CustomTensor)), None):
+            return home.pack(tensors)
+        raise UnimplementedError("only a custom device packs tensors, and none of these is on one")
+
+    def add_optimizer(self, optimizer: Optimizer, *, folds_constants: bool = True) -> None:
+        kept = [each for each in self._optimizers if folds_constants or not isinstance(each, ConstantFolding)]
+        self._optimizers = [*kept, optimizer]
+        self.clear_caches()
+
+    def clear_caches(self) -> None:
+        self._optimized.clear()
+
+    def define_function(self, function: Function) -> Definition:
+        """The optimizers see it before its first run."""
+
+        def body(context: Context, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
+            if (ready := self._optimized.get(function)) is None:
+                ready = self._optimized[function] = optimized(function, self._optimizers)
+            return ready.run(context, call, inputs, device)
+
+        return dataclasses.replace(function.definition(), body=body)
+
+
+def _owner(array: Array, inputs: list[Dense]) -> Any:
+    """A kernel may return a view of an input, whose deallocator must then wait for the output too."""
+    if array.base is not None:
+        return next((each.owner for each in inputs if each.owner and np.may_share_memory(each.array, array)), None)

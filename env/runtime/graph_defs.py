@@ -1,0 +1,210 @@
+"""A function on the wire: as a FunctionDef for TensorFlow, and as a GraphDef for optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from filesystems.errors import DataLossError, InvalidArgumentError, OpError, ResourceExhaustedError
+from tensor_io.internal import Message, wire
+
+from ..core.datatypes import TF_DataType, from_enum, to_enum
+from ..core.declarations import Attr
+from . import operations
+from .context import CPU_PREFIX, full_device_name
+from .functions import Edge, Function, Node, Parameter
+from .protos import Decoder, encode_attrs, text_field, text_in
+
+MOST_BYTES = 256 << 20
+_GRAPH_VERSION = 1000  # of GraphDef; TensorFlow gives earlier ones other meanings for a few shapes
+
+
+class Graph(NamedTuple):
+    parameters: Sequence[Parameter]
+    nodes: Sequence[Node]
+
+    def names(self) -> set[str]:
+        return {each.name for each in self.parameters} | {each.name for each in self.nodes}
+
+
+def _output_names(node: Node) -> list[str]:
+    """A FunctionDef names an output where a GraphDef numbers it."""
+    return [f"{output.name}:{number}" for output, number in node.call.outputs()]
+
+
+def _node_def(name: str, op: str, inputs: Sequence[str], device: str, attrs: dict[str, Attr]) -> bytes:
+    texts = [(1, name), (2, op), *((3, each) for each in inputs), *[(4, device)] * bool(device)]
+    return b"".join(text_field(*each) for each in texts) + encode_attrs(5, attrs)
+
+
+def _encode_node(node: Node, name_of: Callable[[Edge], str]) -> bytes:
+    definition = node.call.definition
+    attrs = {name: Attr(kind, node.call.attrs[name]) for name, kind in definition.kinds.items()}
+    inputs = [*map(name_of, node.inputs), *(f"^{each}" for each in node.after)]
+    return _node_def(node.name, definition.name, inputs, node.device, attrs)
+
+
+def encode_graph(graph: Graph) -> bytes:
+    def name_of(edge: Edge) -> str:
+        return f"{edge.node}:{edge.output}" if edge.output else edge.node
+
+    nodes = [
+        _node_def(name, "Placeholder", (), "", {"dtype": Attr("type", dtype), "shape": Attr("shape", shape)})
+        for name, dtype, shape in graph.parameters
+    ]
+    nodes += [_encode_node(node, name_of) for node in graph.nodes]
+    return b"".join(wire.bytes_field(1, each) for each in nodes) + wire.bytes_field(
+        4, wire.number_field(1, _GRAPH_VERSION)
+    )
+
+
+def encode_function(function: Function) -> bytes:
+    names = {node.name: _output_names(node) for node in function.nodes}
+
+    def name_of(edge: Edge) -> str:
+        return f"{edge.node}:{names[edge.node][edge.output]}" if edge.node in names else edge.node
+
+    definition, stateful = function.definition(), function.stateful_nodes()
+    signature = [text_field(1, function.name), wire.number_field(17, bool(stateful))]
+    for field, arguments in ((2, definition.inputs), (3, definition.outputs or ())):
+        signature += [
+            wire.bytes_field(field, text_field(1, a.name) + wire.number_field(3, a.dtype or 0)) for a in arguments
+        ]
+    signature += [text_field(20, name) for name in stateful]
+    fields = [(1, b"".join(signature)), *((3, _encode_node(node, name_of)) for node in function.nodes)]
+    for output, edge in zip(definition.outputs or (), function.outputs, strict=True):
+        fields.append((4, text_field(1, output.name) + text_field(2, name_of(edge))))
+    fields += [(6, text_field(1, name) + text_field(2, name)) for name in stateful]  # or TensorFlow would prune them
+    for number, each in enumerate(function.parameters):
+        notes = encode_attrs(1, {"_output_shapes": Attr("list(shape)", [each.shape])})
+        fields.append((7, wire.number_field(1, number) + wire.bytes_field(2, notes)))
+    return b"".join(wire.bytes_field(*each) for each in fields)
+
+
+class _Stored(NamedTuple):
+    name: str
+    op: str
+    inputs: list[str]
+    device: str
+    attrs: dict[str, Attr]
+
+    @classmethod
+    def of(cls, message: Message, decoder: Decoder) -> _Stored:
+        inputs = [bytes(each).decode(errors="surrogateescape") for each in message.all(3)]
+        return cls(text_in(message, 1), text_in(message, 2), inputs, text_in(message, 4), decoder.attrs(message, 5))
+
+
+def _in_running_order(nodes: list[_Stored]) -> Iterator[_Stored]:
+    """As near to the stored order as the edges allow."""
+    places = {node.name: place for place, node in enumerate(nodes)}
+    readers: list[list[int]] = [[] for _ in nodes]
+    waits = [0] * len(nodes)
+    for place, node in enumerate(nodes):
+        for source in {each.removeprefix("^").partition(":")[0] for each in node.inputs} & places.keys():
+            readers[places[source]].append(place)
+            waits[place] += 1
+    ready = [place for place, count in enumerate(waits) if not count]
+    while ready:
+        yield nodes[place := heapq.heappop(ready)]
+        for reader in readers[place]:
+            waits[reader] -= 1
+            if not waits[reader]:
+                heapq.heappush(ready, reader)
+    if any(waits):
+        raise InvalidArgumentError(f"the node {nodes[waits.index(max(waits))].name!r:.200} waits for a cycle")
+
+
+class _Linker:
+    """Turns stored nodes into checked ones. It takes an input's name in either form."""
+
+    def __init__(self, parameters: list[Parameter], stored: list[_Stored]) -> None:
+        self._types: dict[str, tuple[TF_DataType, ...]] = {each.name: (each.dtype,) for each in parameters}
+        self._edges = {f"{each.name}{ending}": Edge(each.name) for each in parameters for ending in ("", ":0")}
+        if len({*self._types, *(node.name for node in stored)}) < len(parameters) + len(stored):
+            raise InvalidArgumentError("two of its nodes or parameters have one name")
+        self.nodes = list(map(self._link, _in_running_order(stored)))
+
+    def edge(self, text: str) -> Edge:
+        if text not in self._edges:
+            raise InvalidArgumentError(f"nothing in it gives {text!r:.200}")
+        return self._edges[text]
+
+    def _link(self, stored: _Stored) -> Node:
+        name, definition = stored.name, operations.look_up(stored.op)
+        edges = [self.edge(each) for each in stored.inputs if not each.startswith("^")]
+        after = [each[1:] for each in stored.inputs if each.startswith("^")]
+        call = definition.bind(tuple(self._types[node][n] for node, n in edges), definition.checked(stored.attrs))
+        if call.types is None or not self._types.keys() >= set(after) or not name or ":" in name or name[0] == "^":
+            raise InvalidArgumentError(f"the node {name!r:.200} has a bad name, control input or list of outputs")
+        device = full_device_name(stored.device) if stored.device else ""
+        node = Node(name, call, edges, after, device if device.startswith(CPU_PREFIX) else "")
+        self._types[name] = call.types
+        for number, output in enumerate(_output_names(node)):
+            texts = [f"{name}:{output}", f"{name}:{number}", *[name] * (not number)]
+            self._edges |= dict.fromkeys(texts, Edge(name, number))
+        return node
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (DataLossError, struct.error) as error:
+        raise InvalidArgumentError(f"{what} is malformed: {error}") from error
+    except OpError as error:
+        raise type(error)(f"{what}: {error.message}") from error
+
+
+def decode_graph(data: bytes) -> Graph:
+    with _reading("the GraphDef"):
+        decoder = Decoder(math.inf)  # it comes from this process
+        stored = [_Stored.of(each, decoder) for each in Message(memoryview(data)).messages(1)]
+        parameters = [
+            Parameter(node.name, node.attrs["dtype"].value, node.attrs.get("shape", Attr("shape", None)).value)
+            for node in stored
+            if node.op == "Placeholder" and "dtype" in node.attrs
+        ]
+        return Graph(parameters, _Linker(parameters, [node for node in stored if node.op != "Placeholder"]).nodes)
+
+
+def export_function(function: Function) -> bytes:
+    _require_small(data := encode_function(function))
+    return data
+
+
+def _require_small(data: bytes | memoryview) -> None:
+    if len(data) > MOST_BYTES:
+        raise ResourceExhaustedError(f"the FunctionDef's {len(data)} bytes are above the limit of {MOST_BYTES}")
+
+
+def decode_function(data: memoryview) -> Function:
+    _require_small(data)
+    with _reading("the FunctionDef"):
+        message, decoder = Message(data), Decoder()
+        signature = message.message(1)
+        if not text_in(signature, 1) or signature.all(4):
+            raise InvalidArgumentError("it has no name, or is a template with attributes of its own")
+        shapes = {
+            entry.number(1): decoder.attr(note.message(2))
+            for entry in message.messages(7)
+            for note in entry.message(2).messages(1)
+            if text_in(note, 1) == "_output_shapes"
+        }
+        parameters = []
+        for number, argument in enumerate(signature.messages(2)):
+            kind, found = shapes.get(number, ("", []))
+            shape = found[0] if kind == "list(shape)" else None
+            parameters.append(Parameter(text_in(argument, 1), to_enum(from_enum(argument.number(3))), shape))
+        linker = _Linker(parameters, [_Stored.of(each, decoder) for each in message.messages(3)])
+        results = {text_in(entry, 1): text_in(entry, 2) for entry in message.messages(4)}
+        outputs = [
+            linker.edge(results.get(name := text_in(each, 1), f"output {name}")) for each in signature.messages(3)
+        ]
+        function = Function(text_in(signature, 1), parameters, linker.nodes, outputs)
+        if function.output_types != [each.number(3) for each in signature.messages(3)]:
+            raise InvalidArgumentError("its outputs are not of the types that it declares")
+        return function

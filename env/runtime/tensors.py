@@ -1,0 +1,96 @@
+"""What operations take and give. A `Dense` one has its values; tracing and custom devices have their own kinds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from filesystems.errors import InvalidArgumentError
+from tensor_io.internal import Array, as_numpy
+
+from ..core.datatypes import TF_DataType, from_enum, to_enum
+from ..core.values import Owner, Value, value_of
+
+Shape: TypeAlias = tuple[int, ...] | None  # -1 for a size that is unknown, and None if even the rank is
+
+HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+RESOURCE = TF_DataType.TF_RESOURCE
+_ids = itertools.count()
+
+
+class Tensor:
+    """A tape knows it by its `id`, and so need not keep it alive."""
+
+    __slots__ = ("device", "dtype", "id")
+
+    def __init__(self, dtype: TF_DataType, device: str) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.id = next(_ids)
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def constant(self) -> Array | None:
+        """Its values, if they are known without running anything."""
+        return None
+
+
+class Dense(Tensor):
+    """No kernel changes an array. A resource's has one item: its variable."""
+
+    __slots__ = ("array", "owner")  # dropped in this order, so that a deallocator finds its buffer no longer exported
+
+    def __init__(self, array: Array, dtype: TF_DataType, device: str = HOST, owner: Owner | None = None) -> None:
+        super().__init__(dtype, device)
+        self.array = array
+        self.owner = owner
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = self.array.shape
+        return shape
+
+    @property
+    def constant(self) -> Array:
+        return self.array
+
+    @classmethod
+    def of_value(cls, value: Value, device: str = HOST) -> Dense:
+        return cls(as_numpy(value.array, value.dtype), to_enum(value.dtype), device, value.owner)
+
+    @classmethod
+    def of(cls, values: Any, dtype: TF_DataType | None = None) -> Dense:
+        """From anything that NumPy takes for an array."""
+        return cls.of_value(value_of(values)) if dtype is None else cls(np.asarray(values, numpy_type(dtype)), dtype)
+
+    def as_value(self) -> Value:
+        if not (dtype := from_enum(self.dtype)).has_values:
+            raise InvalidArgumentError(f"a {dtype} tensor has no array form")
+        return Value(self.owner, dtype, np.asarray(self.array, order="C").view(dtype.storage))
+
+
+@functools.cache
+def numpy_type(dtype: TF_DataType) -> np.dtype[Any]:
+    return from_enum(dtype).numpy if from_enum(dtype).has_values else np.dtype(object)
+
+
+def name_of(dtype: int) -> str:
+    return from_enum(dtype).name
+
+
+def types_named(*names: str) -> frozenset[TF_DataType]:
+    return frozenset(each for each in TF_DataType if name_of(each) in names)
+
+
+FLOATS = types_named("bfloat16", "float16", "float32", "float64")
+COMPLEX = types_named("complex64", "complex128")
+SIGNED = types_named("int8", "int16", "int32", "int64")
+UNSIGNED = types_named("uint8", "uint16", "uint32", "uint64")
+INDICES = types_named("int32", "int64")
+NUMBERS = FLOATS | COMPLEX | SIGNED | UNSIGNED

@@ -1,0 +1,96 @@
+"""The context that executes an operation by adding it to a function."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+from filesystems.errors import FailedPreconditionError, InvalidArgumentError
+from tensor_io.internal import Array
+
+from ..core.datatypes import TF_DataType
+from .context import Context
+from .functions import Edge, Function, Node, Parameter
+from .operations import Call
+from .tensors import RESOURCE, Dense, Shape, Tensor
+
+_FUNCTION_NAME = re.compile(r"[A-Za-z0-9_.][A-Za-z0-9_./>-]*")
+
+
+class Symbol(Tensor):
+    """Stands for the values that a run of the function will have."""
+
+    def __init__(self, trace: TracingContext, edge: Edge, dtype: TF_DataType, shape: Shape, device: str = "") -> None:
+        super().__init__(dtype, device)
+        self.trace = trace
+        self.edge = edge
+        self._shape = shape
+        self._constant: Array | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def constant(self) -> Array | None:
+        return self._constant
+
+
+class TracingContext(Context):
+    def __init__(self, name: str) -> None:
+        if not _FUNCTION_NAME.fullmatch(name):
+            raise InvalidArgumentError(f"{name!r} is not a function's name: use letters, digits and underscores")
+        self.name = name
+        self.functions = {}
+        self._parameters: list[Parameter] = []
+        self._nodes: list[Node] = []
+        self._numbers = itertools.count()
+        self._captured: dict[int, Edge] = {}
+        self._last_stateful: list[str] = []
+        self._is_finalized = False
+
+    def _require_open(self) -> None:
+        if self._is_finalized:
+            raise FailedPreconditionError(f"the function {self.name} has been finalized")
+
+    def add_parameter(self, dtype: TF_DataType, shape: Shape) -> Tensor:
+        self._require_open()
+        self._parameters.append(Parameter(name := f"input_{len(self._parameters)}", dtype, shape))
+        return Symbol(self, Edge(name), dtype, shape)
+
+    def _edge(self, tensor: Tensor) -> Edge:
+        """An eager tensor becomes a constant."""
+        if isinstance(tensor, Symbol) and tensor.trace is self:
+            return tensor.edge
+        if not isinstance(tensor, Dense) or tensor.dtype == RESOURCE:
+            cause = "a variable, or a tensor of a custom device or of another trace, must come in as a parameter"
+            raise InvalidArgumentError(f"{self.name}: {cause}")
+        if tensor.id not in self._captured:
+            value = Dense(tensor.array.copy(), tensor.dtype)
+            self._captured[tensor.id] = self._edge(self.run("Const", value=value, dtype=value.dtype))
+        return self._captured[tensor.id]
+
+    def execute(self, call: Call, inputs: list[Tensor], device: str = "") -> list[Tensor]:
+        self._require_open()
+        definition = call.definition
+        if definition.body:
+            return definition.body(self, call, inputs, device)
+        if call.types is None:
+            raise InvalidArgumentError(f"{definition.name}: it cannot be traced, as it was registered without outputs")
+        shapes, edges = call.shapes(inputs), list(map(self._edge, inputs))
+        # Edges alone order a graph, so each stateful operation gets one from the last.
+        name = f"{re.sub(r'[^A-Za-z0-9]', '', definition.name)}_{next(self._numbers)}"
+        self._nodes.append(Node(name, call, edges, self._last_stateful if definition.is_stateful else (), device))
+        if definition.is_stateful:
+            self._last_stateful = [name]
+        pairs = enumerate(zip(call.types, shapes, strict=True))
+        outputs = [Symbol(self, Edge(name, number), dtype, shape, device) for number, (dtype, shape) in pairs]
+        if definition.name == "Const":
+            outputs[0]._constant = call.attrs["value"].array
+        return list(outputs)
+
+    def finalize(self, outputs: list[Tensor]) -> Function:
+        self._require_open()
+        edges = list(map(self._edge, outputs))
+        self._is_finalized = True
+        return Function(self.name, self._parameters, self._nodes, edges)
