@@ -66,6 +66,7 @@ def _has_methods(owner: Any) -> bool:
 def _for_class(cls: type) -> Holder | None:
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
     for package in filter(packages.__contains__, _MODULES):
+        adapters.in_use(package)  # which refuses one that is too old
         holder: Holder | None = importlib.import_module(f"{__package__}.{_MODULES[package]}").holder_for(cls)
         if holder:
             return holder
