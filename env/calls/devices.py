@@ -106,6 +106,12 @@ def _custom_device(ctx: TFE_Context, name: str | bytes) -> runtime.CustomDevice:
     return device
 
 
+def _packed(ctx: TFE_Context, pack: Callable[..., Any], handles: Sequence[TFE_TensorHandle]) -> TFE_TensorHandle:
+    tensors = tensors_of(handles, "handles")
+    context_of(ctx).note_packed(tensors, packed := pack(tensors))
+    return TFE_TensorHandle(packed)
+
+
 @sets_status
 def TFE_ContextListDevices(ctx: TFE_Context) -> TF_DeviceList:
     """CPU:0, and each other `CPU:n` that the context has been given. As in TensorFlow, no custom device."""
@@ -188,7 +194,7 @@ def TFE_CreatePackedTensorHandle(
     ctx: TFE_Context, handles: Sequence[TFE_TensorHandle], num_handles: int
 ) -> TFE_TensorHandle:
     """Through the `pack` of the first custom device that one of them is on."""
-    return TFE_TensorHandle(eager(ctx).pack(tensors_of(first(handles, num_handles, "handles"), "handles")))
+    return _packed(ctx, eager(ctx).pack, first(handles, num_handles, "handles"))
 
 
 @sets_status
@@ -206,7 +212,7 @@ def TFE_ParallelDevicePack(
     ctx: TFE_Context, device_name: str | bytes, handles: Sequence[TFE_TensorHandle]
 ) -> TFE_TensorHandle:
     """One tensor for each component. Their shapes may differ."""
-    return TFE_TensorHandle(_custom_device(ctx, device_name).pack(tensors_of(handles, "handles")))
+    return _packed(ctx, _custom_device(ctx, device_name).pack, handles)
 
 
 @sets_status

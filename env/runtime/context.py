@@ -54,6 +54,10 @@ class Context(ABC):
     def copy(self, tensor: Tensor, device: str) -> Tensor:
         return self.run_all("Identity", [tensor], {}, device)[0]
 
+    def note_packed(self, inputs: list[Tensor], packed: Tensor) -> None:
+        """A device has made one tensor of several, which is no operation."""
+        return None
+
     def run_all(self, name: str, inputs: list[Tensor], attrs: dict[str, Any], device: str = "") -> list[Tensor]:
         call = operations.look_up(name).bind(tuple([each.dtype for each in inputs]), attrs)
         return self.execute(call, inputs, device)

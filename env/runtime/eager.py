@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -39,6 +41,7 @@ class EagerContext(Context):
         self.cpus = {HOST}  # any number names a logical CPU, and these have been named
         self.variables: dict[tuple[str, bytes, bytes], Any] = {}  # those that are shared by name
         self.log: collections.deque[str] = collections.deque(maxlen=_LOGGED_OPERATIONS)
+        self._optimizing = threading.RLock()  # the components of a parallel device all come at once
         self._optimizers: list[Optimizer] = [ConstantFolding(self)]
         self._optimized: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
 
@@ -66,7 +69,7 @@ class EagerContext(Context):
     def _run_kernel(self, call: Call, inputs: list[Dense], device: str) -> list[Tensor]:
         call.shapes(inputs)  # type: ignore[arg-type]
         arguments = call.grouped([each.array for each in inputs])
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore") if call.definition.is_quiet else contextlib.nullcontext():
             results = (
                 call.kernel(Site(self, device), *arguments) if call.definition.needs_site else call.kernel(*arguments)
             )
@@ -115,8 +118,9 @@ class EagerContext(Context):
         """The optimizers see it before its first run."""
 
         def body(context: Context, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
-            if (ready := self._optimized.get(function)) is None:
-                ready = self._optimized[function] = optimized(function, self._optimizers)
+            with self._optimizing:
+                if (ready := self._optimized.get(function)) is None:
+                    ready = self._optimized[function] = optimized(function, self._optimizers)
             return ready.run(context, call, inputs, device)
 
         return dataclasses.replace(function.definition(), body=body)

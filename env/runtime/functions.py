@@ -81,7 +81,9 @@ class Function:
             for name, _ in node.inputs:
                 if last_readers[name] == node.name:
                     values.pop(name, None)
-        return [values[name][output] for name, output in self.outputs]
+        # To a tape, an output must be another tensor than the parameter that it passes on.
+        outputs = [values[name][output] for name, output in self.outputs]
+        return [context.run("Identity", each) if each in inputs else each for each in outputs]
 
 
 def _call_by_name(context: Context, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
@@ -108,6 +110,7 @@ for _name in ("PartitionedCall", "StatefulPartitionedCall"):
                 *(TFE_AttrDef(name, "string", b"") for name in ("config", "config_proto", "executor_type")),
             ],
             body=_call_by_name,
+            may_be_shadowed=True,
             is_stateful=_name.startswith("Stateful"),
         )
     )

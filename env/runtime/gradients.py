@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ..core.datatypes import TF_DataType
+from ..core.values import as_str
 from . import shapes
 from .context import Context
-from .tape import Forward, Gradient, Gradients, register_gradient
+from .tape import Forward, Gradient, Gradients, missing_gradient, register_gradient
 from .tensors import COMPLEX, Dense, Tensor
 
 Rule: TypeAlias = Callable[[Context, Tensor], Tensor]  # from the gradient of the only output, to one input's
@@ -96,6 +97,7 @@ _gradient_of("Add", "AddV2")(lambda op: _broadcasting(op, _same, _same))
 _gradient_of("Sub")(lambda op: _broadcasting(op, _same, lambda c, g: c.run("Neg", g)))
 _gradient_of("AddN")(lambda op: _by_input(*[_same] * len(op.inputs)))
 _gradient_of("Neg")(lambda op: _by_input(lambda c, g: c.run("Neg", g)))
+_gradient_of("PreventGradient")(lambda op: missing_gradient(as_str(op.attrs["message"]) or op.name))
 _gradient_of("Conj")(lambda op: _by_input(_conj))
 
 

@@ -18,6 +18,7 @@ from . import operations
 from .context import CPU_PREFIX, full_device_name
 from .functions import Edge, Function, Node, Parameter
 from .protos import Decoder, encode_attrs, text_field, text_in
+from .tensors import ANONYMOUS
 
 MOST_BYTES = 256 << 20
 _GRAPH_VERSION = 1000  # of GraphDef; TensorFlow gives earlier ones other meanings for a few shapes
@@ -44,6 +45,8 @@ def _node_def(name: str, op: str, inputs: Sequence[str], device: str, attrs: dic
 def _encode_node(node: Node, name_of: Callable[[Edge], str]) -> bytes:
     definition = node.call.definition
     attrs = {name: Attr(kind, node.call.attrs[name]) for name, kind in definition.kinds.items()}
+    if definition.name == "VarHandleOp" and not node.call.attrs["shared_name"]:  # or TensorFlow would share them all
+        attrs["shared_name"] = Attr("string", ANONYMOUS)
     inputs = [*map(name_of, node.inputs), *(f"^{each}" for each in node.after)]
     return _node_def(node.name, definition.name, inputs, node.device, attrs)
 
@@ -96,6 +99,19 @@ class _Stored(NamedTuple):
     def of(cls, message: Message, decoder: Decoder) -> _Stored:
         inputs = [bytes(each).decode(errors="surrogateescape") for each in message.all(3)]
         return cls(text_in(message, 1), text_in(message, 2), inputs, text_in(message, 4), decoder.attrs(message, 5))
+
+
+def _without_python_gradients(messages: list[Message], decoder: Decoder) -> Iterator[_Stored]:
+    """A `tf.custom_gradient` stays behind in Python, and the ordinary gradient must not pass for it."""
+    for message in messages:
+        node, notes = _Stored.of(message, decoder), {text_in(entry, 1) for entry in message.messages(5)}
+        if "_gradient_op_type" in notes and not node.op.endswith("PartitionedCall"):
+            why = {"message": Attr("string", f"the custom gradient's node {node.name!r}".encode(errors="replace"))}
+            for number, source in enumerate(node.inputs):
+                if not source.startswith("^"):
+                    yield _Stored(guard := f"{node.name}/guard_{number}", "PreventGradient", [source], "", why)
+                    node.inputs[number] = guard
+        yield node
 
 
 def _in_running_order(nodes: list[_Stored]) -> Iterator[_Stored]:
@@ -199,7 +215,7 @@ def decode_function(data: memoryview) -> Function:
             kind, found = shapes.get(number, ("", []))
             shape = found[0] if kind == "list(shape)" else None
             parameters.append(Parameter(text_in(argument, 1), to_enum(from_enum(argument.number(3))), shape))
-        linker = _Linker(parameters, [_Stored.of(each, decoder) for each in message.messages(3)])
+        linker = _Linker(parameters, list(_without_python_gradients(message.messages(3), decoder)))
         results = {text_in(entry, 1): text_in(entry, 2) for entry in message.messages(4)}
         outputs = [
             linker.edge(results.get(name := text_in(each, 1), f"output {name}")) for each in signature.messages(3)

@@ -38,6 +38,7 @@ class Definition:
     function: Any = None  # the one that it runs, if it is a function's
     is_stateful: bool = False  # so that no optimizer folds, drops or moves it
     may_be_shadowed: bool = False  # see SHADOWS
+    is_quiet: bool = False  # it overflows or divides by zero without a warning
     needs_site: bool = False  # its kernel's first argument is where it runs
     lacks: Collection[int] = ()  # types that its definition allows, and for which TensorFlow has no CPU kernel either
 

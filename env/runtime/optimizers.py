@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -50,7 +51,13 @@ def optimized(function: Function, optimizers: Sequence[Optimizer]) -> Function:
     ]
     fetched, stateful = [each.name for each in fetches], function.stateful_nodes()
     item = Item(fetched, [*(each.name for each in function.parameters), *stateful, *fetched])
-    data = encode_graph(Graph(function.parameters, [*function.nodes, *fetches]))
+    # Only edges order a graph, and an imported one may have none between stateful nodes.
+    before = {later: earlier for earlier, later in itertools.pairwise(stateful)}
+    nodes = [
+        node._replace(after=sorted({*node.after, before[node.name]})) if node.name in before else node
+        for node in function.nodes
+    ]
+    data = encode_graph(Graph(function.parameters, [*nodes, *fetches]))
     for optimizer in optimizers:
         state = optimizer.create()
         try:

@@ -11,7 +11,7 @@ from filesystems.errors import CancelledError, InvalidArgumentError, Unimplement
 from .context import Context
 from .devices import CustomTensor, cancellation
 from .operations import Call
-from .tensors import Shape, Tensor, name_of
+from .tensors import RESOURCE, Shape, Tensor, name_of
 
 _MOST_THREADS = 4096  # each starts only when all are busy, and a component that waited for one could stall a collective
 
@@ -42,6 +42,12 @@ class ParallelDevice:
     def _is_here(self, tensor: Tensor) -> bool:
         return isinstance(tensor, CustomTensor) and tensor.home is self
 
+    def _require_no_shared_variable(self, tensors: list[Tensor]) -> None:
+        if any(each.dtype == RESOURCE and not self._is_here(each) for each in tensors):
+            raise InvalidArgumentError(
+                f"all components of {self.name} would change one variable: make it on that device"
+            )
+
     def pack(self, tensors: list[Tensor]) -> Tensor:
         if len(tensors) != len(self._components) or any(map(self._is_here, tensors)):
             raise InvalidArgumentError(f"{self.name} packs {len(self._components)} tensors, none of them its own")
@@ -51,6 +57,7 @@ class ParallelDevice:
     def copy_to(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, CustomTensor) and tensor.home is self:
             return self._tensor(tensor.data)
+        self._require_no_shared_variable([tensor])
         return self.pack([tensor] * len(self._components))
 
     def copy_from(self, tensor: CustomTensor, target: str) -> Tensor:
@@ -58,6 +65,7 @@ class ParallelDevice:
 
     def execute(self, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
         """An input from elsewhere goes to every component."""
+        self._require_no_shared_variable(inputs)
         cancelled = cancellation.get() or threading.Event()
         results: list[list[Tensor]] = [[] for _ in self._components]
         errors: list[BaseException] = []
@@ -83,7 +91,7 @@ class ParallelDevice:
         except BaseException:  # Ctrl-C
             cancelled.set()
             raise
-        if errors:
+        if errors:  # Ctrl-C before a failure, and that before the cancellations which it caused
             raise min(errors, key=lambda error: (isinstance(error, Exception), isinstance(error, CancelledError)))
         return [self._tensor(list(components)) for components in zip(*results, strict=True)]
 

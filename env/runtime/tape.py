@@ -10,6 +10,7 @@ from filesystems.errors import AlreadyExistsError, FailedPreconditionError, Inva
 
 from . import shapes
 from .context import Context
+from .devices import CustomTensor
 from .operations import SHADOWS, Call
 from .tensors import COMPLEX, FLOATS, RESOURCE, Shape, Tensor, name_of
 
@@ -39,9 +40,13 @@ def register_gradient(name: str, factory: Callable[[Forward], Gradient | None]) 
     _factories[name] = factory
 
 
-def _missing_gradient(name: str) -> Gradient:
+def has_gradient(name: str) -> bool:
+    return name in _factories
+
+
+def missing_gradient(name: str) -> Gradient:
     def refuse(*_: object) -> Gradients:
-        raise NotFoundError(f"{name} has no gradient: register one, or put StopGradient after it")
+        raise NotFoundError(f"{name} has no gradient here: register or record one, or put StopGradient after it")
 
     return refuse
 
@@ -165,13 +170,18 @@ class TapeContext(Context):
             return self.inner.execute(call, inputs, device)
         name = call.definition.name
         factory = None if SHADOWS.get(name) is call.definition else _factories.get(name)
-        if call.definition.body and not factory:
-            return call.definition.body(self, call, inputs, device)
+        if call.definition.body and not factory:  # node by node, on the device that the whole would have gone to
+            home = next((each.device for each in inputs if isinstance(each, CustomTensor)), "")
+            return call.definition.body(self, call, inputs, device or home)
         outputs = self.inner.execute(call, inputs, device)
-        if gradient := factory(Forward(name, inputs, outputs, call.attrs)) if factory else _missing_gradient(name):
+        if gradient := factory(Forward(name, inputs, outputs, call.attrs)) if factory else missing_gradient(name):
             self.tape.record(inputs, outputs, gradient)
         return outputs
 
     def copy(self, tensor: Tensor, device: str) -> Tensor:
         self.tape.record([tensor], [made := self.inner.copy(tensor, device)], lambda _, given, __: given)
         return made
+
+    def note_packed(self, inputs: list[Tensor], packed: Tensor) -> None:
+        self.inner.note_packed(inputs, packed)
+        self.tape.record(inputs, [packed], missing_gradient("packing"))

@@ -18,6 +18,7 @@ Shape: TypeAlias = tuple[int, ...] | None  # -1 for a size that is unknown, and 
 
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 RESOURCE = TF_DataType.TF_RESOURCE
+ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's shared_name for a variable that is not shared
 _ids = itertools.count()
 
 

@@ -12,6 +12,7 @@ from ..core.datatypes import TF_DataType
 from .context import Context
 from .functions import Edge, Function, Node, Parameter
 from .operations import Call
+from .tape import has_gradient
 from .tensors import RESOURCE, Dense, Shape, Tensor
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z0-9_.][A-Za-z0-9_./>-]*")
@@ -74,7 +75,12 @@ class TracingContext(Context):
         self._require_open()
         definition = call.definition
         if definition.body:
-            return definition.body(self, call, inputs, device)
+            results = definition.body(self, call, inputs, device)
+            if not has_gradient(definition.name):
+                return results
+            # Its name is gone from here on, and its body's gradient must not pass for its own.
+            why = f"the function {definition.name}, within another,".encode()
+            return [self.run("PreventGradient", each, message=why) for each in results]
         if call.types is None:
             raise InvalidArgumentError(f"{definition.name}: it cannot be traced, as it was registered without outputs")
         shapes, edges = call.shapes(inputs), list(map(self._edge, inputs))

@@ -342,6 +342,23 @@ def test_stateful_functions_both_ways():
         imported(tf.function(tf.tanh).get_concrete_function(tf.ones(1)))
 
 
+def test_anonymous_variables_stay_apart_in_tensorflow():
+    def body(ctx):
+        held = [eager.variable(ctx, value) for value in (1.0, 2.0)]
+        return [eager.run(ctx, "ReadVariableOp", each, dtype=env.TF_DOUBLE) for each in held]
+
+    assert [each.numpy() for each in run_in_tensorflow(eager.traced("anonymous", body), 2, [])] == [1, 2]
+
+
+def test_a_custom_gradient_of_tensorflows_is_not_taken_for_the_ordinary_one():
+    flip = tf.function(tf.custom_gradient(lambda x: (x * 2, tf.negative)), autograph=False)
+    tape, taped = eager.watching(ctx := eager.new_context(), x := as_handle(3.0))
+    y = eager.call(taped, imported(flip.get_concrete_function(tf.constant(0, "float64"))), x)
+    assert eager.listed(y) == [6]
+    with pytest.raises(errors.NotFoundError, match="custom gradient"):
+        eager.gradients(tape, ctx, y, [x])
+
+
 @pytest.mark.parametrize("dtype", [*NUMBERS, "?", ml_dtypes.float8_e5m2, object], ids=lambda each: np.dtype(each).name)
 def test_constants_both_ways(dtype):
     """TensorFlow stores a scalar, a repeated value and a whole array in three ways."""

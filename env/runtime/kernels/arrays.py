@@ -37,6 +37,9 @@ _VALUE = [TFE_AttrDef("value", "tensor"), typed(name="dtype")]
 operation("Const -> output:dtype", _VALUE, lambda value: value.array.copy(), _constant_shape)
 operation("NoOp ->", [], lambda: (), None)
 operation("Identity input -> output", [typed()], _itself, shapes.unchanged)
+operation(
+    "PreventGradient input -> output", [typed(), TFE_AttrDef("message", "string", b"")], _itself, shapes.unchanged
+)
 operation("StopGradient input -> output", [typed()], _itself, shapes.unchanged)
 operation(
     "IdentityN input:*T -> output:*T", [TFE_AttrDef("T", "list(type)")], _itself, lambda xs: [x.shape for x in xs]
@@ -84,6 +87,8 @@ def _broadcast_shape(x: Tensor, sizes: Tensor) -> Shape:
 def _broadcast_axes(first: Array, second: Array) -> list[Array]:
     """For each of two shapes, the axes of their broadcast along which it has size 1."""
     one, other = tuple(first.tolist()), tuple(second.tolist())
+    if min((*one, *other), default=0) < 0:
+        raise InvalidArgumentError(f"BroadcastGradientArgs: {list(one)} or {list(other)} is not a shape")
     rank = 0 if one == other else len(shapes.broadcast(one, other) or ())
     padded = [(1,) * (rank - len(shape)) + shape for shape in (one, other)]
     return [np.array([axis for axis in range(rank) if shape[axis] == 1], first.dtype) for shape in padded]

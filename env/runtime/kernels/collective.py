@@ -1,8 +1,8 @@
 """`CollectiveReduce`, through the context's key-value store: between threads, or between processes that share one.
 
-Members have no ranks. Each takes the first free seat, under a token that is new for each call. Seat 0 leads: it asks
+Members have no ranks. Each takes the first free seat, under a token that is new for each try. Seat 0 leads: it asks
 every token for its value, frees the seats, and sends each the result. A seat that a dead member left never answers, so
-its round ends in a deadline, and not in a wrong sum.
+its round ends in a deadline, and not in a wrong sum. Whoever meets one frees all seats; the living sit down again.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import functools
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,76 +30,97 @@ from .arithmetic import divided
 from .declaring import operation, typed
 
 DEFAULT_SECONDS = 60.0
-_LOOK_SECONDS = 0.05  # how soon a cancellation is noticed
+_MOST_MEMBERS = 10_000
+_TRY_AGAIN = b""
+_LOOK_SECONDS = 0.05  # how soon a cancellation, or a lost seat, is noticed
 _MERGES: dict[bytes, Any] = {b"Add": np.add, b"Mul": np.multiply, b"Min": np.minimum, b"Max": np.maximum}
+
+
+class _Unseated(Exception):
+    """The seating has changed, so this try is over."""
 
 
 class _Round:
     def __init__(self, store: KeyValueStore, name: str, size: int, seconds: float) -> None:
         self._store, self._name, self._size, self._seconds = store, name, size, seconds
         self._deadline = time.monotonic() + seconds
-        self._token = new_token()
-        self._keys: list[str] = []  # those to delete if the round fails
+        self._seats = [f"collective/{name}/seat {number}" for number in range(size)]
+        self._watched: dict[str, bytes] = {}  # the seats that this try counts on, and the tokens in them
 
     def _require_time(self) -> None:
         require_not_cancelled()
         if time.monotonic() > self._deadline:
-            self._keys += map(self._seat, range(self._size))  # a dead member's would stay for ever
+            self._free_seats()
             cause = f"not all {self._size} members of {self._name} came within {self._seconds:g} s"
             raise DeadlineExceededError(f"CollectiveReduce: {cause}")
 
-    def _seat(self, number: int) -> str:
-        return f"collective/{self._name}/seat {number}"
+    def _free_seats(self) -> None:
+        for seat in reversed(self._seats):
+            self._store.delete(seat)
 
     def _wait_for(self, key: str) -> bytes:
         while True:
             with contextlib.suppress(DeadlineExceededError):
                 return self._store.get(key, _LOOK_SECONDS)
             self._require_time()
+            if any(self._store.peek(seat) != token for seat, token in self._watched.items()):
+                raise _Unseated
 
-    def _send(self, token: str, subject: str, data: bytes) -> None:
-        self._keys.append(key := f"collective/{token}/{subject}")
-        self._store.insert(key, data)
-
-    def _receive(self, token: str, subject: str) -> bytes:
-        data = self._wait_for(key := f"collective/{token}/{subject}")
+    def _receive(self, token: bytes, subject: str) -> bytes:
+        data = self._wait_for(key := _mailbox(token, subject))
         self._store.delete(key)
         return data
 
-    def _sit_down(self) -> int:
+    def _sit_down(self, token: bytes) -> str:
         while True:
-            for number in range(self._size):
+            for seat in self._seats:
                 with contextlib.suppress(AlreadyExistsError):
-                    self._store.insert(self._seat(number), self._token.encode())
-                    self._keys.append(self._seat(number))
-                    return number
+                    self._store.insert(seat, token)
+                    self._watched = {seat: token}
+                    return seat
             self._require_time()
             time.sleep(0.001)
 
-    def _lead(self, own: bytes, combine: Any) -> bytes:
-        tokens = [self._wait_for(self._seat(number)).decode() for number in range(1, self._size)]
-        for token in tokens:
-            self._send(token, "question", b"")
-        # In the order of their bytes, so that the rounding does not depend on who came first.
-        result: bytes = combine(sorted([own, *(self._receive(token, "value") for token in tokens)]))
-        for number in reversed(range(self._size)):
-            self._store.delete(self._seat(number))
-        self._keys.clear()
-        for token in tokens:
-            self._send(token, "result", result)
+    def _lead(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
+        for seat in self._seats[1:]:
+            self._watched[seat] = self._wait_for(seat)
+        tokens, result = list(self._watched.values())[1:], _TRY_AGAIN
+        try:
+            for token in tokens:
+                self._store.insert(_mailbox(token, "question"), b"")
+            # In the order of their bytes, so that the rounding does not depend on who came first.
+            merged = combine(sorted([own, *(self._receive(token, "value") for token in tokens)]))
+            self._free_seats()
+            return (result := merged)
+        finally:
+            for token in tokens:
+                self._store.insert(_mailbox(token, "result"), result)
+
+    def _follow(self, token: bytes, own: bytes) -> bytes:
+        self._receive(token, "question")
+        self._watched = {}  # from here on, only the leader can call the try off
+        self._store.insert(_mailbox(token, "value"), own)
+        if (result := self._receive(token, "result")) == _TRY_AGAIN:
+            raise _Unseated
         return result
 
-    def exchange(self, own: bytes, combine: Any) -> bytes:
-        try:
-            if self._sit_down() == 0:
-                return self._lead(own, combine)
-            self._receive(self._token, "question")
-            self._send(self._token, "value", own)
-            return self._receive(self._token, "result")
-        except BaseException:
-            for key in self._keys:
-                self._store.delete(key)
-            raise
+    def exchange(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
+        while True:
+            seat = self._sit_down(token := new_token().encode())
+            try:
+                return self._lead(own, combine) if seat == self._seats[0] else self._follow(token, own)
+            except BaseException as error:
+                if self._store.peek(seat) == token:
+                    self._store.delete(seat)
+                for subject in ("question", "value", "result"):
+                    self._store.delete(_mailbox(token, subject))
+                if not isinstance(error, _Unseated):
+                    raise
+            self._require_time()
+
+
+def _mailbox(token: bytes, subject: str) -> str:
+    return f"collective/{token.decode()}/{subject}"
 
 
 def _reduce(
@@ -111,8 +133,8 @@ def _reduce(
     final_op: bytes,
     timeout_seconds: float,
 ) -> Array:
-    if group_size < 1 or not timeout_seconds >= 0:
-        raise InvalidArgumentError("CollectiveReduce: it needs a positive group_size, and a timeout of 0 or more")
+    if not 0 < group_size <= _MOST_MEMBERS or not timeout_seconds >= 0:
+        raise InvalidArgumentError(f"CollectiveReduce: it takes 1 to {_MOST_MEMBERS} members, and no negative timeout")
     terms = json.dumps([x.dtype.name, x.shape, group_size, merge_op.decode(), final_op.decode()]).encode() + b"\n"
 
     def combine(values: list[bytes]) -> bytes:

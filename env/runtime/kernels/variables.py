@@ -12,10 +12,8 @@ from tensor_io.internal import Array
 from ...core.datatypes import TF_DataType
 from ...core.declarations import TFE_AttrDef
 from ..eager import Site
-from ..tensors import NUMBERS, name_of
+from ..tensors import ANONYMOUS, NUMBERS, name_of
 from .declaring import flag, operation, typed
-
-_ANONYMOUS = (b"", b"cd2c89b7-88b7-44c8-ad83-06c2a9158347")  # the second is TensorFlow's word for it
 
 
 class _Variable:
@@ -23,6 +21,10 @@ class _Variable:
         self.lock = threading.Lock()
         self.dtype: TF_DataType | None = None
         self.value: Array | None = None
+
+    def keep(self, value: Array) -> None:
+        value.setflags(write=False)  # since a read gives this very array
+        self.value = value
 
     def require_type(self, dtype: TF_DataType) -> None:
         if self.dtype not in (None, dtype):
@@ -34,7 +36,7 @@ class _Variable:
 
 
 def _handle(site: Site, container: bytes, shared_name: bytes) -> Array:
-    shared = {} if shared_name in _ANONYMOUS else site.context.variables
+    shared = {} if shared_name in (b"", ANONYMOUS) else site.context.variables
     return np.array(shared.setdefault((site.device, container, shared_name), _Variable()), object)
 
 
@@ -52,7 +54,8 @@ def _assign(handle: Array, value: Array, dtype: TF_DataType, validate_shape: boo
         variable.require_type(dtype)
         if validate_shape:
             variable.require_shape(value)
-        variable.dtype, variable.value = dtype, value.copy()  # which may be the caller's own memory
+        variable.dtype = dtype
+        variable.keep(value.copy())  # as it may be the caller's own memory
 
 
 def _assign_add(handle: Array, value: Array, dtype: TF_DataType) -> None:
@@ -62,7 +65,7 @@ def _assign_add(handle: Array, value: Array, dtype: TF_DataType) -> None:
             raise NotFoundError("AssignAddVariableOp: the variable has not been assigned yet")
         variable.require_type(dtype)
         variable.require_shape(value)
-        variable.value = np.asarray(variable.value + value)
+        variable.keep(np.asarray(variable.value + value))
 
 
 _DTYPE = typed(name="dtype")

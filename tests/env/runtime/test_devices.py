@@ -1,5 +1,6 @@
 import concurrent.futures
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import env
 from filesystems import errors
 from tensor_io.distributed import MemoryStore
-from tests.support.c_calls import Several, fails, ok
+from tests.support.c_calls import Several, fails, ok, values_of
 from tests.support.eager import (
     PARALLEL,
     all_reduce,
@@ -159,6 +160,23 @@ def test_gradients_and_variables_on_components_of_different_shapes():
     assert unpacked(run(ctx, "ReadVariableOp", weight, dtype=env.TF_DOUBLE)) == [4, 10]
 
 
+def test_one_variable_is_neither_changed_by_all_components_nor_through_a_read():
+    held = variable(ctx := new_context(2), [1.0])
+    with pytest.raises(errors.InvalidArgumentError, match="would change one variable"):
+        run_all(ctx, "AssignAddVariableOp", held, [1.0], device=PARALLEL)
+    fails(env.TF_INVALID_ARGUMENT, env.TFE_TensorHandleCopyToDevice, held, ctx, PARALLEL)
+    assert not values_of(run(ctx, "ReadVariableOp", held, dtype=env.TF_DOUBLE)).flags.writeable
+
+
+def test_a_function_and_a_pack_under_a_tape():
+    tape, taped = watching(ctx := new_context(2), half := as_handle(1.0), persistent=True)
+    x = pack(taped, half, 3.0)
+    y = call(taped, traced("f", lambda c, x: [run(c, "Mul", x, all_reduce(c, 1.0, 2))], (env.TF_DOUBLE, [])), x)
+    assert unpacked(*gradients(tape, ctx, y, [x])) == [2, 2]
+    with pytest.raises(errors.NotFoundError, match="packing has no gradient"):
+        gradients(tape, ctx, y, [half])
+
+
 def test_components_run_at_once_and_may_be_custom_devices():
     meeting = threading.Barrier(3, timeout=60)
     ok(env.TFE_RegisterOp, "Meet", [], [], lambda: [np.int32(meeting.wait())])
@@ -226,6 +244,23 @@ def test_what_a_dead_member_left_gives_a_deadline_and_then_is_gone(seat):
         all_reduce(sharing(store), 1.0, 2, timeout_seconds=0.1)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert listed(pool.map(lambda x: all_reduce(sharing(store), x, 2), [1.0, 2.0])) == [3, 3]
+
+
+def test_members_meet_after_one_has_given_up():
+    store, failed = MemoryStore(), threading.Event()
+
+    def member(number):
+        if number == 1:
+            time.sleep(0.05)
+            with pytest.raises(errors.DeadlineExceededError):
+                all_reduce(sharing(store), 100, 3, timeout_seconds=0.2)
+            failed.set()
+        elif number == 2:
+            failed.wait()
+        return all_reduce(sharing(store), number, 3)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert listed(pool.map(member, range(3))) == [3, 3, 3]
 
 
 MEMBER = """

@@ -106,6 +106,19 @@ def test_a_functions_own_gradient(ctx):
     assert listed(gradients(tape, ctx, call(taped, cube("straight_through"), x), [x])) == [1]
 
 
+def test_a_functions_own_gradient_is_never_passed_over(ctx):
+    def slope(context, x, function):
+        tape, taped = watching(context, x)
+        return gradients(tape, context, call(taped, function, x), [x])
+
+    ok(env.TFE_RegisterGradient, "flip", lambda op: lambda ctx, given: [run(ctx, "Neg", *given)])
+    flip = traced("flip", lambda c, x: [x], ANY)
+    in_a_trace = traced("slope", lambda c, x: slope(c, x, flip), ANY)
+    assert listed([*slope(ctx, as_handle(3.0), flip), *call(ctx, in_a_trace, 3.0)]) == [-1, -1]
+    with pytest.raises(errors.NotFoundError, match="the function flip, within another, has no gradient"):
+        slope(ctx, as_handle(3.0), traced("outer", lambda c, x: call(c, flip, x), ANY))
+
+
 def test_a_users_operation_in_a_function(ctx):
     def kernel(xs, N, T):
         return [np.stack(xs) if N > 1 else xs[0].astype("f4")]
@@ -195,6 +208,19 @@ def test_a_plugin_that_fails_or_breaks_the_rules(ctx, optimize, cause):
     with pytest.raises(errors.OpError, match=cause):
         call(ctx, traced("f", body, (env.TF_RESOURCE, []), ANY), variable(ctx, 0.0), 1.0)
     assert log == ["create", "destroy"]
+
+
+def test_a_plugin_may_list_the_nodes_in_any_order(ctx, tmp_path):
+    def constant(name, text):
+        tensor = wire.number_field(1, env.TF_STRING) + text_field(8, text)
+        return node(name, "Const", value=wire.bytes_field(8, tensor), dtype=wire.number_field(6, env.TF_STRING))
+
+    writes = [
+        each for text in "ab" for each in (constant(text, text), node(f"write_{text}", "WriteFile", "path", text))
+    ]
+    register(ctx, with_nodes(lambda nodes: nodes[::-1]), [])
+    call(ctx, imported(function_def(constant("path", str(tmp_path / "f")), *writes)))
+    assert (tmp_path / "f").read_text() == "b"
 
 
 def function_def(*nodes):

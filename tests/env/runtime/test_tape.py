@@ -47,7 +47,7 @@ CASES = [
     ("ReadVariableOp", [MATRIX], {}),
     ("Conj", [MATRIX], {}),
 ]
-WITHOUT_FLOW = {"Shape", "Size", "BroadcastGradientArgs", "ZerosLike", "OnesLike", "StopGradient"}
+WITHOUT_FLOW = {"Shape", "Size", "BroadcastGradientArgs", "ZerosLike", "OnesLike", "StopGradient", "PreventGradient"}
 
 
 @pytest.fixture
