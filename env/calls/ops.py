@@ -21,7 +21,7 @@ from .tensors import TF_Tensor
 
 class TFE_Op(Handle):
     def __init__(self, context: TFE_Context, name: str | bytes) -> None:
-        self._start(context, context_of(context).look_up(as_str(name)), "")
+        self._start(context, context_of(context).look_up(name if type(name) is str else as_str(name)), "")
 
     def _start(self, context: TFE_Context, definition: runtime.Definition, device: str) -> None:
         self._context, self._definition, self._device = context, definition, device

@@ -53,7 +53,7 @@ class CustomTensor(Tensor):
         self._find_shape = find_shape
 
     @functools.cached_property
-    def shape(self) -> Shape:
+    def shape(self) -> Shape:  # type: ignore[override]
         return self._find_shape()
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from filesystems.errors import AlreadyExistsError, InvalidArgumentError, UnimplementedError
 from tensor_io.distributed import KeyValueStore
-from tensor_io.internal import Array
 
+from ..core.datatypes import TF_DataType
 from . import devices
 from .context import CPU_PREFIX, Context, full_device_name
 from .devices import CustomDevice, CustomTensor
@@ -50,35 +50,29 @@ class EagerContext(Context):
             self.custom_devices.popitem()[1].delete()
 
     def execute(self, call: Call, inputs: list[Tensor], device: str = "") -> list[Tensor]:
-        if self.custom_devices:
+        definition = call.definition
+        if self.custom_devices and (device in self.custom_devices or CustomTensor in map(type, inputs)):
             if chosen := devices.choose(call, inputs, device, self.custom_devices.get(device)):
                 return chosen.execute(call, inputs, device)
             inputs = [self.copy(each, device or HOST) if isinstance(each, CustomTensor) else each for each in inputs]
-        self.log.append(call.definition.name)
-        if call.definition.body:
-            return call.definition.body(self, call, inputs, device)
+        self.log.append(definition.name)
+        if definition.body:
+            return definition.body(self, call, inputs, device)
+        arrays, device = [], device or HOST
         for each in inputs:
             if not isinstance(each, Dense):
-                raise InvalidArgumentError(
-                    f"{call.definition.name}: an input belongs to another context, or to a trace"
-                )
-            if each.dtype == RESOURCE:
-                device = each.device
-        return self._run_kernel(call, inputs, device or HOST)  # type: ignore[arg-type]
-
-    def _run_kernel(self, call: Call, inputs: list[Dense], device: str) -> list[Tensor]:
-        call.shapes(inputs)  # type: ignore[arg-type]
-        arguments = call.grouped([each.array for each in inputs])
-        with np.errstate(all="ignore") if call.definition.is_quiet else contextlib.nullcontext():
-            results = (
-                call.kernel(Site(self, device), *arguments) if call.definition.needs_site else call.kernel(*arguments)
-            )
+                raise InvalidArgumentError(f"{definition.name}: an input belongs to another context, or to a trace")
+            arrays.append(each.array)
+            device = each.device if each.dtype is RESOURCE else device
+        call.shapes(inputs)
+        arguments = [Site(self, device), *arrays] if definition.needs_site else call.grouped(arrays)
+        with np.errstate(all="ignore") if definition.is_quiet else contextlib.nullcontext():
+            results = call.kernel(*arguments)
         if call.types is None:
-            return [Dense(each.array, each.dtype, device, each.owner or _owner(each.array, inputs)) for each in results]
-        arrays = map(np.asarray, [results] if call.definition.has_one_output else results or ())
-        return [
-            Dense(array, dtype, device, _owner(array, inputs)) for array, dtype in zip(arrays, call.types, strict=True)
-        ]
+            return [_output(each.array, each.dtype, device, [each, *inputs]) for each in results]
+        if definition.has_one_output:
+            return [_output(results, call.types[0], device, inputs)]
+        return [_output(each, dtype, device, inputs) for each, dtype in zip(results or (), call.types, strict=True)]
 
     def device_named(self, name: str) -> str:
         if name and (name in self.cpus or (name := full_device_name(name)) in self.custom_devices):
@@ -126,7 +120,9 @@ class EagerContext(Context):
         return dataclasses.replace(function.definition(), body=body)
 
 
-def _owner(array: Array, inputs: list[Dense]) -> Any:
+def _output(result: Any, dtype: TF_DataType, device: str, inputs: list[Any]) -> Dense:
     """A kernel may return a view of an input, whose deallocator must then wait for the output too."""
-    if array.base is not None:
-        return next((each.owner for each in inputs if each.owner and np.may_share_memory(each.array, array)), None)
+    if (array := np.asarray(result)).base is None:
+        return Dense(array, dtype, device)
+    owners = (each.owner for each in inputs if each.owner and np.may_share_memory(each.array, array))
+    return Dense(array, dtype, device, next(owners, None))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import concurrent.futures
+import functools
 import os
+import queue
 import threading
+from collections.abc import Callable
 
 from filesystems.errors import CancelledError, InvalidArgumentError, UnimplementedError
 
@@ -13,7 +15,35 @@ from .devices import CustomTensor, cancellation
 from .operations import Call
 from .tensors import RESOURCE, Shape, Tensor, name_of
 
-_MOST_THREADS = 4096  # each starts only when all are busy, and a component that waited for one could stall a collective
+
+class _Workers:
+    """A thread for each job that is running. An executor's futures would cost more than most operations do."""
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Callable[[], None] | None]] = []
+
+    def start(self, job: Callable[[], None], finished: queue.SimpleQueue[None]) -> None:
+        def work() -> None:
+            job()
+            self._idle.append(jobs)
+            finished.put(None)
+
+        try:
+            jobs = self._idle.pop()
+        except IndexError:
+            jobs = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=[jobs], name="tensorenv-parallel", daemon=True).start()
+        jobs.put(work)
+
+    def __del__(self) -> None:
+        for jobs in self._idle:
+            jobs.put(None)
+
+
+def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # and with it the tensors
 
 
 def _common_shape(components: list[Tensor]) -> Shape:
@@ -32,7 +62,7 @@ class ParallelDevice:
         self._components = [context.device_named(each or "CPU") for each in components]
         if not components:
             raise InvalidArgumentError(f"{name} needs at least one underlying device")
-        self._pools: dict[int, concurrent.futures.ThreadPoolExecutor] = {}  # by process: a forked child has no threads
+        self._workers: dict[int, _Workers] = {}  # by process: a forked child has no threads
 
     def _tensor(self, components: list[Tensor]) -> Tensor:
         if len(types := {each.dtype for each in components}) > 1:
@@ -81,13 +111,14 @@ class ParallelDevice:
             finally:
                 cancellation.reset(token)
 
-        if (pool := self._pools.get(os.getpid())) is None:
-            pool = self._pools[os.getpid()] = concurrent.futures.ThreadPoolExecutor(_MOST_THREADS, "tensorenv-parallel")
+        workers = self._workers.get(pid := os.getpid()) or self._workers.setdefault(pid, _Workers())
+        finished: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
-            others = [pool.submit(run, number) for number in range(1, len(results))]
+            for number in range(1, len(results)):
+                workers.start(functools.partial(run, number), finished)
             run(0)
-            for each in others:
-                each.result()
+            for _ in results[1:]:
+                finished.get()
         except BaseException:  # Ctrl-C
             cancelled.set()
             raise
@@ -99,5 +130,4 @@ class ParallelDevice:
         return None
 
     def delete(self) -> None:
-        if pool := self._pools.pop(os.getpid(), None):
-            pool.shutdown(wait=False)
+        self._workers.clear()

@@ -57,7 +57,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 
 
 def elementwise(x: Tensor, y: Tensor) -> Shape:
-    return broadcast(x.shape, y.shape)
+    return x.shape if x.shape == y.shape else broadcast(x.shape, y.shape)
 
 
 def axes_in(given: Sequence[int], rank: int) -> tuple[int, ...]:

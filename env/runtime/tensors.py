@@ -26,39 +26,25 @@ class Tensor:
     """A tape knows it by its `id`, and so need not keep it alive."""
 
     __slots__ = ("device", "dtype", "id")
+    shape: Shape
+    constant: Array | None = None  # its values, if they are known without running anything
 
     def __init__(self, dtype: TF_DataType, device: str) -> None:
-        self.dtype = dtype
-        self.device = device
-        self.id = next(_ids)
-
-    @property
-    def shape(self) -> Shape:
-        raise NotImplementedError
-
-    @property
-    def constant(self) -> Array | None:
-        """Its values, if they are known without running anything."""
-        return None
+        self.dtype, self.device, self.id = dtype, device, next(_ids)
 
 
 class Dense(Tensor):
     """No kernel changes an array. A resource's has one item: its variable."""
 
-    __slots__ = ("array", "owner")  # dropped in this order, so that a deallocator finds its buffer no longer exported
+    __slots__ = ("array", "owner", "shape")  # dropped in this order, so a deallocator finds its buffer not exported
+    shape: tuple[int, ...]
 
     def __init__(self, array: Array, dtype: TF_DataType, device: str = HOST, owner: Owner | None = None) -> None:
-        super().__init__(dtype, device)
-        self.array = array
-        self.owner = owner
+        self.dtype, self.device, self.id = dtype, device, next(_ids)
+        self.array, self.owner, self.shape = array, owner, array.shape
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        shape: tuple[int, ...] = self.array.shape
-        return shape
-
-    @property
-    def constant(self) -> Array:
+    def constant(self) -> Array:  # type: ignore[override]
         return self.array
 
     @classmethod

@@ -6,7 +6,6 @@ import itertools
 import re
 
 from filesystems.errors import FailedPreconditionError, InvalidArgumentError
-from tensor_io.internal import Array
 
 from ..core.datatypes import TF_DataType
 from .context import Context
@@ -25,16 +24,7 @@ class Symbol(Tensor):
         super().__init__(dtype, device)
         self.trace = trace
         self.edge = edge
-        self._shape = shape
-        self._constant: Array | None = None
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
-    @property
-    def constant(self) -> Array | None:
-        return self._constant
+        self.shape = shape
 
 
 class TracingContext(Context):
@@ -92,7 +82,7 @@ class TracingContext(Context):
         pairs = enumerate(zip(call.types, shapes, strict=True))
         outputs = [Symbol(self, Edge(name, number), dtype, shape, device) for number, (dtype, shape) in pairs]
         if definition.name == "Const":
-            outputs[0]._constant = call.attrs["value"].array
+            outputs[0].constant = call.attrs["value"].array
         return list(outputs)
 
     def finalize(self, outputs: list[Tensor]) -> Function:
