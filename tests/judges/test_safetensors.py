@@ -79,8 +79,7 @@ def test_transformers_with_tied_weights(tmp_path, max_shard_size):
 
     model.save_pretrained(tmp_path / "theirs", max_shard_size=(max_shard_size or "1GB").upper())
     fresh = transformers.GPT2LMHeadModel(config).eval()
-    with pytest.warns(tensor_io.CheckpointWarning, match="missing from the checkpoint: 'lm_head.weight'$"):
-        tensor_io.load(tmp_path / "theirs", into=fresh.state_dict(), strict=False)
+    tensor_io.load(tmp_path / "theirs", into=fresh.state_dict())
     assert torch.equal(fresh(tokens).logits, model(tokens).logits)
 
 
