@@ -10,9 +10,8 @@ import click
 import numpy as np
 
 from filesystems.errors import NotFoundError
-from filesystems.internal import locate
+from filesystems.internal import Meter, locate
 
-from ..core.progress import Meter
 from ..read import verifying
 from ..read.assembly import Streams
 from ..read.catalog import Catalog, Names

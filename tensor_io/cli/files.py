@@ -9,11 +9,10 @@ import click
 
 from filesystems import gfile
 from filesystems import internal as fs
-from filesystems.internal import FileStat, Location, RandomAccessFile, locate, parallel
+from filesystems.internal import FileStat, Location, RandomAccessFile, format_size, locate, parallel
 
 from ..core.notices import warn_of_unexpanded
 from ..core.rereading import rereading
-from ..core.sizes import format_size
 from ..storage.finding import open_reader
 from ..tools import copying
 from . import options, output

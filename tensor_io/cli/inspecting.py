@@ -14,11 +14,9 @@ import click
 import filesystems
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError
-from filesystems.internal import locate, printable
+from filesystems.internal import Meter, format_size, locate, printable
 
 from ..core.notices import some, warn
-from ..core.progress import Meter
-from ..core.sizes import format_size
 from ..read.assembly import Streams
 from ..read.catalog import Catalog, Names
 from ..storage.steps import Run, run_at

@@ -11,9 +11,8 @@ from typing import Any
 import click
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import OPTIONS_VARIABLE, configure_from_text
+from filesystems.internal import OPTIONS_VARIABLE, configure_from_text, parse_size
 
-from ..core.sizes import parse_size
 from ..read.catalog import Names
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

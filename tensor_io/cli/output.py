@@ -14,9 +14,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from filesystems.internal import printable
-
-from ..core.progress import Progress
+from filesystems.internal import Progress, printable
 
 Cell = str | tuple[str, str]  # text, or text and its colour
 

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from filesystems.internal import StagedFile, available_cores, parallel
+from filesystems.internal import Meter, StagedFile, available_cores, parallel
 
 from . import boxes
 from .boxes import Cut, Shape
 from .checksum import crc32c
 from .columns import columns
 from .dtypes import Array, DType, is_native
-from .progress import Meter
 
 BLOCK_BYTES = 8 << 20
 _BATCH_BYTES = 16 << 20

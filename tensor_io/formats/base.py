@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import Listing, Location, RandomAccessFile, StagedFile
+from filesystems.internal import Listing, Location, Meter, RandomAccessFile, StagedFile
 
 from ..core.boxes import Cut, Shape
 from ..core.dtypes import DType
-from ..core.progress import Meter
 from ..core.tensors import Tensor
 from .extras import Extras
 from .reader import Reader

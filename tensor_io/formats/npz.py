@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from filesystems.errors import DataLossError, InvalidArgumentError, OpError, UnimplementedError
-from filesystems.internal import RandomAccessFile, Sink, Source, as_bytes, described
+from filesystems.internal import Meter, RandomAccessFile, Sink, Source, as_bytes, described
 
 from ..core import limits
 from ..core.checksum import ZIP
 from ..core.dtypes import Array, DType
-from ..core.progress import Meter
 from ..core.tensors import Tensor, chunks
 from .base import Create, WritableFormat
 from .extras import Extras, decode_extras, encode_extras

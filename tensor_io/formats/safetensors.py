@@ -9,13 +9,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError, OpError
-from filesystems.internal import RandomAccessFile, parallel
+from filesystems.internal import Meter, RandomAccessFile, parallel
 
 from ..core import limits, packing, structure
 from ..core.checksum import crc32c
 from ..core.dtypes import PACKED_F4, DType
 from ..core.notices import some
-from ..core.progress import Meter
 from ..core.tensors import Tensor, chunks, write_raw
 from . import foreign
 from .base import Create, WritableFormat

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from filesystems.errors import DataLossError, NotFoundError, UnimplementedError
-from filesystems.internal import as_bytes, described, parallel
+from filesystems.internal import SILENT, Meter, as_bytes, described, parallel
 
 from ..core import boxes, dtypes
 from ..core.boxes import Box
 from ..core.columns import rows_of
 from ..core.dtypes import Array
-from ..core.progress import SILENT, Meter
 from ..formats.reader import Piece, Reader
 from .extents import (
     ExtentCursor,

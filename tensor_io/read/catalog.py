@@ -9,13 +9,12 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError
-from filesystems.internal import Closing, Location, PathArg, described, reporting
+from filesystems.internal import Closing, Location, Meter, PathArg, Progress, described, reporting
 
 from ..core import dtypes, structure
 from ..core.columns import columns
 from ..core.dtypes import DType
 from ..core.notices import some, warn
-from ..core.progress import Meter, Progress
 from ..core.structure import Ref, Tree, Typed
 from ..formats import object_graph
 from ..formats.extras import why_no_file_names, with_types

@@ -8,11 +8,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from filesystems.internal import Closing, PathArg, described, reporting
+from filesystems.internal import Closing, PathArg, described, format_size, reporting
 
 from ..core import boxes
 from ..core.notices import some
-from ..core.sizes import format_size
 from . import assembly
 from .catalog import Catalog, TensorInfo, UnknownNameError
 

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from filesystems.internal import RandomAccessFile, as_bytes, parallel
+from filesystems.internal import SILENT, Meter, RandomAccessFile, as_bytes, parallel
 
 from ..core import boxes
 from ..core.boxes import Box, Shape
 from ..core.columns import columns
 from ..core.dtypes import Array
-from ..core.progress import SILENT, Meter
 from ..formats.reader import Extent, Piece, Reader
 
 Task: TypeAlias = Callable[[], object]

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from filesystems.errors import AbortedError, InvalidArgumentError, OpError
-from filesystems.internal import described, reporting
+from filesystems.internal import Meter, Progress, described, reporting
 
 from ..core import boxes, casting
 from ..core.dtypes import Array, DType
 from ..core.notices import some, warn
-from ..core.progress import Meter, Progress
 from ..frameworks import adapters
 from ..frameworks.base import Framework, Slot
 from . import assembly

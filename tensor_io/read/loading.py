@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import Location, PathArg, locate, reporting
+from filesystems.internal import Location, PathArg, Progress, locate, reporting
 
 from ..core import casting, structure
 from ..core.dtypes import DType
-from ..core.progress import Progress
 from ..core.rereading import rereading
 from ..core.structure import Ref, Tree, restore_text
 from ..frameworks import objects

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from filesystems.errors import DataLossError, NotFoundError, UnimplementedError
-from filesystems.internal import Location, PathArg, locate
+from filesystems.internal import Location, Meter, PathArg, Progress, locate
 
-from ..core.progress import Meter, Progress
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..storage.finding import open_reader

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, DataLossError, FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import Location, described, reporting
+from filesystems.internal import Location, Meter, Progress, described, reporting
 
 from .. import formats
-from ..core.progress import Meter, Progress
 from ..formats.reader import Reader
 from ..storage import records, state_file
 from ..storage.claim import Claim

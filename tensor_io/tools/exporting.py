@@ -8,12 +8,11 @@ from typing import Any
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, InvalidArgumentError
-from filesystems.internal import Location, PathArg, StagedFile, as_bytes, locate, reporting
+from filesystems.internal import Location, PathArg, Progress, StagedFile, as_bytes, locate, reporting
 
 from .. import formats
 from ..core import casting, structure
 from ..core.notices import some, warn, warn_of_unexpanded
-from ..core.progress import Progress
 from ..core.rereading import rereading
 from ..read import assembly, narrowing
 from ..read.catalog import Catalog

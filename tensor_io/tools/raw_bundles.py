@@ -19,14 +19,13 @@ from filesystems.errors import (
     OpError,
     UnimplementedError,
 )
-from filesystems.internal import Location, PathArg, RandomAccessFile, described, locate, reporting
+from filesystems.internal import SILENT, Location, PathArg, RandomAccessFile, described, locate, reporting
 
 from .. import formats
 from ..core import boxes
 from ..core.boxes import Cut, Shape
 from ..core.dtypes import Array, DType
 from ..core.notices import warn_of_unexpanded
-from ..core.progress import SILENT
 from ..core.tensors import Tensor
 from ..formats.base import Entry
 from ..formats.bundle import FORMAT as BUNDLE

@@ -8,12 +8,21 @@ from typing import Any
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError, IsDirectoryError
-from filesystems.internal import Location, PathArg, as_text, locate, logger
+from filesystems.internal import (
+    Location,
+    Meter,
+    PathArg,
+    Progress,
+    as_text,
+    format_size,
+    locate,
+    logger,
+    parse_size,
+    require_progress,
+)
 
 from .. import formats
 from ..core.notices import warn, warn_of_unexpanded
-from ..core.progress import Meter, Progress, require_progress
-from ..core.sizes import format_size, parse_size
 from ..core.tensors import Tensor, split_into_shards
 from ..formats.base import WritableFormat
 from ..formats.extras import Extras

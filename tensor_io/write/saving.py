@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError, OpError
-from filesystems.internal import Location, PathArg, described, locate
+from filesystems.internal import Location, PathArg, Progress, described, locate
 
 from .. import formats
 from ..core import structure
-from ..core.progress import Progress
 from ..distributed import Group
 from ..distributed.group import as_group
 from .flattening import flatten

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import Location, StagedFile, described, parallel
+from filesystems.internal import SILENT, Location, Meter, StagedFile, described, parallel
 
 from ..core import boxes
 from ..core.boxes import Cut, Shape
-from ..core.progress import SILENT, Meter
 from ..core.tensors import Tensor
 from ..formats.base import Entry, WritableFormat
 

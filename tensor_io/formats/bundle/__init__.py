@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from filesystems.internal import RandomAccessFile
+from filesystems.internal import Meter, RandomAccessFile
 
 from ...core import limits
 from ...core.dtypes import DType
-from ...core.progress import Meter
 from ...core.tensors import Tensor
 from ..base import Create, Entry, WritableFormat, require_encodable
 from ..extras import Extras

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from filesystems.internal import StagedFile
+from filesystems.internal import Meter, StagedFile
 
 from ...core.columns import columns, rows_of
 from ...core.dtypes import STRING
-from ...core.progress import Meter
 from ...core.tensors import Tensor, chunks, write_raw
 from ..base import Entry
 from .strings import encode_strings

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tensor_io
+from filesystems.internal import parse_size
 from tensor_io.cli.app import tensorenv as commands
-from tensor_io.core.sizes import parse_size
 from tests.support import servers
 from tests.support.command import COMMAND, error_line, report, tensorenv
 from tests.support.helpers import environment, names

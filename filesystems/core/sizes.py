@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from filesystems.errors import InvalidArgumentError
+from ..errors import InvalidArgumentError
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.I)
 

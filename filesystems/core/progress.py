@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Self, TypeAlias
 
-from filesystems.errors import InvalidArgumentError
-
+from ..errors import InvalidArgumentError
 from .sizes import format_size
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
