@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .core.backend import FileStat
-from .core.paths import PathArg, as_text, child_url, split_chain, split_scheme
+from .core.paths import (
+    PathArg,
+    as_text,
+    child_url,
+    fspath,
+    is_path,
+    options_of,
+    split_chain,
+    split_scheme,
+    with_options,
+)
 from .errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -127,7 +137,7 @@ def rename(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
 
 def glob(pattern: PathArg | Iterable[PathArg]) -> list[str]:
     """The paths that match a pattern, or each of several. No wildcard crosses a `/`."""
-    patterns = [pattern] if isinstance(pattern, str | bytes | os.PathLike) else pattern
+    patterns: Any = [pattern] if is_path(pattern) else pattern
     return [path for each in patterns for path in globbing.glob(as_text(each))]
 
 
@@ -140,13 +150,12 @@ def walk(
 
 def join(path: PathArg, *paths: PathArg) -> Any:
     """Joins with `/`, or on Windows with `\\` if a local path has one. The result is bytes if the parts are."""
-    first: Any = os.fspath(path)
-    rest: list[Any] = [os.fspath(part) for part in paths]
+    first, *rest = map(fspath, (path, *paths))
     chain = split_chain(first) if isinstance(first, str) else None
     if chain and chain.is_archive and rest:
         return child_url(first, posixpath.join(*rest))
     if chain or split_scheme(os.fsdecode(first))[0]:
-        return posixpath.join(first, *rest)
+        return with_options(posixpath.join(first, *rest), options_of(first))
     joined = SYNTAX.module.join(first, *rest)
     text = SYNTAX.spelled_like("".join(map(os.fsdecode, (first, *rest))), os.fsdecode(joined))
     return text if isinstance(joined, str) else os.fsencode(text)

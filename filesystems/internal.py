@@ -11,7 +11,7 @@ from .core.lifecycle import Closing, available_cores, finalize, is_forked_worker
 from .core.location import Location
 from .core.locks import BusyError, Turn, has_ended
 from .core.logs import logger, printable
-from .core.paths import PathArg, as_text, child_url, hidden_name, new_token, staged_for, staging_name
+from .core.paths import PathArg, as_text, child_url, hidden_name, is_path, new_token, staged_for, staging_name
 from .core.progress import SILENT, Meter, Progress, require_progress
 from .core.sizes import format_size, parse_size
 from .core.syncing import sync_ancestors, sync_dir
@@ -51,7 +51,7 @@ __all__ = [
     "child_url", "children", "classify", "configure_from_text", "connect", "copy_file", "create_dir", "create_dirs",
     "delete_dir", "delete_file", "described", "discard", "duplicate", "expect", "explain_link", "file_size", "finalize",
     "find", "find_in_way", "format_size", "glob", "has_ended", "hidden_name", "is_directory", "is_forked_worker",
-    "is_inside", "is_same", "list_dir", "list_if_present", "listings", "locate", "logger", "memory_region",
+    "is_inside", "is_path", "is_same", "list_dir", "list_if_present", "listings", "locate", "logger", "memory_region",
     "missing_directories", "new_token", "open_if_file", "parallel", "parse_size", "printable", "python_library",
     "read_bytes", "remove_if_empty", "rename", "reporting", "require_options", "require_parent", "require_progress",
     "require_type", "settle_at_exit", "staged_for", "staging_name", "stat", "sync_ancestors", "sync_dir", "take_back",

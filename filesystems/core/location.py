@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..errors import UnimplementedError
 from .backend import Backend
-from .paths import Syntax
+from .paths import Syntax, options_of, with_options
 from .redaction import without_credentials
 
 
@@ -24,7 +24,7 @@ class Location:
 
     @property
     def url(self) -> str:
-        return self.head + self.path + self.tail
+        return with_options(self.head + self.path + self.tail, options_of(self.head))
 
     @property
     def syntax(self) -> Syntax:

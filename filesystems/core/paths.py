@@ -6,12 +6,22 @@ import os
 import posixpath
 import re
 import secrets
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from ..errors import InvalidArgumentError
 from .redaction import without_credentials
 
-PathArg: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+@runtime_checkable
+class _UPath(Protocol):
+    @property
+    def protocol(self) -> str: ...
+    @property
+    def storage_options(self) -> Mapping[str, Any]: ...
+
+
+PathArg: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | _UPath
 
 LOCAL_SCHEMES = ("file", "local")
 _ARCHIVE_PROTOCOLS = ("zip", "tar")
@@ -23,8 +33,45 @@ _STAGED = re.compile(r"\.(.*)\.tmp-[0-9a-f]{16}", re.S)
 _LONGEST_STEM = 230  # bytes; leaves room for our affixes within the usual 255
 
 
+class _UrlWithOptions(str):
+    """A UPath's URL means another store without its options, so they go with it, and with all that is made from it."""
+
+    options: Mapping[str, Any]
+
+
+def options_of(url: str) -> Mapping[str, Any]:
+    return url.options if isinstance(url, _UrlWithOptions) else {}
+
+
+def with_options(url: str, options: Mapping[str, Any]) -> str:
+    if options:
+        url = _UrlWithOptions(url)
+        url.options = options
+    return url
+
+
+def _from_upath(path: _UPath) -> str:
+    """It moves a URL's host, and an archive's own path, into its options."""
+    url, options = str(path), dict(path.storage_options)
+    if path.protocol in _ARCHIVE_PROTOCOLS and not split_chain(url):
+        url += f"::{options.get('fo', '')}"
+    if split_chain(url):
+        return with_options(url, options.get("target_options") or {})
+    if ":" not in (host := options.get("host", ":")):
+        url = url.replace(":///", f"://{host}/", 1)
+    return with_options(url, options)
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | bytes | os.PathLike | _UPath)
+
+
+def fspath(path: Any) -> Any:
+    return _from_upath(path) if hasattr(path, "storage_options") and isinstance(path, _UPath) else os.fspath(path)
+
+
 def as_text(path: PathArg) -> str:
-    text = os.fsdecode(path)
+    text = path if isinstance(path, str) else os.fsdecode(fspath(path))
     if "\0" in text:
         raise InvalidArgumentError(f"path {without_credentials(text)!r} contains a NUL character")
     return text
@@ -58,7 +105,7 @@ class Chain(NamedTuple):
 def split_chain(url: str) -> Chain | None:
     """None if any `::` in it is part of a name."""
     match = _CHAIN.fullmatch(url) if "::" in url else None
-    return Chain(*match.groups("")) if match else None
+    return Chain(match[1], match[2] or "", with_options(match[3], options_of(url))) if match else None
 
 
 def tidy(path: str) -> str:
@@ -109,8 +156,8 @@ SLASHES = Syntax()
 def child_url(url: str, name: str, syntax: Syntax = SLASHES) -> str:
     """Extends a URL as the user spelled it."""
     if (chain := split_chain(url)) and chain.is_archive:
-        return f"{chain.protocol}://{posixpath.join(chain.member, name)}::{chain.outer}"
-    return syntax.extend(url, name)
+        return with_options(f"{chain.protocol}://{posixpath.join(chain.member, name)}::{chain.outer}", options_of(url))
+    return with_options(syntax.extend(url, name), options_of(url))
 
 
 def hidden_name(name: str, suffix: str) -> str:

@@ -12,7 +12,17 @@ from ..core import lifecycle
 from ..core.backend import Backend
 from ..core.failures import described, reporting, require_type
 from ..core.location import Location
-from ..core.paths import LOCAL_SCHEMES, PathArg, as_text, split_authority, split_chain, split_scheme, tidy
+from ..core.paths import (
+    LOCAL_SCHEMES,
+    PathArg,
+    as_text,
+    options_of,
+    split_authority,
+    split_chain,
+    split_scheme,
+    tidy,
+    with_options,
+)
 from ..core.redaction import remember_secrets, without_credentials
 from ..errors import InvalidArgumentError
 from ..stores.local.disk import LOCAL
@@ -93,13 +103,18 @@ def options_for(url: str) -> Options:
     for prefix, options in sorted(_configured.copy().items()):
         if key.startswith(prefix):
             merged |= options
-    return merged
+    return merged | dict(options_of(url))
 
 
 def locate(path: PathArg | Location) -> Location:
     if isinstance(path, Location):
         return path
-    url = as_text(path)
+    location = _locate(url := as_text(path))
+    location.head = location.head and with_options(location.head, options_of(url))
+    return location
+
+
+def _locate(url: str) -> Location:
     if chain := split_chain(url):
         from ..stores.chained import locate_chained
 

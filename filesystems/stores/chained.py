@@ -7,7 +7,7 @@ import io
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import fsspec
@@ -16,7 +16,7 @@ from ..core import checks
 from ..core.backend import DIRECTORY, FileStat
 from ..core.failures import reporting
 from ..core.location import Location
-from ..core.paths import Chain, split_chain, split_scheme, tidy
+from ..core.paths import Chain, options_of, split_chain, split_scheme, tidy
 from ..errors import DataLossError, OpError
 from ..streams.raw import Source
 from ..streams.reading import RandomAccessFile
@@ -37,12 +37,12 @@ def locate_chained(chain: Chain, locate: Callable[[str], Location], options_for:
         backend = _archive(protocol, archive.url, locate, archive.backend, version)
         return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}")
     if member or split_chain(outer):
-        backend = _wrapped(f"{protocol}://x::{outer}", options_for)
+        backend = _wrapped(f"{protocol}://x::{outer}", options_for, options_of(outer))
         return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}")
     inner = locate(outer).absolute()
     drive, path = inner.syntax.module.splitdrive(inner.syntax.spelled_like("/", inner.path))
     head = f"{protocol}::{inner.head or 'file://' + drive}"
-    return Location(_wrapped(head + "/x", options_for), path, head)
+    return Location(_wrapped(head + "/x", options_for, options_of(outer)), path, head)
 
 
 def _classify(error: BaseException) -> OpError:
@@ -77,12 +77,13 @@ def _archive(
     return _ArchiveBackend(connect, "", Requests({}, _classify), writable=False)
 
 
-def _wrapped(sample: str, options_for: OptionsFor) -> FsspecBackend:
+def _wrapped(sample: str, options_for: OptionsFor, of_innermost: Mapping[str, Any]) -> FsspecBackend:
     """Leaves the chain to fsspec. `sample` is its URL with the harmless name `x` for the path."""
     options = {}
     for link in sample.split("::"):
         if scheme := split_scheme(url := link if "://" in link else link + "://")[0]:
             options[scheme] = options_for(url)
+    options[scheme] |= of_innermost
     for each in options.values():
         requests = Requests(each)
     driver, name = requests.run_blocking(f"set up {sample}", lambda: fsspec.core.url_to_fs(sample, **options))

@@ -43,7 +43,7 @@ def _chunks(source: Location, size: int) -> Iterator[Array]:
 
 
 def _content(name: str, given: Any) -> tuple[int, Data]:
-    if isinstance(given, os.PathLike | Location):
+    if isinstance(given, Location) or (fs.is_path(given) and not isinstance(given, str | bytes)):
         size = fs.file_size(source := locate(given).absolute())
         return size, functools.partial(_chunks, source, size)
     require_type(f"files[{name!r}]", given, bytes | bytearray | memoryview | str, "bytes, text or a pathlib.Path")
@@ -57,7 +57,8 @@ def add_files(plan: Plan, files: Files) -> None:
     if files is None:
         return
     if not isinstance(files, Mapping):
-        require_type("files", files, str | os.PathLike, "a directory, or a dict of names and contents")
+        if isinstance(files, bytes) or not fs.is_path(files):
+            require_type("files", files, Mapping, "a directory, or a dict of names and contents")
         directory = locate(files).absolute()
         if fs.is_inside(plan.location, directory):
             raise InvalidArgumentError(
