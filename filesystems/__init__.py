@@ -4,7 +4,7 @@ import sys
 
 from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
-from .operations.opening import atomic_write
+from .operations.atomic import atomic_write
 from .operations.registry import configure, register
 
 __all__ = [

@@ -21,7 +21,7 @@ from .core.backend import WriteMode
 from .core.location import Location
 from .errors import Code, FailedPreconditionError, OpError, UnimplementedError
 from .operations import basic, globbing, moving
-from .operations.opening import atomic_write
+from .operations.atomic import atomic_write
 from .operations.registry import locate
 from .operations.trees import TreeRemoval
 from .streams.reading import RandomAccessFile, memory_region

@@ -186,6 +186,10 @@ class Writer(ABC):
     def write_at(self, offset: int, data: memoryview) -> None:
         raise UnimplementedError("this store cannot overwrite part of a file")
 
+    def truncate(self, size: int) -> None:
+        """Under `update_in_place`: cuts the file, or extends it with zeros."""
+        raise UnimplementedError("this store cannot change a file's length")
+
 
 class PiecewiseWriter(Writer):
     """For a writer whose own step is `write_some`."""

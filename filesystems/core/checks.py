@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..errors import (
+    AlreadyExistsError,
     IsDirectoryError,
     NotDirectoryError,
     NotFoundError,
@@ -31,6 +32,11 @@ def find_in_way(location: Location) -> FileStat | None:
     with contextlib.suppress(UnseenError):
         return find(location)
     return None
+
+
+def require_absent(location: Location) -> None:
+    if find_in_way(location):
+        raise AlreadyExistsError("the file exists")
 
 
 def is_also_directory(file: Location) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 from .. import errors, gfile
 from ..core.backend import FileStat
 from ..core.paths import LOCAL_SCHEMES, PathArg
-from ..operations.opening import GFile, atomic_write
+from ..operations.atomic import atomic_write
+from ..operations.opening import GFile
 
 __all__ = ["register"]
 

@@ -28,7 +28,7 @@ def _remove_scratch(directory: str, owner: int) -> None:
 class Duplex(io.RawIOBase):
     """Reads and writes that share a position, for the modes with a `+`.
 
-    Where a store cannot overwrite in place, `r+` and `w+` work on a local copy, which `publish` uploads.
+    Where a store cannot overwrite in place, `r+`, `w+` and `x+` work on a local copy, which `publish` uploads.
     """
 
     closed = False  # as in Sink
@@ -40,11 +40,14 @@ class Duplex(io.RawIOBase):
         self._position = 0
         self._writer: WritableFile | None = None
         self._reader: RandomAccessFile | None = None
-        self._unpublished = mode is WriteMode.CREATE
+        self._unpublished = mode in (WriteMode.CREATE, WriteMode.EXCLUSIVE)
+        self._may_replace = mode is not WriteMode.EXCLUSIVE
         self._cleanup = contextlib.ExitStack()
         with reporting("open", location):
             location.require_writable()
             self._size = checks.require_file(location).length if mode is WriteMode.UPDATE else 0
+            if not self._may_replace:
+                checks.require_absent(location)
             if mode is not WriteMode.UPDATE:
                 if not self._appending and not location.backend.guarantees.update_in_place:
                     checks.require_room_for_file(location)
@@ -104,6 +107,17 @@ class Duplex(io.RawIOBase):
         self._unpublished = True
         return len(view)
 
+    def truncate(self, size: int | None = None) -> int:
+        size = self._position if size is None else size
+        self._close_reader()
+        if self._appending:
+            assert self._writer
+            self._writer = self._cleanup.enter_context(truncated(self._writer, self._home, size))
+        else:
+            (self._writer or self._open_writer(WriteMode.UPDATE)).truncate(size)
+        self._size, self._unpublished = size, True
+        return size
+
     def _close_reader(self) -> None:
         reader, self._reader = self._reader, None
         if reader is not None:
@@ -115,10 +129,14 @@ class Duplex(io.RawIOBase):
         if self._location is self._home:
             (self._writer.sync if durable else self._writer.flush)()
         elif self._unpublished:
-            with RandomAccessFile(self._location) as copy, StagedFile(self._home, size=self._size) as upload:
+            with (
+                RandomAccessFile(self._location) as copy,
+                StagedFile(self._home, overwrite=self._may_replace, size=self._size) as upload,
+            ):
                 upload.use_headers(self._headers)
                 for chunk in copy.chunks():
                     upload.append(chunk)
+            self._may_replace = True
             syncing.sync_dir(self._home.parent)
         self._unpublished = False
 
@@ -131,3 +149,15 @@ class Duplex(io.RawIOBase):
         self.closed = True
         with self._cleanup:
             self._close_reader()
+
+
+def truncated(file: WritableFile, location: Location, size: int) -> WritableFile:
+    """For a file that can only grow. Gives the one that goes on at its new end, and leaves `file` open on a failure."""
+    if size == file.tell():
+        return file
+    file.flush()
+    with Duplex(location, WriteMode.UPDATE) as whole:
+        whole.truncate(size)
+        whole.publish(durable=False)
+    file.close()
+    return WritableFile(location, WriteMode.APPEND)

@@ -1,16 +1,17 @@
-"""GFile and atomic_write: our files as Python file objects."""
+"""GFile: our files as Python file objects."""
 
 from __future__ import annotations
 
 import codecs
 import io
 import itertools
+import operator
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-from ..core import lifecycle, syncing
+from ..core import lifecycle
 from ..core.backend import WriteMode, as_bytes
 from ..core.failures import described, reporting, require_type
 from ..core.paths import PathArg, as_text
@@ -18,15 +19,16 @@ from ..core.redaction import without_credentials
 from ..errors import ClosedFileError, InvalidArgumentError, OutOfRangeError, PermissionDeniedError
 from ..streams.raw import Sink, Source
 from ..streams.reading import RandomAccessFile
-from ..streams.text import TextReader, check_encoding
-from ..streams.writing import StagedFile, WritableFile
+from ..streams.text import PythonText, TextReader, check_encoding, check_text_options
+from ..streams.writing import WritableFile
 from . import basic
-from .duplex import Duplex
+from .duplex import Duplex, truncated
 from .registry import locate
 
 _WRITE_BUFFER = 1 << 18
 _READ_BUFFER = 1 << 13  # Source reads further ahead when that pays
-_WRITE_MODES = {"w": WriteMode.CREATE, "a": WriteMode.APPEND, "r": WriteMode.UPDATE}
+_WRITE_MODES = {"w": WriteMode.CREATE, "a": WriteMode.APPEND, "r": WriteMode.UPDATE, "x": WriteMode.EXCLUSIVE}
+_OPAQUE_POSITIONS = 1 << 64  # from here on, they also hold the state of Python's text decoder
 
 # Were a GFile and its buffer collected together, the file beneath might close before the buffer is written.
 _open_buffers: set[io.IOBase] = set()
@@ -39,6 +41,14 @@ def _drop_parents_buffers() -> None:
         file._drop_buffer()
 
 
+def _kind_of(mode: str) -> str:
+    """Its letter and any `+`."""
+    kind = "".join(sorted(mode.replace("b" if "b" in mode else "t", "", 1), reverse=True))
+    if kind.removesuffix("+") not in _WRITE_MODES:
+        raise InvalidArgumentError(f"mode {mode!r} is not r, w, a or x, with an optional + and b or t")
+    return kind
+
+
 def _not_ready(data: object) -> int:
     raise TypeError  # sends `write` down its slow path
 
@@ -46,8 +56,8 @@ def _not_ready(data: object) -> int:
 class GFile(io.IOBase):
     """A file on any store, in place of `tf.io.gfile.GFile`.
 
-    Modes are `r`, `w` and `a`, each with an optional `+` and `b`. A file for reading is opened on first use. Text has
-    no newline translation, and positions count bytes. On an object store `flush`, `sync` and `close` upload.
+    The arguments are as for `open`, but by default text is UTF-8, newlines are not translated and positions count
+    bytes. A file for reading is opened on first use. On an object store `flush`, `sync` and `close` upload.
     """
 
     __slots__ = ("_write_directly", "_write_utf8")  # looked up for every write
@@ -55,24 +65,32 @@ class GFile(io.IOBase):
     _file: WritableFile | None = None
     _is_closed = True  # until the constructor has succeeded
 
-    def __init__(self, name: PathArg, mode: str = "r", encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        name: PathArg,
+        mode: str = "r",
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = "\n",
+    ) -> None:
         self._name = name
         self._url = as_text(name)
         self._mode = mode
         with reporting("open", self._shown):
             require_type("mode", mode, str, "text such as 'rb'")
             require_type("encoding", encoding, str | None, "text such as 'utf-8'")
-            kind = mode.replace("b", "", 1)
-            self._binary = kind != mode
-            if kind not in ("r", "w", "a", "r+", "w+", "a+"):
-                raise InvalidArgumentError(f"mode {mode!r} is not r, w or a, with an optional + and b")
-            if encoding is not None and self._binary:
-                raise InvalidArgumentError("a binary mode takes no encoding")
+            kind, self._binary = _kind_of(mode), "b" in mode
+            if self._binary and ((encoding, errors) != (None, None) or newline not in (None, "\n")):
+                raise InvalidArgumentError("a binary mode takes no encoding, errors or newline")
             self._encoding = check_encoding(encoding or "utf-8")
+            check_text_options(errors, newline)
+        self._errors, self._newline = errors or "strict", "\n" if self._binary else newline
+        self._line_ending = os.linesep if self._newline is None else self._newline or "\n"
+        self._is_plain = (self._errors, self._newline) == ("strict", "\n")
         self._kind = kind
         self._pid = os.getpid()
         self._encoder: codecs.IncrementalEncoder | None = None
-        self._text: TextReader | None = None
+        self._text: TextReader | PythonText | None = None
         self._write_directly: Callable[[Any], int] = _not_ready
         self._write_utf8 = self._write_directly
         if kind[0] != "r":
@@ -90,6 +108,7 @@ class GFile(io.IOBase):
             self._use(io.BufferedRandom(Duplex(locate(self._url), _WRITE_MODES[self._kind[0]]), _WRITE_BUFFER))
         else:
             self._file = self._open_writable()
+            self._location = self._file.location.absolute()
             self._use(io.BufferedWriter(Sink(self._file), _WRITE_BUFFER))
 
     def _use(self, stream: Any) -> None:
@@ -97,9 +116,11 @@ class GFile(io.IOBase):
         self._pid = os.getpid()
         if self._file is not None:
             self._write_directly = stream.write
-            self._write_utf8 = stream.write if self._encoding == "utf-8" else _not_ready
+            is_utf8 = (self._encoding, self._errors, self._line_ending) == ("utf-8", "strict", "\n")
+            self._write_utf8 = stream.write if is_utf8 else _not_ready
         if self.readable() and not self._binary:
-            self._text = TextReader(stream, self._encoding)
+            options = (self._encoding, self._errors, self._newline)
+            self._text = TextReader(stream, self._encoding) if self._is_plain else PythonText(stream, *options)
         if self.writable():
             _open_buffers.add(stream)
             _open_for_writing.add(self)
@@ -126,7 +147,7 @@ class GFile(io.IOBase):
         return self._stream
 
     def _reader(self) -> Any:
-        stream = self._ready("read", self._kind not in ("w", "a"))
+        stream = self._ready("read", self._kind not in ("w", "a", "x"))
         return self._text or stream
 
     @property
@@ -142,11 +163,15 @@ class GFile(io.IOBase):
         return None if self._binary else self._encoding
 
     @property
+    def errors(self) -> str | None:
+        return None if self._binary else self._errors
+
+    @property
     def closed(self) -> bool:
         return self._is_closed
 
     def readable(self) -> bool:
-        return self._kind not in ("w", "a")
+        return self._kind not in ("w", "a", "x")
 
     def writable(self) -> bool:
         return self._kind != "r"
@@ -197,29 +222,54 @@ class GFile(io.IOBase):
                 return self._write_directly(file_content)
             self._write_utf8(file_content.encode())
             return len(file_content)
-        except (TypeError, BufferError):
+        except (TypeError, BufferError, UnicodeEncodeError):
             pass
         stream = self._ready("write", self.writable())
+        self._drop_text_read_ahead()
         if self._kind == "a+" and stream.tell() < stream.raw.size():
             stream.seek(0, os.SEEK_END)
         if not isinstance(file_content, str):
             return int(stream.write(as_bytes(file_content)))
         if self._encoder is None:
-            self._encoder = codecs.getincrementalencoder(self._encoding)()
+            self._encoder = codecs.getincrementalencoder(self._encoding)(self._errors)
             if stream.tell():
                 self._encoder.setstate(0)  # a byte order mark belongs at the start only
-        stream.write(self._encoder.encode(file_content))
+        stream.write(self._encoder.encode(file_content.replace("\n", self._line_ending)))
         return len(file_content)
+
+    def _drop_text_read_ahead(self) -> None:
+        if isinstance(self._text, PythonText):
+            self._text.seek(self._text.tell())
+
+    def truncate(self, size: int | None = None) -> int:
+        """Cuts or extends the file; by default at the position. Only `r+`, `w+` and `x+` can then leave a gap."""
+        stream = self._ready("truncate", self.writable())
+        self._drop_text_read_ahead()
+        if (size := stream.tell() if size is None else operator.index(size)) < 0:
+            raise described(InvalidArgumentError(f"the size {size} is negative"), "truncate", self._shown)
+        stream.flush()
+        if self._file is None:
+            stream.raw.truncate(size)
+            if self._kind == "a+":
+                self.seek(min(stream.tell(), size))
+        else:
+            self._file = stream.raw.file = self._truncated(self._file, size)
+        self._encoder = self._encoder if size else None
+        return size
+
+    def _truncated(self, file: WritableFile, size: int) -> WritableFile:
+        return truncated(file, self._location, size)
 
     def writelines(self, lines: Iterable[Any]) -> None:
         for line in lines:
             self.write(line)
 
     def tell(self) -> int:
-        return int(self._ready("tell").tell())
+        stream = self._ready("tell")
+        return int((self._text or stream).tell())
 
     def seek(self, offset: int | None = None, whence: int = os.SEEK_SET, position: int | None = None) -> int:
-        """`position` is an older name for `offset`. Past the end, it moves to the end and gives OUT_OF_RANGE."""
+        """`position` is an older name for `offset`. In `r` and `a+`, past the end is the end, and OUT_OF_RANGE."""
         if (offset is None) == (position is None):
             raise TypeError("seek() takes exactly one of offset and position")
         stream = self._ready("seek", self.seekable())
@@ -232,11 +282,13 @@ class GFile(io.IOBase):
         may_have_grown = self._kind == "r" and not stream.raw.file.location.is_remote
         if may_have_grown and (whence != os.SEEK_SET or distance > size):
             size = max(size, self._grown_size())
-        target = int(distance + (0, stream.tell(), size)[whence])
+        target = int(distance + (self.tell() if whence == os.SEEK_CUR else size if whence == os.SEEK_END else 0))
         if target < 0:
             raise described(InvalidArgumentError(f"position {target} is before the start"), "seek", self._shown)
-        (self._text or stream).seek(min(target, size))
-        if target > size:
+        is_opaque = isinstance(self._text, PythonText) and target >= _OPAQUE_POSITIONS
+        is_too_far = target > size and self._kind in ("r", "a+") and not is_opaque
+        (self._text or stream).seek(size if is_too_far else target)
+        if is_too_far:
             raise described(OutOfRangeError(f"position {target} is past the end, at {size}"), "seek", self._shown)
         return target
 
@@ -306,53 +358,8 @@ class GFile(io.IOBase):
         return f"<{type(self).__name__} {self._shown!r} mode={self._mode!r}>"
 
 
-class _AtomicFile(GFile):
-    _file: StagedFile
-
-    def __init__(self, name: PathArg, overwrite: bool, durable: bool) -> None:
-        self._overwrite = overwrite
-        self._durable = durable
-        super().__init__(name, "wb")
-        self._committing = False
-
-    def _open_writable(self) -> WritableFile:
-        location = locate(self._url)
-        with reporting("open", location):
-            self._target = location.following_links().absolute()
-        return StagedFile(self._target, overwrite=self._overwrite, durable=self._durable)
-
-    def __enter__(self) -> Self:
-        self._committing = True
-        return self
-
-    def close(self) -> None:
-        """Inside a `with` block the commit waits for the block's end: a wrapper closes on an exception too."""
-        if self._committing:
-            return
-        was_open = not self._is_closed
-        super().close()
-        if was_open and self._durable:
-            syncing.sync_dir(self._target.parent)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._committing = False
-        if error is None:
-            self.close()
-        else:
-            self._abandon()
-            self._file.abort()
-
-    def _drop_buffer(self) -> None:
-        self._abandon()
-
-    def __del__(self) -> None:
-        if not self._is_closed:
-            self._abandon()  # the staged file aborts itself
-
-    def settle(self, last_round: bool) -> None:
-        pass
-
-
-def atomic_write(path: PathArg, *, overwrite: bool = True, durable: bool = True) -> GFile:
-    """A binary file that appears whole when its `with` block ends, or not at all if the block raises."""
-    return _AtomicFile(path, overwrite, durable)
+def open_now(path: PathArg, mode: str, **options: Any) -> GFile:
+    """Fails at once, as `open` does, even for reading."""
+    file = GFile(path, mode, **options)
+    file.tell()
+    return file

@@ -44,7 +44,7 @@ class WholeFileWriter(Writer):
     def flush(self) -> None:
         if self._changed:
             self._publish(self._path, self._content, self._overwrite)
-            self._changed = False
+            self._changed, self._overwrite = False, True
 
     def close(self) -> None:
         with self._content:

@@ -1,4 +1,4 @@
-"""Text over a binary stream whose position stays an exact count of bytes, which io.TextIOWrapper's does not."""
+"""Reading text from a binary stream."""
 
 from __future__ import annotations
 
@@ -20,8 +20,27 @@ def check_encoding(encoding: str) -> str:
     return codecs.lookup(encoding).name
 
 
+def check_text_options(errors: str | None, newline: str | None) -> None:
+    if newline not in (None, "", "\n", "\r", "\r\n"):
+        raise InvalidArgumentError(f"newline must be None, '', '\\n', '\\r' or '\\r\\n', not {newline!r}")
+    try:
+        codecs.lookup_error(errors or "strict")
+    except LookupError as error:
+        raise InvalidArgumentError(f"errors={errors!r} names no error handler, as 'replace' does") from error
+
+
+class PythonText(io.TextIOWrapper):
+    """For `newline` and `errors`, which mean what they do to `open`. Its positions may be opaque numbers, as there."""
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        return iter(self.readline, "")  # the inherited one turns `tell` off
+
+    def close(self) -> None:
+        """Leaves the stream to its owner, even when this is collected."""
+
+
 class TextReader:
-    """Never reads past the characters that it returns. Only a line feed ends a line."""
+    """Never reads past the characters that it returns, so its position counts bytes. Only a line feed ends a line."""
 
     def __init__(self, stream: io.BufferedIOBase, encoding: str) -> None:
         self._stream = stream
@@ -60,6 +79,9 @@ class TextReader:
 
     def __iter__(self) -> Iterator[str]:
         return map(bytes.decode, self._stream) if self._is_utf8 else iter(self.readline, "")
+
+    def tell(self) -> int:
+        return self._stream.tell()
 
     def seek(self, position: int) -> None:
         self._stream.seek(position)

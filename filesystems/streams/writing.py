@@ -15,7 +15,7 @@ from ..core.failures import described, reporting
 from ..core.location import Location
 from ..core.logs import logger
 from ..core.paths import staging_name
-from ..errors import AlreadyExistsError, ClosedFileError, FailedPreconditionError, UnimplementedError
+from ..errors import ClosedFileError, FailedPreconditionError, UnimplementedError
 
 _log = logger(__name__)
 _parents_writers: list[Writer] = []  # a forked child keeps these, since their finalizers would act on shared files
@@ -33,9 +33,14 @@ class WritableFile:
             location.require_writable()
             if mode is WriteMode.APPEND and not guarantees.append:
                 raise UnimplementedError("this store cannot append")
+            is_exclusive = mode is WriteMode.EXCLUSIVE
+            if is_exclusive:  # a store's own condition may come only with the upload
+                checks.require_absent(location)
             if not guarantees.precise_errors:
                 checks.require_room_for_file(location)
-            self._start(location, mode)
+            self._start(location, WriteMode.CREATE if is_exclusive and not guarantees.exclusive_create else mode)
+            if is_exclusive and guarantees.atomic_upload and self._writer:
+                self._writer.only_over(None)
 
     def _start(self, location: Location, mode: WriteMode) -> None:
         self._pid = os.getpid()
@@ -95,6 +100,11 @@ class WritableFile:
         with self._doing("write") as writer:
             writer.write_at(offset, view)
             self._position = max(self._position, offset + len(view))
+
+    def truncate(self, size: int) -> None:
+        with self._doing("truncate") as writer:
+            writer.truncate(size)
+            self._position = size
 
     def tell(self) -> int:
         if self.closed:
@@ -210,8 +220,8 @@ class StagedFile(WritableFile):
         with reporting("open", location):
             if checked:
                 checks.require_room_for_file(location)
-                if not overwrite and checks.find_in_way(location):
-                    raise AlreadyExistsError("the file exists")
+                if not overwrite:
+                    checks.require_absent(location)
             self._target = location.absolute()
             if guarantees.atomic_upload:
                 exclusive = not overwrite and guarantees.exclusive_create

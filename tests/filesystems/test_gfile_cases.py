@@ -61,12 +61,14 @@ DEVIATIONS = {
     "close/then-write": ({3: FP}, {"o": "precious"}),
     "close/then-tell": ({3: FP}, {"o": "precious"}),
 }
+# Likewise, for what TensorFlow refuses and Python's own files take.
+EXTENSIONS = {"mode/t-and-x-are-refused": ({0: {}, 1: {}, 2: {"error": "ALREADY_EXISTS"}}, {"a.txt": ""})}
 
 
 def expected_case(name):
     case = copy.deepcopy(CASES[name])
-    if "deviation" in case:
-        outcomes, final = DEVIATIONS[name]
+    if "deviation" in case or name in EXTENSIONS:
+        outcomes, final = (DEVIATIONS | EXTENSIONS)[name]
         case["final"] = case["tree"] if final is SAME else final
         for number, outcome in outcomes.items():
             call = case["calls"][number]

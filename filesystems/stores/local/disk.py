@@ -115,6 +115,9 @@ class _FileWriter(PiecewiseWriter):
         self.write(data)
         self._file.seek(0, os.SEEK_END)
 
+    def truncate(self, size: int) -> None:
+        self._file.truncate(size)
+
     def flush(self) -> None:
         self._file.flush()
 

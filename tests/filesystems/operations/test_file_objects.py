@@ -12,6 +12,7 @@ import sys
 import tarfile
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -98,17 +99,17 @@ def test_a_bad_encoding_is_refused_before_the_file_is_emptied(tmp_path, mode, en
 
 
 @on("local", "memory")
-@given(st.sampled_from(["r+b", "w+b"]), st.lists(st.tuples(st.sampled_from("rws"), st.integers(0, 30)), max_size=12))
-def test_update_modes_act_like_a_bytes_buffer(store, mode, steps):
-    write(store.url("f"), b"0123456789")
-    model = io.BytesIO(b"0123456789" if mode == "r+b" else b"")
-    with gfile.GFile(store.url("f"), mode) as file:
+@given(st.sampled_from(["r+b", "w+b"]), st.lists(st.tuples(st.sampled_from("rwst"), st.integers(0, 30)), max_size=12))
+def test_update_modes_act_like_pythons_own_files(store, tmp_path, mode, steps):
+    for path in (store.url("f"), tmp_path / "model"):
+        write(path, b"0123456789")
+    with gfile.GFile(store.url("f"), mode) as file, open(tmp_path / "model", mode, buffering=0) as model:
         for step, count in steps:
-            argument = {"r": count, "w": bytes([65 + count]) * count, "s": min(count, len(model.getvalue()))}[step]
-            method = {"r": "read", "w": "write", "s": "seek"}[step]
+            argument = bytes([65 + count]) * count if step == "w" else count
+            method = {"r": "read", "w": "write", "s": "seek", "t": "truncate"}[step]
             assert getattr(file, method)(argument) == getattr(model, method)(argument)
             assert file.tell() == model.tell()
-    assert read(store.url("f")) == model.getvalue()
+    assert read(store.url("f")) == read(tmp_path / "model")
 
 
 @on("local", "s3")
@@ -254,3 +255,118 @@ def test_replacing_a_file_keeps_its_mode(store, mode):
         file.write(b"new")
         assert all(stat.S_IMODE(path.stat().st_mode) == mode for path in store.disk.glob(".staged*"))
     assert [stat.S_IMODE((store.disk / name).stat().st_mode) for name in ("copied", "staged")] == [mode, mode]
+
+
+STORES = ("local", "memory", "generic", "s3", "minio", "sftp")
+
+
+@on(*STORES)
+@pytest.mark.parametrize("mode", ["x", "xb", "xt", "x+", "b+x"])
+def test_mode_x_creates_and_never_replaces(store, mode):
+    with gfile.GFile(store.url("f"), mode) as file:
+        file.write("first")
+        file.flush()
+        file.write(", more")
+    store.fill({"d/f": b""})
+    for name in ("f", "d"):
+        with pytest.raises(errors.AlreadyExistsError):
+            gfile.GFile(store.url(name), mode)
+    assert read(store.url("f")) == b"first, more"
+
+
+@on("memory", "generic", "s3", "minio")
+@pytest.mark.parametrize("mode", ["x", "x+"])
+def test_mode_x_loses_a_race_at_its_upload(store, mode):
+    file = gfile.GFile(store.url("f"), mode)
+    file.write("late")
+    write(store.url("f"), b"early")
+    with pytest.raises(errors.AlreadyExistsError):
+        file.close()
+    assert read(store.url("f")) == b"early"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"mode": mode} for mode in ("wbt", "ww", "wx", "w++", "", "t")]
+    + [{"mode": "w", "newline": "x"}, {"mode": "w", "errors": "shrug"}, {"mode": "wb", "newline": ""}],
+)
+def test_bad_options_are_refused_before_the_file_is_emptied(tmp_path, options):
+    write(tmp_path / "f", b"kept")
+    with pytest.raises(errors.InvalidArgumentError):
+        gfile.GFile(tmp_path / "f", **options)
+    assert read(tmp_path / "f") == b"kept"
+
+
+@given(
+    st.text("a\r\né\udcff", max_size=12),
+    st.sampled_from([None, "", "\n", "\r", "\r\n"]),
+    st.sampled_from(["replace", "ignore", "surrogateescape"]),
+    st.sampled_from(["utf-8", "ascii", "utf-8-sig"]),
+)
+def test_newline_and_errors_mean_what_they_do_to_open(tmp_path, text, newline, handler, encoding):
+    def outcome(opener):
+        options = {"encoding": encoding, "errors": handler, "newline": newline}
+        try:
+            with opener(tmp_path / "f", "wt", **options) as file:
+                count = file.write(text)
+        except UnicodeEncodeError:
+            return None
+        stored = read(tmp_path / "f")
+        write(tmp_path / "f", stored + b"\r\xe2\r\nend")
+        with opener(tmp_path / "f", "rt", **options) as file:
+            start, position, lines = (file.read(2), file.readline()), file.tell(), list(file)
+            file.seek(position)
+            return count, stored, start, lines, file.read()
+
+    assert outcome(gfile.GFile) == outcome(open)
+
+
+@on(*STORES)
+def test_csv_as_its_manual_opens_it(store):
+    rows = [["a\r\nb", "c\rd"], ["é", "\n"]]
+    with gfile.GFile(store.url("f"), "wt", newline="") as file:
+        csv.writer(file).writerows(rows)
+    with gfile.GFile(store.url("f"), "r+", newline="") as file:
+        assert next(csv.reader(file)) == rows[0]
+        file.truncate()
+        csv.writer(file).writerow(["new"])
+        file.seek(0)
+        assert list(csv.reader(file)) == [rows[0], ["new"]]
+    write(store.url("mac"), b"a,b\rc,d\r")
+    with gfile.GFile(store.url("mac"), newline="") as file:
+        assert list(csv.reader(file)) == [["a", "b"], ["c", "d"]]
+
+
+@on(*STORES)
+def test_h5py_writes_updates_and_reads(store):
+    with gfile.GFile(store.url("f"), "w+b") as file, h5py.File(file, "w") as made:
+        made["a"] = ARRAY
+        made.create_dataset("chunked", data=ARRAY, compression="gzip")
+    with gfile.GFile(store.url("f"), "r+b") as file, h5py.File(file, "r+") as changed:
+        del changed["chunked"]
+        changed["b"] = ARRAY.T
+    with gfile.GFile(store.url("f"), "rb") as file, h5py.File(file) as found:
+        assert list(found) == ["a", "b"] and np.array_equal(found["a"], ARRAY) and np.array_equal(found["b"], ARRAY.T)
+
+
+@on(*STORES)
+@pytest.mark.parametrize("mode", ["wb", "ab", "a+b", "xb"])
+def test_a_file_that_only_grows_goes_on_from_where_it_was_cut(store, mode):
+    with gfile.GFile(store.url("f"), mode) as file:
+        file.write(b"kept, dropped")
+        assert [file.truncate(), file.truncate(4), file.size()] == [13, 4, 4]
+        file.write(b"!")
+        assert file.tell() == 5
+    assert read(store.url("f")) == b"kept!"
+
+
+def test_truncate_refuses(tmp_path):
+    write(tmp_path / "f", b"kept")
+    with gfile.GFile(tmp_path / "f") as file, pytest.raises(errors.PermissionDeniedError):
+        file.truncate(0)
+    with gfile.GFile(tmp_path / "f", "r+") as file, pytest.raises(errors.InvalidArgumentError):
+        file.truncate(-1)
+    with pytest.raises(errors.UnimplementedError), filesystems.atomic_write(tmp_path / "f") as file:
+        file.write(b"new")
+        file.truncate(0)
+    assert read(tmp_path / "f") == b"kept"
