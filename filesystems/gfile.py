@@ -26,7 +26,7 @@ from .errors import (
     OpError,
     UnimplementedError,
 )
-from .operations import basic, globbing, moving, trees
+from .operations import basic, globbing, moving, removal, trees
 from .operations.opening import GFile
 from .operations.registry import locate, registered_schemes
 from .stores.local.disk import LOCAL
@@ -122,7 +122,7 @@ def remove(path: PathArg) -> None:
 
 def rmtree(path: PathArg) -> None:
     """Removes a file or a whole directory. Links are removed, never followed."""
-    trees.TreeRemoval().run(locate(path), file_as_parent_is_missing=True)
+    removal.TreeRemoval().run(locate(path), file_as_parent_is_missing=True)
 
 
 def copy(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
@@ -135,10 +135,10 @@ def rename(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
     moving.rename(locate(src), locate(dst), overwrite=overwrite, directories=True)
 
 
-def glob(pattern: PathArg | Iterable[PathArg]) -> list[str]:
-    """The paths that match a pattern, or each of several. No wildcard crosses a `/`."""
+def glob(pattern: PathArg | Iterable[PathArg], *, recursive: bool = False) -> list[str]:
+    """The paths that match a pattern, or each of several. Only `**` crosses a `/`, and only with `recursive`."""
     patterns: Any = [pattern] if is_path(pattern) else pattern
-    return [path for each in patterns for path in globbing.glob(as_text(each))]
+    return [path for each in patterns for path in globbing.glob(as_text(each), recursive)]
 
 
 def walk(

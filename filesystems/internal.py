@@ -37,8 +37,9 @@ from .operations.globbing import glob
 from .operations.identity import is_inside, is_same
 from .operations.moving import copy_file, duplicate, remove_if_empty, rename, take_back
 from .operations.registry import locate
+from .operations.removal import TreeRemoval
 from .operations.settings import OPTIONS_VARIABLE, configure_from_text
-from .operations.trees import TreeRemoval, listings
+from .operations.trees import Tree, never, scan, with_stats
 from .operations.trials import Trial, expect, trials_for
 from .streams.raw import Sink, Source
 from .streams.reading import RandomAccessFile, memory_region, open_if_file, read_bytes
@@ -46,14 +47,14 @@ from .streams.writing import StagedFile, WritableFile
 
 __all__ = [
     "OPTIONS_VARIABLE", "SILENT", "BusyError", "Closing", "FailsWith", "FileStat", "Listing", "Location", "Lock",
-    "Meter", "PathArg", "Progress", "RandomAccessFile", "Server", "Sink", "Source", "StagedFile", "TreeRemoval",
+    "Meter", "PathArg", "Progress", "RandomAccessFile", "Server", "Sink", "Source", "StagedFile", "Tree", "TreeRemoval",
     "Trial", "Turn", "WritableFile", "WriteMode", "as_bytes", "as_status", "as_text", "available_cores", "build",
     "child_url", "children", "classify", "configure_from_text", "connect", "copy_file", "create_dir", "create_dirs",
     "delete_dir", "delete_file", "described", "discard", "duplicate", "expect", "explain_link", "file_size", "finalize",
     "find", "find_in_way", "format_size", "glob", "has_ended", "hidden_name", "is_directory", "is_forked_worker",
-    "is_inside", "is_path", "is_same", "list_dir", "list_if_present", "listings", "locate", "logger", "memory_region",
-    "missing_directories", "new_token", "open_if_file", "parallel", "parse_size", "printable", "python_library",
-    "read_bytes", "remove_if_empty", "rename", "reporting", "require_options", "require_parent", "require_progress",
-    "require_type", "settle_at_exit", "staged_for", "staging_name", "stat", "sync_ancestors", "sync_dir", "take_back",
-    "trials_for",
+    "is_inside", "is_path", "is_same", "list_dir", "list_if_present", "locate", "logger", "memory_region",
+    "missing_directories", "never", "new_token", "open_if_file", "parallel", "parse_size", "printable",
+    "python_library", "read_bytes", "remove_if_empty", "rename", "reporting", "require_options", "require_parent",
+    "require_progress", "require_type", "scan", "settle_at_exit", "staged_for", "staging_name", "stat",
+    "sync_ancestors", "sync_dir", "take_back", "trials_for", "with_stats",
 ]  # fmt: skip

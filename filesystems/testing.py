@@ -23,7 +23,7 @@ from .errors import Code, FailedPreconditionError, OpError, UnimplementedError
 from .operations import basic, globbing, moving
 from .operations.atomic import atomic_write
 from .operations.registry import locate
-from .operations.trees import TreeRemoval
+from .operations.removal import TreeRemoval
 from .streams.reading import RandomAccessFile, memory_region
 from .streams.writing import WritableFile
 

@@ -56,6 +56,21 @@ class Listing(NamedTuple):
     has_unnamed: bool = False  # there is more, which only `Backend.unnamed_files` can give
 
 
+UNNAMED = ("", ".", "..")  # the segments that no tidy path has
+
+
+def listing_of_keys(stats: dict[str, FileStat], directories: dict[str, None]) -> Listing:
+    """For one level of a store of flat keys, where an empty key may only mark a directory. It changes both."""
+    for name in ["", *directories]:
+        if name in stats and not stats[name].length:
+            del stats[name]
+    has_unnamed = any(name in stats or name in directories for name in UNNAMED)
+    for name in UNNAMED:
+        stats.pop(name, None)
+        directories.pop(name, None)
+    return Listing(list(stats), list(directories), (), stats, has_unnamed)
+
+
 class Headers(NamedTuple):
     """What an object store keeps beside an object's bytes."""
 
@@ -265,6 +280,13 @@ class Backend(ABC):
         raise UnimplementedError("this store cannot remove directories")
 
     # The rest is optional.
+
+    def list_flat(self, path: str, prefix: str = "") -> Mapping[str, FileStat] | None:
+        """Every key at any depth below a directory, by its name within it. None has the layer above walk instead.
+
+        A directory's own marker ends in a slash. It may leave out names that do not start with `prefix`.
+        """
+        return None
 
     def rename(self, source: str, target: str, overwrite: bool) -> bool:
         """Moves a file or a real directory. False has the layer above copy and delete instead."""

@@ -19,7 +19,7 @@ from ..native import building
 from ..native.serving import Server
 from ..operations import basic, globbing, moving
 from ..operations.registry import locate
-from ..operations.trees import TreeRemoval
+from ..operations.removal import TreeRemoval
 from ..streams.ahead import ReadAhead
 from ..streams.reading import RandomAccessFile, memory_region
 from ..streams.writing import WritableFile

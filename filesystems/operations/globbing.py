@@ -1,15 +1,28 @@
-"""Glob patterns: `*`, `?` and `[set]` inside one name, and `\\` to escape wherever it is no separator."""
+"""Glob patterns: `*`, `?` and `[set]` in one name, `**` across names, and `\\` to escape where it is no separator."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..core.backend import Listing
 from ..core.location import Location
-from ..core.paths import LOCAL_SCHEMES, SLASHES, Syntax, as_text, child_url, split_authority, split_chain, split_scheme
+from ..core.paths import (
+    LOCAL_SCHEMES,
+    SLASHES,
+    Syntax,
+    as_text,
+    child_url,
+    options_of,
+    split_chain,
+    split_scheme,
+    with_options,
+)
+from ..errors import OpError
 from ..stores.local.platforms import SYNTAX
-from . import basic
-from .registry import locate
+from . import basic, trees
+from .registry import locate, split_root
 
 _CLASSES = {
     "alnum": "0-9A-Za-z",
@@ -41,12 +54,16 @@ def _set_regex(negated: bool, body: str) -> str:
     return f"[{'^' * negated}{members}]"
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     prefix: str  # the literal text before the first wildcard
     regex: re.Pattern[str] | None = None  # if there is any wildcard
 
 
-def _compile(part: str, syntax: Syntax) -> _Part:
+ANY_NAME = Part("", re.compile(".*", re.S))
+ANY_DEPTH = Part("", re.compile(""))  # a directory, and all directories below it
+
+
+def _compile(part: str, syntax: Syntax) -> Part:
     prefix = ""
     literal = True
     runs = [""]  # the stretches between stars
@@ -61,69 +78,109 @@ def _compile(part: str, syntax: Syntax) -> _Part:
         else:
             runs[-1] += "." if plain == "?" else re.escape(escaped or plain)
     if literal:
-        return _Part(prefix)
+        return Part(prefix)
     # Taking each inner stretch at its first match keeps many stars from backtracking exponentially.
     regex = runs[0] + "".join(f"(?>.*?{run})" for run in runs[1:-1]) + (f".*{runs[-1]}" if runs[1:] else "")
-    return _Part(prefix, re.compile(regex, re.S | re.I if syntax.ignores_case else re.S))
+    return Part(prefix, re.compile(regex, re.S | re.I if syntax.ignores_case else re.S))
 
 
-def _split(pattern: str) -> tuple[str, str]:
-    """The root, which is never a pattern, and the rest."""
-    if chain := split_chain(pattern):
-        if chain.is_archive:
-            return f"{chain.protocol}://::{chain.outer}", chain.member
-        root, rest = _split(chain.outer)
-        return pattern.removesuffix(chain.outer) + root, rest
-    scheme, rest = split_scheme(pattern)
-    if not scheme:
-        drive, rest = SYNTAX.module.splitdrive(pattern)
-        return (drive + "/" if rest.startswith("/") else drive), rest
-    if scheme in ("memory", "ram"):
-        return pattern.removesuffix(rest), rest
-    rest = split_authority(scheme, rest)[1]
-    if scheme in LOCAL_SCHEMES:
-        rest = rest.lstrip("/")  # which the root keeps, since two of them begin a share
-    return pattern.removesuffix(rest), rest
-
-
-def glob(pattern: str) -> list[str]:
-    """The paths that match, spelled as the pattern spells them. Each wildcard level lists a directory once."""
+def glob(pattern: str, recursive: bool = False) -> list[str]:
+    """The paths that match, spelled as the pattern spells them."""
     pattern = as_text(pattern)
     scheme = split_scheme(pattern)[0]
     if split_chain(pattern) or scheme not in ("", *LOCAL_SCHEMES):
-        return _expand(pattern, SLASHES)
-    found = _expand(SYNTAX.spelled_like("/", pattern), SYNTAX)
+        return _glob(pattern, SLASHES, recursive)
+    found = _glob(SYNTAX.spelled_like("/", pattern), SYNTAX, recursive)
     return found if scheme else [SYNTAX.spelled_like(pattern, path) for path in found]
 
 
-def _expand(pattern: str, syntax: Syntax) -> list[str]:
-    root, rest = _split(pattern)
-    parts = [_compile(part, syntax) for part in rest.split("/") if part]
+def _glob(pattern: str, syntax: Syntax, recursive: bool) -> list[str]:
+    root, rest = split_root(pattern)
+    parts = [ANY_DEPTH if recursive and part == "**" else _compile(part, syntax) for part in rest.split("/") if part]
     if not root and parts and parts[0].regex:
         root = "."
     if not pattern:
         return []
-    urls = [root]
-    for depth, (prefix, regex) in enumerate(parts, start=1):
-        if regex is None:
-            urls = [child_url(url, prefix, syntax) for url in urls]
-        else:
-            urls = [found for url in urls for found in _matches(url, locate(url), prefix, regex, depth == len(parts))]
-    if parts and parts[-1].regex:
-        return urls
-    slash = "/" if parts and rest.endswith("/") else ""
-    return [url + slash for url in urls if basic.find(locate(url))]
+    if parts and parts[-1] is ANY_DEPTH and not rest.endswith("/"):
+        parts.append(ANY_NAME)
+    urls = Search(syntax).expand(with_options(root, options_of(pattern)), parts)
+    return [url + "/" for url in urls] if parts and not parts[-1].regex and rest.endswith("/") else urls
 
 
-def _matches(url: str, directory: Location, prefix: str, regex: re.Pattern[str], files_too: bool) -> list[str]:
-    try:
-        listing = basic.list_if_present(directory, prefix)
-    except PermissionError:
-        if directory.is_remote:  # wrong credentials must not look like an empty result
-            raise
-        return []
-    names = set(filter(regex.fullmatch, listing.directories))
-    if files_too:
-        names.update(filter(regex.fullmatch, listing.files))
-    before, after = child_url(url, "\0", directory.syntax).split("\0")
-    return [f"{before}{name}{after}" for name in sorted(names)]
+class Search:
+    """Lists a directory at most once. With ANY_DEPTH, a store that can gives all of them in one listing."""
+
+    def __init__(self, syntax: Syntax, follows: trees.Follows = trees.always) -> None:
+        self._syntax = syntax
+        self._follows = follows
+        self._known: dict[str, Listing] = {}  # by URL
+        self._is_flat = False
+
+    def expand(self, root: str, parts: Sequence[Part], only_directories: bool = False) -> list[str]:
+        urls, is_certain = [root], False
+        first_wildcard = next((depth for depth, part in enumerate(parts) if part.regex), None)
+        for depth, part in enumerate(parts):
+            if depth == first_wildcard and ANY_DEPTH in parts and not self._list_at_once(urls[0], part.prefix):
+                return []
+            files_too = depth == len(parts) - 1 and not only_directories
+            # Only a store of flat keys is sure to spell a name in one way, so that its listing can stand for a look.
+            is_certain = bool(part.regex) or (self._is_flat and part.prefix not in (".", ".."))
+            if part is ANY_DEPTH:
+                urls = list({below: None for url in urls for below in self._directories_from(url)})
+            elif is_certain:
+                urls = [found for url in urls for found in self._matches(url, part, files_too)]
+            else:
+                urls = [child_url(url, part.prefix, self._syntax) for url in urls]
+        if is_certain:
+            return urls
+        stats = zip(urls, map(basic.find, map(locate, urls)), strict=True)
+        return [url for url, found in stats if found and (found.is_directory or not only_directories)]
+
+    def _list_at_once(self, url: str, prefix: str) -> bool:
+        """False if that has shown that nothing is there."""
+        try:
+            listings = trees.flat_listings(locate(url), prefix)
+        except FileNotFoundError:
+            return False
+        self._is_flat = bool(listings)
+        for name, listing in (listings or {}).items():
+            self._known[child_url(url, name, self._syntax) if name else url] = listing
+        return listings != {}
+
+    def _directories_from(self, top: str) -> list[str]:
+        if self._is_flat and top in self._known:
+            urls = [top]
+            for url in urls:
+                urls += self._matches(url, ANY_NAME, files_too=False)
+            return urls
+        location = locate(top)
+
+        def on_error(error: OpError) -> None:
+            if not (trees.is_passed_over(error) or _is_private(error, location)):
+                raise error
+
+        rows = list(trees.walk(location, top, onerror=on_error, follows=self._follows))
+        for url, directories, files in rows:
+            self._known.setdefault(url, Listing(files, directories))
+        return [url for url, _, _ in rows]
+
+    def _matches(self, url: str, part: Part, files_too: bool) -> list[str]:
+        directory = locate(url)
+        try:
+            listing = self._known.get(url) or basic.list_if_present(directory, part.prefix)
+        except OpError as error:
+            if not _is_private(error, directory):
+                raise
+            return []
+        is_match = part.regex.fullmatch if part.regex else part.prefix.__eq__
+        names = set(filter(is_match, listing.directories))
+        if files_too:
+            names.update(filter(is_match, listing.files))
+        before, after = child_url(url, "\0", directory.syntax).split("\0")
+        found = [f"{before}{name}{after}" for name in sorted(names)]
+        return [with_options(each, options) for each in found] if (options := options_of(url)) else found
+
+
+def _is_private(error: OpError, directory: Location) -> bool:
+    """On a remote store, wrong credentials must not look like an empty result."""
+    return isinstance(error, PermissionError) and not directory.is_remote

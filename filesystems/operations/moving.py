@@ -24,7 +24,7 @@ from ..errors import (
 )
 from ..streams.reading import RandomAccessFile
 from ..streams.writing import StagedFile
-from . import basic, identity, trees
+from . import basic, identity, removal, trees
 
 _log = logger(__name__)
 
@@ -245,7 +245,7 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
                 old.backend.remove_dir(old.path)
     if checks.is_also_directory(source):
         moved = {old.path: (new, seen) for (old, new), (_, seen) in zip(files, copied, strict=True)}
-        for hidden in trees.once_hidden([old for old, _ in directories], moved):
+        for hidden in removal.once_hidden([old for old, _ in directories], moved):
             _move_once_hidden(hidden, *moved[hidden.path])
 
 

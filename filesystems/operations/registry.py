@@ -106,6 +106,25 @@ def options_for(url: str) -> Options:
     return merged | dict(options_of(url))
 
 
+def split_root(url: str) -> tuple[str, str]:
+    """The root, such as `s3://bucket/`, and the rest."""
+    if chain := split_chain(url):
+        if chain.is_archive:
+            return f"{chain.protocol}://::{chain.outer}", chain.member
+        root, rest = split_root(chain.outer)
+        return url.removesuffix(chain.outer) + root, rest
+    scheme, rest = split_scheme(url)
+    if not scheme:
+        drive, rest = SYNTAX.module.splitdrive(url)
+        return (drive + "/" if rest.startswith("/") else drive), rest
+    if scheme in ("memory", "ram"):
+        return url.removesuffix(rest), rest
+    rest = split_authority(scheme, rest)[1]
+    if scheme in LOCAL_SCHEMES:
+        rest = rest.lstrip("/")  # which the root keeps, since two of them begin a share
+    return url.removesuffix(rest), rest
+
+
 def locate(path: PathArg | Location) -> Location:
     if isinstance(path, Location):
         return path

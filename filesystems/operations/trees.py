@@ -1,23 +1,34 @@
-"""Walking and removing directory trees."""
+"""Walking directory trees."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..core import checks
-from ..core.backend import FileStat, Listing
-from ..core.failures import FailsWith, described, reporting
+from ..core import parallel
+from ..core.backend import UNNAMED, FileStat, Listing, listing_of_keys
+from ..core.failures import described, reporting
 from ..core.location import Location
 from ..core.paths import child_url
 from ..errors import FailedPreconditionError, NotFoundError, OpError
 from . import basic
 
 WalkRow = tuple[str, list[str], list[str]]
+Follows = Callable[[str], bool]  # is asked of each link to a directory. One that is not followed counts as a file
 
+DANGLING = FileStat(0, 0, False, "a link that leads nowhere")
 _MOST_LINKS = 32  # on the way to one directory; Linux gives up at 40
+
+
+def always(link: str) -> bool:
+    return True
+
+
+def never(link: str) -> bool:
+    return False
 
 
 class _CycleError(FailedPreconditionError):
@@ -26,7 +37,8 @@ class _CycleError(FailedPreconditionError):
 
 class _Visit(NamedTuple):
     location: Location
-    url: str
+    url: str = ""
+    name: str = ""  # within the top
     above: _Visit | None = None
     links: int = 0  # how many were followed to get here
 
@@ -38,13 +50,17 @@ class _Visit(NamedTuple):
             raise described(FailedPreconditionError(cause), "walk", self.location)
         for name in reversed(names):
             url = child_url(self.url, name, self.location.syntax)
-            yield _Visit(self.location.child(name), url, self, self.links + (name in links))
+            yield _Visit(
+                self.location.child(name), url, posixpath.join(self.name, name), self, self.links + (name in links)
+            )
 
 
 class _Lister:
     """Lists the directories of one walk, and refuses those that would make it endless."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows: Follows, known: Mapping[str, Listing] = {}) -> None:
+        self._known = known
+        self._follows = follows
         self._real_path = functools.lru_cache(maxsize=256)(lambda location: location.real().path)
         self._linked: set[str] = set()  # where links have led so far
         self._has_met_cycle = False
@@ -53,7 +69,15 @@ class _Lister:
         if visit.links:
             with reporting("walk", visit.location):
                 self._require_progress(visit, self._real_path(visit.location))
-        return basic.list_dir(visit.location)
+        listing, place = self._known.get(visit.name) or basic.list_dir(visit.location), visit.location
+        # A web server's pages have every directory for a link, and there only `is_link` tells the truth.
+        unwanted = (name for name in listing.links if not self._follows(posixpath.join(visit.name, name)))
+        if not (left := {name for name in unwanted if place.backend.is_link(place.child(name).path)}):
+            return listing
+        directories, links = (
+            [name for name in names if name not in left] for names in (listing.directories, listing.links)
+        )
+        return listing._replace(files=[*listing.files, *left], directories=directories, links=links)
 
     def _require_progress(self, visit: _Visit, real: str) -> None:
         above = visit.above
@@ -68,15 +92,23 @@ class _Lister:
         self._linked.add(real)
 
 
+def is_passed_over(error: OpError) -> bool:
+    return isinstance(error, NotFoundError | NotADirectoryError | _CycleError)
+
+
 def walk(
-    top: Location, spelling: str, topdown: bool = True, onerror: Callable[[OpError], object] | None = None
+    top: Location,
+    spelling: str,
+    topdown: bool = True,
+    onerror: Callable[[OpError], object] | None = None,
+    follows: Follows = always,
 ) -> Iterator[WalkRow]:
     """Like `os.walk`, following links, but not back into a directory that it is in. Rows extend `spelling`.
 
     Without `onerror`, such a link is passed over, as is what is missing or not a directory; other failures raise.
     """
     pending: list[_Visit | WalkRow] = [_Visit(top, spelling)]
-    lister = _Lister()
+    lister = _Lister(follows)
     while pending:
         visit = pending.pop()
         if not isinstance(visit, _Visit):
@@ -87,7 +119,7 @@ def walk(
         except OpError as error:
             if onerror is not None:
                 onerror(error)
-            elif not isinstance(error, NotFoundError | NotADirectoryError | _CycleError):
+            elif not is_passed_over(error):
                 raise
             continue
         row = (visit.url, below := list(listing.directories), list(listing.files))
@@ -104,105 +136,66 @@ def refuse_unnamed(directory: Location, names: Iterable[str]) -> None:
         raise FailedPreconditionError(f"it holds the key {directory}/{name}, which no path can name")
 
 
-def listings(top: Location) -> Iterator[tuple[list[str], Listing]]:
-    """The names that lead to each directory, and its listing. It follows links, and any failure or cycle raises."""
-    pending, lister = [_Visit(top, ".")], _Lister()
+def flat_listings(top: Location, prefix: str = "") -> dict[str, Listing] | None:
+    """Those of a whole tree, by each directory's name within it, from one listing. None where a store has no such one.
+
+    It is empty if there is no such directory, or nothing in it starts with `prefix`.
+    """
+    with reporting("list", top):
+        if (keys := top.backend.list_flat(top.path, prefix)) is None:
+            return None
+    levels: dict[str, tuple[dict[str, FileStat], dict[str, None]]] = collections.defaultdict(lambda: ({}, {}))
+    for key, found in keys.items():
+        *above, name = key.split("/")
+        directory = ""
+        for each in above:
+            levels[directory][1][each] = None
+            if each in UNNAMED:
+                break
+            directory = posixpath.join(directory, each)
+        else:
+            levels[directory][0][name] = found
+    return {directory: listing_of_keys(*level) for directory, level in levels.items()}
+
+
+def listings(top: Location, follows: Follows = always) -> Iterator[tuple[str, Listing]]:
+    """Each directory's name within `top`, and its listing. Any failure or cycle raises."""
+    pending, lister = [_Visit(top)], _Lister(follows, flat_listings(top) or {})
     while pending:
-        listing = lister.list(visit := pending.pop())
-        if listing.has_unnamed:
+        visit = pending.pop()
+        if (listing := lister.list(visit)).has_unnamed:
             with reporting("list", visit.location):
                 refuse_unnamed(visit.location, visit.location.backend.unnamed_files(visit.location.path))
-        yield visit.url.split("/")[1:], listing
+        yield visit.name, listing
         pending += visit.below(listing.directories, listing)
 
 
-def once_hidden(directories: Iterable[Location], gone: Container[str]) -> list[Location]:
-    """The directories that have the paths of files which have just gone. MinIO lists none while such a file exists."""
-    below = (each.child(name) for each in directories for name in basic.list_if_present(each).directories)
-    return [directory for directory in below if directory.path in gone]
+class Tree(NamedTuple):
+    """All that is below a directory, by names such as `a/b`."""
+
+    files: dict[str, FileStat]
+    directories: list[str]  # each after its parent
+    links: list[str]  # those of `directories` that are symbolic links
 
 
-class TreeRemoval:
-    """Removes all that it can, and counts what it could not. Links are removed, never followed."""
+def _entry(file: Location) -> FileStat | None:
+    """A link that leads nowhere is listed, with no length and no time."""
+    return basic.find(file) or (DANGLING if file.backend.is_link(file.path) else None)
 
-    def __init__(self) -> None:
-        self.undeleted_files = 0
-        self.undeleted_dirs = 1  # until it has started
-        self._first_error: OpError | None = None
 
-    def run(self, top: Location, *, file_as_parent_is_missing: bool = False) -> None:
-        """TensorFlow's shipped calls say NOT_FOUND below a file, where its filesystem interface says otherwise."""
-        with reporting("delete", top):
-            top.require_writable()
-            try:
-                found = None if top.backend.is_link(top.path) else checks.require(top)
-            except NotADirectoryError as error:
-                if file_as_parent_is_missing:
-                    raise NotFoundError("no such file or directory") from error
-                raise
-            self.undeleted_dirs = 0
-            if not (found and found.is_directory):
-                self._remove_files({top: found})
-            if found and (found.is_directory or checks.is_also_directory(top)):
-                self._remove_tree(top)
-            if self._first_error:
-                raise self._first_error
+def with_stats(directory: Location, listing: Listing) -> dict[str, FileStat]:
+    """Its files, without those that have gone since."""
+    known = listing.stats or {}
+    unknown = [name for name in listing.files if name not in known]
+    found = parallel.mapped(lambda name: _entry(directory.child(name)), unknown, parallel.for_requests(directory))
+    return {**known, **{name: stat for name, stat in zip(unknown, found, strict=True) if stat}}
 
-    def run_counting(self, top: Location, *, file_as_parent_is_missing: bool = False) -> tuple[int, int]:
-        """For the C-style calls, which give both counts on failure too."""
-        try:
-            self.run(top, file_as_parent_is_missing=file_as_parent_is_missing)
-        except Exception as error:
-            raise FailsWith((self.undeleted_files, self.undeleted_dirs)) from error
-        return 0, 0
 
-    def _remove_tree(self, top: Location) -> None:
-        directories, files = [top], set[str]()
-        for directory in directories:
-            try:
-                listing = basic.list_if_present(directory)
-            except OpError as error:
-                self._note(error)
-                continue
-            stats = listing.stats or {}
-            files.update(directory.child(name).path for name in listing.files)
-            self._remove_files({directory.child(name): stats.get(name) for name in (*listing.files, *listing.links)})
-            if listing.has_unnamed:
-                unnamed = directory.backend.unnamed_files(directory.path)
-                self._remove_files({directory.untidy_child(name): stat for name, stat in unnamed.items()})
-            directories += [directory.child(name) for name in listing.directories if name not in listing.links]
-        for directory in reversed(directories[top.path == "/" :]):  # a bucket is emptied, never deleted
-            try:
-                with contextlib.suppress(FileNotFoundError):
-                    directory.backend.remove_dir(directory.path)
-            except Exception as error:
-                self.undeleted_dirs += 1
-                self._note(described(error, "delete directory", directory))
-        # An object store's directory goes with its last key, and says nothing if one is left.
-        if not top.backend.guarantees.real_directories and checks.find(top):
-            for hidden in once_hidden(directories, files):
-                self._remove_tree(hidden)
-            if not top.is_root and checks.find(top):
-                self.undeleted_dirs = max(self.undeleted_dirs, 1)
-                self._note(FailedPreconditionError("the directory is still not empty"))
-
-    def _remove_files(self, files: dict[Location, FileStat | None]) -> None:
-        seen = {file.path: stat for file, stat in files.items()}
-        try:
-            if files and next(iter(files)).backend.delete_files(seen if all(seen.values()) else list(seen)):
-                return
-        except OpError as error:
-            if isinstance(error, ConnectionError | TimeoutError):
-                self.undeleted_files += len(files)
-                raise
-        for file, stat in files.items():
-            try:
-                basic.discard(file, stat)
-            except OpError as error:
-                self.undeleted_files += 1
-                self._note(error)
-
-    def _note(self, error: OpError) -> None:
-        if isinstance(error, ConnectionError | TimeoutError):  # every other request would wait as long
-            raise error
-        self._first_error = self._first_error or error
+def scan(top: Location, follows: Follows = always) -> Tree:
+    tree = Tree({}, [], [])
+    for name, listing in listings(top, follows):
+        base, files = name and name + "/", with_stats(top.child(name) if name else top, listing)
+        tree.files.update((base + file, found) for file, found in files.items())
+        tree.directories.extend(base + each for each in listing.directories)
+        tree.links.extend(base + each for each in listing.links)
+    return tree

@@ -58,6 +58,15 @@ class MemoryBackend(Backend):
             [name for name, slash, _ in below if name and not slash], list({name for name, slash, _ in below if slash})
         )
 
+    def list_flat(self, path: str, prefix: str = "") -> dict[str, FileStat]:
+        base, files = path.rstrip("/") + "/", self.driver.store.copy()
+        below = (name for name in self._names() if name.startswith(base + prefix))
+        return {
+            name[len(base) :]: _stat(files[name]) if name in files else DIRECTORY
+            for name in below
+            if name in files or name.endswith("/")
+        }
+
     def open_reader(self, path: str) -> Reader:
         return _MemoryReader(self._file(path))
 

@@ -146,15 +146,10 @@ def _copy_files(pairs: list[_Pair], directories: list[Location], overwrite: bool
 def copy_tree(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
     if fs.is_inside(target, source):
         raise described(InvalidArgumentError("a directory cannot be copied into itself"), "copy", source, target)
-    directories, pairs, total = [], [], 0
-    for below, listing in fs.listings(source):
-        old, new = (functools.reduce(Location.child, below, top) for top in (source, target))
-        directories.append(new)
-        for name in listing.files:
-            pairs.append(_Pair(old.child(name), new.child(name)))
-            total += ((listing.stats or {}).get(name) or fs.stat(old.child(name))).length
-    with Meter(progress, total, "copying") as meter:
-        _copy_files(pairs, directories, overwrite, meter)
+    tree = fs.scan(source)
+    pairs = [_Pair(source.child(name), target.child(name)) for name in tree.files]
+    with Meter(progress, sum(found.length for found in tree.files.values()), "copying") as meter:
+        _copy_files(pairs, [target, *map(target.child, tree.directories)], overwrite, meter)
 
 
 def copy_file(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:

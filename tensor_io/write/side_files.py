@@ -25,11 +25,7 @@ Files: TypeAlias = PathArg | Mapping[str, bytes | str | os.PathLike[str]] | None
 
 def files_below(directory: Location) -> dict[str, Location]:
     """By their relative names."""
-    return {
-        "/".join([*below, name]): functools.reduce(Location.child, [*below, name], directory)
-        for below, listing in fs.listings(directory)
-        for name in sorted(listing.files)
-    }
+    return {name: directory.child(name) for name in sorted(fs.scan(directory).files)}
 
 
 def _chunks(source: Location, size: int) -> Iterator[Array]:

@@ -86,10 +86,10 @@ class Client(ObjectStore):
     async def head(self, driver, key):
         return Head(*self._object(key)[1:])
 
-    async def list_page(self, driver, prefix, token, limit):
+    async def list_page(self, driver, prefix, token, limit, is_flat):
         below = {key: key[len(prefix) :].partition("/") for key in list(self.objects) if key.startswith(prefix)}
-        files = {key: self.objects[key][1] for key, (_, slash, _) in below.items() if not slash}
-        return Page(files, [f"{prefix}{name}/" for name, slash, _ in below.values() if slash], None)
+        files = {key: self.objects[key][1] for key, (_, slash, _) in below.items() if is_flat or not slash}
+        return Page(files, [f"{prefix}{name}/" for name, slash, _ in below.values() if slash and not is_flat], None)
 
     async def get(self, driver, key, version, offset, buffer):
         data, stat, _ = self._object(key)

@@ -128,10 +128,10 @@ class AzureBackend(ObjectStore):
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
         return dict(await self._blob(driver, key).get_blob_tags(**_ONCE))
 
-    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int) -> Page:
+    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int, is_flat: bool) -> Page:
         container = driver.service_client.get_container_client(self.bucket)
-        walk = container.walk_blobs(prefix or None, include=["metadata"], results_per_page=limit, **_ONCE)
-        pages = walk.by_page(token)
+        walk = container.list_blobs if is_flat else container.walk_blobs
+        pages = walk(prefix or None, include=["metadata"], results_per_page=limit, **_ONCE).by_page(token)
         files, directories = {}, []
         async for item in await anext(pages):
             if not hasattr(item, "size"):

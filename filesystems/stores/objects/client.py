@@ -120,7 +120,8 @@ class Client(Backend):
     async def head(self, driver: Any, key: str) -> Head: ...
 
     @abstractmethod
-    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int) -> Page: ...
+    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int, is_flat: bool) -> Page:
+        """Unless `is_flat`, all keys that go on past another slash show as one directory."""
 
     @abstractmethod
     async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
@@ -204,7 +205,7 @@ class Client(Backend):
             return None
         except PermissionDeniedError as denial:  # S3 also says this of a missing key, if any listing is forbidden
             try:
-                page: Page = self.run(self.list_page, key, None, 1)
+                page: Page = self.run(self.list_page, key, None, 1, False)
             except (PermissionDeniedError, InvalidArgumentError):
                 cause = f"{denial.message}; listing was refused too, so the file may only be missing"
                 raise UnseenError(cause) from denial

@@ -94,16 +94,9 @@ class GcsBackend(ObjectStore):
         item = await self._json(driver, "GET", self._object_url(driver, key))
         return Head.of(_stat(item), {name: item.get(field) for name, field in _FIELDS.items()}, item.get("metadata"))
 
-    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int) -> Page:
-        url = self._url(
-            driver,
-            "o",
-            prefix=prefix,
-            delimiter="/",
-            includeFoldersAsPrefixes="true",
-            maxResults=limit,
-            pageToken=token,
-        )
+    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int, is_flat: bool) -> Page:
+        one_level: dict[str, Any] = {} if is_flat else {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
+        url = self._url(driver, "o", prefix=prefix, maxResults=limit, pageToken=token, **one_level)
         answer = await self._json(driver, "GET", url)
         files = {item["name"]: _stat(item) for item in answer.get("items", ())}
         return Page(files, answer.get("prefixes", []), answer.get("nextPageToken"))

@@ -148,9 +148,9 @@ class S3Backend(ObjectStore):
         answer = await self._call(driver, "get_object_tagging", Key=key)
         return {tag["Key"]: tag["Value"] for tag in answer["TagSet"]}
 
-    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int) -> Page:
-        resume = {"ContinuationToken": token} if token else {}
-        answer = await self._call(driver, "list_objects_v2", Prefix=prefix, Delimiter="/", MaxKeys=limit, **resume)
+    async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int, is_flat: bool) -> Page:
+        more = ({"ContinuationToken": token} if token else {}) | ({} if is_flat else {"Delimiter": "/"})
+        answer = await self._call(driver, "list_objects_v2", Prefix=prefix, MaxKeys=limit, **more)
         if answer.keys() == {"ResponseMetadata"}:
             raise empty_answer()
         return Page(

@@ -5,7 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from ...core.backend import DIRECTORY, FileStat, Guarantees, Headers, Listing, Reader, WriteMode, Writer
+from ...core.backend import (
+    DIRECTORY,
+    UNNAMED,
+    FileStat,
+    Guarantees,
+    Headers,
+    Listing,
+    Reader,
+    WriteMode,
+    Writer,
+    listing_of_keys,
+)
 from ...core.logs import logger
 from ...errors import InvalidArgumentError, MissingBucketError, NotFoundError, PermissionDeniedError, UnseenError
 from .changes import Deletion, Publication
@@ -13,7 +24,7 @@ from .client import Client, Head, ObjectReader, Page
 from .writer import ObjectWriter
 
 _log = logger(__name__)
-_UNNAMED = ("", ".", "..")  # the segments that no tidy path has
+_Entries = tuple[dict[str, FileStat], dict[str, None]]
 
 
 class ObjectStore(Client):
@@ -26,11 +37,11 @@ class ObjectStore(Client):
     marker_headers = Headers()
     lists_any_prefix = True  # S3's directory buckets list only those that end in a slash
 
-    def _pages(self, prefix: str, limit: int) -> Iterator[Page]:
+    def _pages(self, prefix: str, limit: int, is_flat: bool = False) -> Iterator[Page]:
         token = None
         while True:
             try:
-                page: Page = self.run(self.list_page, prefix, token, limit)
+                page: Page = self.run(self.list_page, prefix, token, limit, is_flat)
             except NotFoundError as error:
                 raise MissingBucketError(f"there is no bucket {self.bucket!r}") from error
             except PermissionDeniedError as error:
@@ -70,22 +81,22 @@ class ObjectStore(Client):
             return DIRECTORY
         raise NotFoundError("no such file or directory")
 
-    def _entries(self, base: str, prefix: str = "") -> tuple[dict[str, FileStat], dict[str, None]]:
+    def _entries(self, base: str, prefix: str = "", is_flat: bool = False) -> _Entries:
         """Files and directories, by their names within `base`."""
         stats: dict[str, FileStat] = {}
         directories: dict[str, None] = {}
-        for page in self._pages(base + prefix, 1000):
+        for page in self._pages(base + prefix, 1000, is_flat):
             stats |= {key[len(base) :]: found for key, found in page.files.items()}
             directories |= dict.fromkeys(key[len(base) : -1] for key in page.directories)
         return stats, directories
 
-    def _entries_from(self, base: str, prefix: str) -> tuple[dict[str, FileStat], dict[str, None]]:
+    def _entries_from(self, base: str, prefix: str, is_flat: bool = False) -> _Entries:
         # MinIO takes dots for a path segment, and refuses them.
         if not (self.lists_any_prefix and prefix.strip(". ")):
-            return self._entries(base)
+            return self._entries(base, "", is_flat)
         with contextlib.suppress(InvalidArgumentError):
-            return self._entries(base, prefix)
-        entries = self._entries(base)
+            return self._entries(base, prefix, is_flat)
+        entries = self._entries(base, "", is_flat)
         _log.info("listing whole directories of %s from now on, since it has refused a prefix", self.bucket)
         self.lists_any_prefix = False
         return entries
@@ -94,21 +105,18 @@ class ObjectStore(Client):
         stats, directories = self._entries_from(_as_prefix(path), prefix)
         if path != "/" and not (stats or directories or prefix) and not self.is_real_directory(path[1:]):
             raise NotFoundError("no such directory")
-        for name in ["", *directories]:
-            if name in stats and not stats[name].length:  # a marker
-                del stats[name]
-        has_unnamed = any(name in stats or name in directories for name in _UNNAMED)
-        if has_unnamed:
+        if (listing := listing_of_keys(stats, directories)).has_unnamed:
             _log.info("the listing of %s%s leaves out keys with an empty segment or dots", self.bucket, path)
-        for name in _UNNAMED:
-            stats.pop(name, None)
-            directories.pop(name, None)
-        return Listing(list(stats), list(directories), (), stats, has_unnamed)
+        return listing
+
+    def list_flat(self, path: str, prefix: str = "") -> dict[str, FileStat]:
+        stats, directories = self._entries_from(_as_prefix(path), prefix, is_flat=True)
+        return {f"{name}/": DIRECTORY for name in directories} | stats
 
     def unnamed_files(self, path: str) -> dict[str, FileStat]:
         stats, directories = self._entries(base := _as_prefix(path))
-        found = {name: stat for name, stat in stats.items() if name in _UNNAMED and (name or stat.length)}
-        pending = [f"{name}/" for name in _UNNAMED if name in directories]
+        found = {name: stat for name, stat in stats.items() if name in UNNAMED and (name or stat.length)}
+        pending = [f"{name}/" for name in UNNAMED if name in directories]
         for below in pending:
             stats, directories = self._entries(base + below)
             found |= {below + name: stat for name, stat in stats.items()}
