@@ -6,12 +6,14 @@ from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
 from .operations.atomic import atomic_write
 from .operations.registry import configure, register
+from .path import Path
 
 __all__ = [
     "Backend",
     "FileStat",
     "Guarantees",
     "Listing",
+    "Path",
     "Reader",
     "WriteMode",
     "Writer",

@@ -1,0 +1,173 @@
+"""`Path`, judged by pathlib, and other libraries' paths as arguments."""
+
+import os
+import pathlib
+import pickle
+import random
+
+import numpy as np
+import pytest
+from etils import epath
+from upath import UPath
+
+import filesystems
+import tensor_io
+from filesystems import Path, errors, gfile
+from tests.support.helpers import read, symlink
+from tests.support.stores import on
+
+NAMES = ("a", "b.txt", "c d.tar.gz", ".é")
+PATTERNS = ("*", "*.txt", "*/*", "**/*", "**/a", "a/**/*.*", "[ab]*", "[!a]*/?", "a", "*/", "**/a/**/*", "a/b.txt")
+
+
+def opened(path, mode, text):
+    with path.open(mode) as file:
+        return file.read() if mode == "r" else file.write(text)
+
+
+def relative(paths, root):
+    return sorted(path.relative_to(root).as_posix() for path in paths)
+
+
+CALLS = {
+    "kind": lambda path, **_: (path.exists(), path.is_file(), path.is_dir(), path.is_symlink()),
+    "size": lambda path, **_: path.is_dir() or path.stat().st_size,
+    "mkdir": lambda path, flag, other_flag, **_: path.mkdir(parents=flag, exist_ok=other_flag),
+    "mkdirs": lambda path, **_: path.mkdir(parents=True),
+    "rmdir": lambda path, **_: path.rmdir(),
+    "unlink": lambda path, flag, **_: path.unlink(missing_ok=flag),
+    "touch": lambda path, flag, **_: path.touch(exist_ok=flag),
+    "write_text": lambda path, text, **_: path.write_text(text, encoding="utf-8"),
+    "write_bytes": lambda path, text, **_: path.write_bytes(text.encode()),
+    "read_text": lambda path, **_: path.read_text(encoding="utf-8"),
+    "read_bytes": lambda path, **_: path.read_bytes(),
+    "open": lambda path, mode, **_: opened(path, mode, "line\n") and None,
+    "replace": lambda path, other, root, **_: relative([path.replace(other)], root),
+    "samefile": lambda path, other, **_: path.samefile(other),
+    "iterdir": lambda path, root, **_: relative(path.iterdir(), root),
+    "glob": lambda path, pattern, root, **_: relative(path.glob(pattern), root),
+    "rglob": lambda root, pattern, **_: relative(root.rglob(pattern), root),
+}
+MAKE_A_FILE = ("touch", "write_text", "write_bytes", "open", "replace")
+
+
+def outcome(call, root, first, second, **arguments):
+    try:
+        return CALLS[call](path=root.joinpath(*first), other=root.joinpath(*second), root=root, **arguments)
+    except OSError as error:
+        assert isinstance(error, errors.OpError) or not isinstance(root, Path)
+        if call == "replace":  # with two faults, systems differ in which they name
+            return OSError
+        return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+
+
+@on("local", "memory", "s3", "minio", "gcs", "azure", "sftp")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.posix
+def test_the_same_calls_give_the_same_as_pathlib(store, tmp_path, seed):
+    seeded, ours, kinds = random.Random(seed), Path(store.root), set()
+    for _ in range(1500 if store.kind in ("local", "memory") else 200):
+        call = seeded.choice(list(CALLS))
+        first, second = (seeded.choices(NAMES, k=seeded.choice([1, 1, 2, 2, 3])) for _ in range(2))
+        arguments = {
+            "flag": seeded.random() < 0.5,
+            "other_flag": seeded.random() < 0.5,
+            "text": seeded.choice(["", "é\r\nb\r", "text\n"]),
+            "mode": seeded.choice("rwax"),
+            "pattern": seeded.choice(PATTERNS),
+        }
+        wanted = outcome(call, tmp_path, first, second, **arguments)
+        made = tmp_path.joinpath(*second if call == "replace" else first)
+        needs_parent = call in MAKE_A_FILE and not made.parent.exists() and wanted in (FileNotFoundError, OSError)
+        if needs_parent and store.kind not in ("local", "sftp"):  # which a store of prefixes does not
+            continue
+        assert outcome(call, ours, first, second, **arguments) == wanted, (call, first, second, arguments)
+        kinds.add(wanted if isinstance(wanted, type) else None)
+    assert relative(ours.rglob("*"), ours) == relative(tmp_path.rglob("*"), tmp_path)
+    assert {None, FileNotFoundError, FileExistsError, NotADirectoryError} <= kinds
+
+
+@pytest.mark.parametrize("root", ["s3://bucket", "memory:/", "hf://owner/name", "sftp://user@host:22", "file://"])
+@pytest.mark.parametrize("inner", ["/a", "/a/b.tar.gz", "/a//./b/", "/a/../.hidden", "/a b/é.x"])
+def test_the_text_of_a_url_is_as_pathlib_has_it(root, inner):
+    ours, theirs = Path(root + inner), pathlib.PurePosixPath(inner)
+    for name in ("name", "stem", "suffix", "suffixes", "root"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    for change in (
+        lambda path: path,
+        lambda path: path / "x" / pathlib.PurePosixPath("y/z"),
+        lambda path: path / "/again",
+        lambda path: path.with_suffix(".json"),
+        lambda path: path.with_name("other").with_stem("s"),
+    ):
+        assert str(change(ours)) == os.fspath(change(ours)) == root + str(change(theirs))
+    assert ours.parts[1:] == theirs.parts[1:] and Path(*ours.parts) == ours
+    assert ours.parents[-1] == ours.parents[-1].parent == Path(ours.anchor) and len(ours.parents) == len(theirs.parents)
+    assert ours.relative_to(ours.anchor).as_posix() == str(theirs.relative_to("/"))
+    assert ours.match("*.gz") == theirs.match("*.gz") and ours.is_absolute()
+    assert {ours, pickle.loads(pickle.dumps(ours)), "ignored" / ours} == {ours}
+    assert not ours.is_relative_to("gs://bucket/a") and sorted([ours / "b", ours]) == [ours, ours / "b"]
+
+
+def test_a_repr_shows_no_password():
+    assert repr(Path("sftp://user:hunter22@host/a")) == "Path('sftp://user:***@host/a')"
+
+
+@on("zip", "http")
+def test_a_read_only_store(store):
+    store.fill({"d/e/a.txt": b"text"})
+    [found] = Path(store.root).rglob("*.txt")
+    assert found == Path(store.root) / "d/e/a.txt" and found.read_text() == "text" and found.parent.is_dir()
+    with pytest.raises(errors.UnimplementedError):
+        found.chmod(0o600)
+
+
+@on("local", "sftp")
+def test_a_walk_follows_links_only_if_asked(store):
+    store.fill({"d/f": b""})
+    symlink(store.disk / "link", "d")
+    root = Path(store.root)
+    assert relative(root.rglob("f"), root) == ["d/f"] and (root / "link").is_symlink()
+    assert list(root.walk()) == [(root, ["d"], ["link"]), (root / "d", [], ["f"])]
+    assert len(list(root.walk(follow_symlinks=True))) == 3 and (root / "link").resolve() == (root / "d").resolve()
+
+
+def test_a_value_that_cannot_be_written_leaves_the_file(tmp_path):
+    (path := Path(tmp_path, "f")).write_text("kept")
+    for call in (lambda: path.write_text(b""), lambda: path.write_bytes(""), lambda: path.write_text("é", "ascii")):
+        with pytest.raises((TypeError, UnicodeError)):
+            call()
+    assert path.read_text() == "kept"
+
+
+def use_everywhere(root):
+    gfile.makedirs(root / "d")
+    with gfile.GFile(root / "d/a", "w") as file:
+        file.write("text")
+    with filesystems.atomic_write(root / "d/b") as file:
+        file.write(b"text")
+    gfile.copy(root / "d/a", root / "c")
+    found = [*gfile.glob(root / "**/[ab]", recursive=True), gfile.join(root, "c"), *Path(root).glob("d/*")]
+    assert list(map(read, found)) == [b"text"] * 5
+    assert [gfile.isdir(url) for url, _, _ in gfile.walk(root)] == [True, True]
+    manager = tensor_io.CheckpointManager(root / "run")
+    manager.save(1, {"x": np.ones(2)}, files={"a": root / "d/a"})
+    tensor_io.save(root / "c2", {}, files=root / "d")
+    assert tensor_io.open(manager.path(1)).files["a"] == tensor_io.open(root / "c2").files["b"] == b"text"
+    assert list(tensor_io.load(tensor_io.latest_checkpoint(root / "run"))) == ["x"]
+    gfile.rmtree(root)
+
+
+@on("local", "memory", "s3", "sftp")
+def test_a_upath_brings_its_own_options(store):
+    if store.options:  # so that, were they lost, the call would fail and reach nobody else
+        filesystems.configure(
+            store.prefix, **store.options | {"endpoint_url" if store.kind == "s3" else "port": "none"}
+        )
+    use_everywhere(UPath(store.root, **store.options))
+
+
+@on("local", "s3")
+@pytest.mark.parametrize("kind", [Path, epath.Path])
+def test_other_paths_are_taken(store, kind):
+    use_everywhere(kind(store.root))
