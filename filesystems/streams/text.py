@@ -25,7 +25,7 @@ def check_text_options(errors: str | None, newline: str | None) -> None:
         raise InvalidArgumentError(f"newline must be None, '', '\\n', '\\r' or '\\r\\n', not {newline!r}")
     try:
         codecs.lookup_error(errors or "strict")
-    except LookupError as error:
+    except (LookupError, TypeError) as error:
         raise InvalidArgumentError(f"errors={errors!r} names no error handler, as 'replace' does") from error
 
 
