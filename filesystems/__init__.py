@@ -5,6 +5,8 @@ import sys
 from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
 from .operations.atomic import atomic_write
+from .operations.caching import cached
+from .operations.mirroring import SyncReport, sync
 from .operations.registry import configure, register
 from .path import Path
 
@@ -15,14 +17,17 @@ __all__ = [
     "Listing",
     "Path",
     "Reader",
+    "SyncReport",
     "WriteMode",
     "Writer",
     "atomic_write",
+    "cached",
     "configure",
     "errors",
     "gfile",
     "integrations",
     "register",
+    "sync",
 ]
 
 sys.modules[f"{__name__}.backend"] = sys.modules[__name__]  # where the first release's pickles look for these names

@@ -53,3 +53,9 @@ def pytest_collection_modifyitems(config, items):
 def _servers():
     with stores.running:
         yield
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.mktemp("cache")))
+    return cache

@@ -27,7 +27,7 @@ def as_case(page):
 
 
 @pytest.fixture
-def settings(store):
+def settings(store, own_cache):
     client = store.raw()[0]
     client.mkdir("bucket")
     one_rank = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(servers.free_port()), "RANK": "0", "WORLD_SIZE": "1"}

@@ -10,6 +10,7 @@ Paths are literal and tidy. A registered backend gets `/bucket/name` for `scheme
 from __future__ import annotations
 
 import enum
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -44,6 +45,18 @@ class FileStat(NamedTuple):
 
 
 DIRECTORY = FileStat(0, 0, True)
+
+
+class Stamp(NamedTuple):
+    """Text that differs whenever a file's bytes do, in any process."""
+
+    text: str
+    tick: float = 0  # a change within that many seconds of the last may leave it as it is
+
+    @classmethod
+    def by_clock(cls, text: str, changed_nsec: int, tick: float) -> Stamp:
+        """No clock is wrong by a day, so an older file's tick is over."""
+        return cls(text, tick if time.time() - changed_nsec / 1e9 < 86400 else 0)
 
 
 class Listing(NamedTuple):
@@ -144,6 +157,7 @@ class Writer(ABC):
     """Writes one file from front to back, from one thread at a time. It ends with `close` or `abort`."""
 
     start = 0  # the file's length when it was opened
+    version: Hashable = None  # of the file that `close` made, where the store's answer tells it
     survives_fork = False  # it holds back no bytes, and a forked child can go on writing through it
 
     @abstractmethod
@@ -299,6 +313,10 @@ class Backend(ABC):
     def copy_if(self, source: str, target: str, overwrite: bool, seen: FileStat | None) -> bool:
         """`copy`, on the store's own condition: with no target unless `overwrite`, and over `seen` if that is given."""
         return overwrite and self.copy(source, target)
+
+    def stamp(self, path: str, found: FileStat) -> Stamp | None:
+        """For the file of that stat. None has the layer above look at the bytes instead."""
+        return None if found.version is None else Stamp(f"{found.length} {found.mtime_nsec} {found.version}")
 
     def openness(self, path: str) -> int:
         """How many rights others than its owner have to a file, if the store can tell cheaply."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .location import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_THREADS_BY_SIZE = ((1 << 20, 32), (16 << 20, 8), (math.inf, 3))
+_LOCAL_THREADS = 8  # which overlap their syncs
 
 
 def for_requests(location: Location) -> int:
@@ -68,3 +72,12 @@ def mapped(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     results: list[Any] = [None] * len(items)
     for_each(lambda index: results.__setitem__(index, work(items[index])), range(len(items)), threads)
     return results
+
+
+def for_files(work: Callable[[T], object], sizes: Mapping[T, int], *stores: Location) -> None:
+    """For moving the bytes of many files. The smaller they are, the more go at once, so memory stays bounded."""
+    is_remote, smaller = any(store.is_remote for store in stores), -1.0
+    for largest, threads in _THREADS_BY_SIZE:
+        items = [item for item, size in sizes.items() if smaller < size <= largest]
+        for_each(work, items, threads if is_remote else min(threads, _LOCAL_THREADS))
+        smaller = largest

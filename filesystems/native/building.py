@@ -17,6 +17,7 @@ from ..core.logs import logger
 from ..errors import FailedPreconditionError, UnimplementedError
 from ..operations import basic, moving
 from ..operations.registry import locate
+from ..operations.settings import user_cache
 
 _log = logger(__name__)
 _HERE = Path(__file__).parent
@@ -50,8 +51,7 @@ def build(name: str, sources: Iterable[Path], tables: Mapping[str, list[int]] = 
     flags = shlex.split(f"{_USUAL_FLAGS} {os.environ.get('CFLAGS', '')} {_NEEDED_FLAGS}")
     digest = hashlib.sha256(b"".join([f"{header}{flags}".encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
     key = f"{importlib.metadata.version('tensorenv')}-{sysconfig.get_config_var('SOABI')}-{digest}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
-    library = cache / "tensorenv" / "native" / key / name
+    library = Path(user_cache("native").path, key, name)
     if not library.exists():
         with reporting("build", library):
             _build_once(library, [*flags, *(str(file) for file in files if file.suffix == ".c")], header)

@@ -163,3 +163,8 @@ def connect(location: Location) -> None:
         with contextlib.suppress(OpError):
             is_directory(location)
         _connected[id(location.backend)] = location.backend
+
+
+def is_link(location: Location) -> bool:
+    with reporting("stat", location):
+        return location.backend.is_link(location.path)

@@ -69,3 +69,11 @@ def is_inside(inner: Location, directory: Location) -> bool:
             place = place.parent
         return True
     return False
+
+
+def may_overlap(first: Location, second: Location) -> bool:
+    """False for a disk and a bucket, which saves asking about each directory above them."""
+    guarantees = (first.backend.guarantees, second.backend.guarantees)
+    return not (
+        any(each.precise_errors for each in guarantees) and any(each.conditional_replace for each in guarantees)
+    )

@@ -24,7 +24,7 @@ from ..errors import (
 )
 from ..streams.reading import RandomAccessFile
 from ..streams.writing import StagedFile
-from . import basic, identity, removal, trees
+from . import basic, identity, layouts, removal, trees
 
 _log = logger(__name__)
 
@@ -71,11 +71,11 @@ def _transfer(
     over: FileStat | None = None,
     like: Location | None = None,
     on_bytes: Callable[[int], object] | None = None,
-) -> None:
+) -> FileStat | None:
     if source.backend is target.backend and source.backend.copy_if(source.path, target.path, overwrite, over):
         if on_bytes:
             on_bytes(size)
-        return
+        return None
     with (
         RandomAccessFile(source) as reader,
         StagedFile(
@@ -89,6 +89,16 @@ def _transfer(
             file.append(chunk)
             if on_bytes:
                 on_bytes(len(chunk))
+    return file.made
+
+
+def send(
+    source: Location, target: Location, size: int, over: FileStat | None, on_bytes: Callable[[int], object]
+) -> FileStat | None:
+    """Copies durably, for a caller who has listed both sides and has seen `over` at the target. Gives what it made."""
+    with reporting("copy", source, target):
+        made = _transfer(source, target, size, over is not None, True, over=over, on_bytes=on_bytes)
+        return made or checks.find_in_way(target)
 
 
 def duplicate(
@@ -189,7 +199,7 @@ def _move_once_hidden(source: Location, target: Location, moved: FileStat) -> No
 def take_back(file: Location, made: FileStat | None) -> None:
     """Deletes a file that a failed operation has made, unless someone else has written there since."""
     with contextlib.suppress(OSError):
-        if made and checks.find(file) == made:
+        if made and (found := checks.find(file)) and made in (found, found._replace(mtime_nsec=0)):
             basic.discard(file, made)
 
 
@@ -225,6 +235,7 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
         files += [(old.child(name), new.child(name)) for name in listing.files]
         files += _unnamed_pairs(old, new) if listing.has_unnamed else []
         directories += [(old.child(name), new.child(name)) for name in listing.directories]
+    files.sort(key=lambda pair: layouts.stage(pair[0].name))
     markers = {old.path + "/" for old, _ in directories}  # one that holds bytes replaces the new directory's own
     copied = []
     with contextlib.ExitStack() as undo:  # of what this move has made, and nothing that came from someone else
@@ -237,7 +248,7 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
         for _, new in [*directories, (source, target.parent)]:
             syncing.sync_dir(new)
         undo.pop_all()
-    for old, seen in copied:
+    for old, seen in reversed(copied):
         _remove_source(old, seen)
     for old, _ in reversed(directories):
         if not old.is_root:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import hashlib
 import math
 import re
 import threading
@@ -23,12 +24,13 @@ from ..core.paths import (
     tidy,
     with_options,
 )
-from ..core.redaction import remember_secrets, without_credentials
+from ..core.redaction import is_secret_option, remember_secrets, without_credentials
 from ..errors import InvalidArgumentError
 from ..stores.local.disk import LOCAL
 from ..stores.local.platforms import SYNTAX
 
 _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}
+_OWN_OPTIONS = ("deadline", "attempts")
 
 Options = dict[str, Any]
 
@@ -81,7 +83,7 @@ def configure(prefix: str, /, **options: Any) -> None:
     shown = without_credentials(prefix)
     if not scheme:
         raise InvalidArgumentError(f"configure {shown!r}: give a scheme ('s3') or a URL prefix ('s3://bucket')")
-    for name in ("deadline", "attempts"):
+    for name in _OWN_OPTIONS:
         value = options.get(name, 1)
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise InvalidArgumentError(f"configure {shown!r}: {name} must be a positive number, not {value!r}")
@@ -180,6 +182,21 @@ def _connect(protocol: str, authority: str, options: Options) -> Backend:
         _connected.setdefault(root, []).append((options, backend))
         _origins[id(backend)] = _Origin(protocol, authority, options)
         return backend
+
+
+def digest_of(location: Location) -> str:
+    """Tells places apart, even those of one URL on two endpoints, and stays when credentials change."""
+    origin = _origins.get(id(location.backend))
+    settings = _settings(origin.options) if origin else []
+    return hashlib.sha256(ascii((location.absolute().url, settings)).encode()).hexdigest()[:32]
+
+
+def _settings(options: Options) -> list[tuple[str, Any]]:
+    return [
+        (name, _settings(value) if isinstance(value, dict) else value)
+        for name, value in sorted(options.items())
+        if isinstance(value, str | int | dict) and not is_secret_option(name) and name not in _OWN_OPTIONS
+    ]
 
 
 def _reduce_location(location: Location) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Storage options as text, for the programs that cannot call `configure`: the command, and those written in C."""
+"""Settings from the environment: the user's cache, and storage options for programs that cannot call `configure`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,18 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ..core.location import Location
 from ..core.redaction import is_secret_option
 from ..errors import InvalidArgumentError
-from .registry import configure
+from .registry import configure, locate
 
 OPTIONS_VARIABLE = "TENSORENV_OPTIONS"
 _SETTING = re.compile(r"(?:([A-Za-z][\w+-]*)\.)?(\w+)=(.*)", re.S)
+
+
+def user_cache(purpose: str) -> Location:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return locate(os.path.join(home, "tensorenv", purpose)).absolute()
 
 
 def _value(key: str, text: str) -> Any:

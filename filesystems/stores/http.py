@@ -22,7 +22,7 @@ import fsspec.config
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from ..core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Reader
+from ..core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Reader, Stamp
 from ..core.logs import logger
 from ..errors import (
     DataLossError,
@@ -160,6 +160,11 @@ class HttpBackend(Backend):
             return found
         with contextlib.closing(_HttpReader(self, path, found)) as reader:
             return reader.stat
+
+    def stamp(self, path: str, found: FileStat) -> Stamp | None:
+        """nginx makes its ETag of the time, in whole seconds."""
+        text = f"{found.length} {found.mtime_nsec} {found.version}"
+        return Stamp.by_clock(text, found.mtime_nsec, 1) if found.version or found.mtime_nsec else None
 
     def list_dir(self, path: str, prefix: str = "") -> Listing:
         async def page() -> tuple[str, str]:

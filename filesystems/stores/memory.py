@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import io
 import threading
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from ..core import lifecycle
-from ..core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
+from ..core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Reader, Stamp, WriteMode, Writer
 from ..errors import AlreadyExistsError, NotFoundError
 
 _changing = threading.RLock()
@@ -76,6 +77,10 @@ class MemoryBackend(Backend):
     def content(self, path: str) -> bytes:
         file = self.driver.store.get(path)
         return b"" if file is None else bytes(file.getvalue())
+
+    def stamp(self, path: str, found: FileStat) -> Stamp:
+        """fsspec can change a file in place, and keep its time."""
+        return Stamp(hashlib.sha256(self._file(path).getvalue()).hexdigest())
 
     def store(self, path: str, data: bytes) -> None:
         self.driver.store[path] = MemoryFile(self.driver, path, data)

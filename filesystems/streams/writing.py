@@ -214,6 +214,7 @@ class StagedFile(WritableFile):
         self._durable = durable
         self._staging: Location | None = None
         self._failed = False
+        self.made: FileStat | None = None  # without a time, once it is closed, if the store has told its version
         self._opened_at = time.monotonic()
         self.before_commit: Callable[[], object] = lambda: None  # may raise, to call the commit off
         guarantees = location.backend.guarantees
@@ -281,6 +282,7 @@ class StagedFile(WritableFile):
                 self.before_commit()
                 self._writer = None
                 writer.close()
+                self.made = FileStat(self._position, 0, False, writer.version) if writer.version else None
                 if (staging := self._staging) is not None:
                     if not staging.backend.rename(staging.path, self._target.path, self._overwrite):
                         raise UnimplementedError("this store has neither rename nor atomic upload")

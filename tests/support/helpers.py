@@ -26,6 +26,16 @@ def names(url):
     return sorted(gfile.listdir(url))
 
 
+def contents(url):
+    """Every file below a directory, by its name within it."""
+    top = str(url)
+    found = {}
+    for directory, _, files in gfile.walk(top):
+        below = directory.removeprefix(top).replace(os.sep, "/").strip("/")
+        found |= {f"{below}/{name}".lstrip("/"): read(gfile.join(directory, name)) for name in files}
+    return found
+
+
 def copy_tree(source, target):
     source = str(source)
     for directory, _, files in gfile.walk(source):
@@ -53,6 +63,13 @@ def python(code, *arguments, check=True, timeout=120, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def killed(code, at_share, *arguments):
+    """Runs code that passes `progress` on, and kills it once that share of the bytes is done."""
+    progress = f"import os, sys\ndef progress(done, total): done > total * {at_share} and os.kill(os.getpid(), 9)\n"
+    done = python(progress + code, *arguments, check=False, env=environment())
+    assert done.returncode in (-9, 9), done.stdout + done.stderr
 
 
 def environment(**settings):

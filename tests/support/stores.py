@@ -45,6 +45,7 @@ FRONTS = tuple(_FRONTS)
 LIMITED_SFTP = ("plain-sftp", "rclone")
 STRICT = ("strict-s3", "strict-gcs", "strict-azure")
 WRITABLE = ("local", "memory", "generic", *OBJECT_STORES, "sftp", "openssh")
+ONE_OF_EACH = ("local", "memory", "minio", "sftp")
 READ_ONLY = ("http", "http-no-ranges", "zip", "zip-on-s3", "cached-s3")
 
 

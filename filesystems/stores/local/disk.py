@@ -21,6 +21,7 @@ from ...core.backend import (
     Lock,
     PiecewiseWriter,
     Reader,
+    Stamp,
     WriteMode,
     Writer,
     as_bytes,
@@ -264,6 +265,14 @@ class LocalBackend(Backend):
                 return False
             raise
         return True
+
+    def stamp(self, path: str, found: FileStat) -> Stamp:
+        """No program can set the time of the last change, as it can that of the last write."""
+        now = system().stat(path)
+        if not stat.S_ISREG(now.st_mode):
+            raise FailedPreconditionError("it is a device, a pipe or a socket")
+        text = f"{now.st_size} {now.st_mtime_ns} {now.st_ctime_ns} {now.st_ino}"
+        return Stamp.by_clock(text, max(now.st_ctime_ns, now.st_mtime_ns), 0.02 if now.st_ctime_ns % 10**9 else 2)
 
     def openness(self, path: str) -> int:
         return (os.stat(path).st_mode & 0o077).bit_count() if os.path.exists(path) else 0o077

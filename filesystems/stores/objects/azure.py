@@ -48,12 +48,16 @@ _BY_ERROR_CODE: dict[str, tuple[type[OpError], str]] = {
 }
 
 
+def _version(etag: str) -> str:
+    """A listing has it without its quotes."""
+    return '"' + strong_etag(etag).strip('"') + '"'
+
+
 def _stat(blob: Any) -> FileStat:
     marks = {name.lower(): value.lower() for name, value in (blob.metadata or {}).items() if value}
     if "true" in (marks.get("hdi_isfolder"), marks.get("is_directory")):  # as Data Lake accounts mark a directory
         return DIRECTORY
-    version = '"' + strong_etag(blob.etag).strip('"') + '"'
-    return FileStat(blob.size, int(blob.last_modified.timestamp()) * 10**9, False, version)
+    return FileStat(blob.size, int(blob.last_modified.timestamp()) * 10**9, False, _version(blob.etag))
 
 
 def _commit_options(put: Put) -> dict[str, Any]:
@@ -157,8 +161,9 @@ class AzureBackend(ObjectStore):
         )
         await fill(buffer, download.chunks())
 
-    async def put(self, driver: Any, put: Put, data: bytes) -> None:
-        await self._blob(driver, put.key).upload_blob(data, overwrite=True, **_commit_options(put))
+    async def put(self, driver: Any, put: Put, data: bytes) -> Any:
+        answer = await self._blob(driver, put.key).upload_blob(data, overwrite=True, **_commit_options(put))
+        return answer.get("etag") and _version(answer["etag"])
 
     async def append_in_place(self, driver: Any, key: str, offset: int, data: bytes) -> None:
         await self._blob(driver, key).append_block(_SentOnce(data), len(data), appendpos_condition=offset, **_ONCE)

@@ -31,6 +31,7 @@ class Change(ABC):
         self._key = key
         self._was_sent = False
         self.unanswered = 0  # attempts that may still land
+        self.answer: Any = None
 
     @abstractmethod
     def _is_done(self, found: Head | None) -> bool:
@@ -57,7 +58,7 @@ class Change(ABC):
         self._was_sent = True
         self.unanswered += 1
         try:
-            await request(driver, *arguments)
+            self.answer = await request(driver, *arguments)
         except Exception as error:
             ours = self._store.translate(error)
             if not isinstance(ours, TRANSIENT) or isinstance(ours, RefusedError):

@@ -128,7 +128,8 @@ class Client(Backend):
         """Fills `buffer`, which lies within the object, from that version and no other."""
 
     @abstractmethod
-    async def put(self, driver: Any, put: Put, data: bytes) -> None: ...
+    async def put(self, driver: Any, put: Put, data: bytes) -> Any:
+        """Gives the new version, if the answer has it."""
 
     @abstractmethod
     async def begin_upload(self, driver: Any, put: Put) -> str: ...

@@ -140,7 +140,7 @@ class GcsBackend(ObjectStore):
         if (generation or (await self.head(driver, key)).stat.version) != version:
             raise AbortedError("the generation changed")
 
-    async def put(self, driver: Any, put: Put, data: bytes) -> None:
+    async def put(self, driver: Any, put: Put, data: bytes) -> Any:
         resource, query = _describe(put)
         boundary = f"--{put.write_id}"
         head = f"{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{json.dumps(resource)}\r\n"
@@ -148,7 +148,7 @@ class GcsBackend(ObjectStore):
         body = b"".join((head.encode(), data, f"\r\n{boundary}--".encode()))
         headers = {"Content-Type": f'multipart/related; boundary="{put.write_id}"'}
         url = self._url(driver, "o", "upload/", uploadType="multipart", **query)
-        await self._json(driver, "POST", url, data=body, headers=headers)
+        return str((await self._json(driver, "POST", url, data=body, headers=headers)).get("generation", "")) or None
 
     async def begin_upload(self, driver: Any, put: Put) -> str:
         resource, query = _describe(put)

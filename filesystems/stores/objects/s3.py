@@ -167,8 +167,9 @@ class S3Backend(ObjectStore):
                 raise AbortedError("the ETag changed")
             await fill(buffer, answer["Body"].iter_chunks(1 << 20))
 
-    async def put(self, driver: Any, put: Put, data: bytes) -> None:
-        await self._call(driver, "put_object", Body=_Body(data), **_description(put), **_conditions(put))
+    async def put(self, driver: Any, put: Put, data: bytes) -> Any:
+        answer = await self._call(driver, "put_object", Body=_Body(data), **_description(put), **_conditions(put))
+        return strong_etag(answer.get("ETag", "")) or None
 
     async def begin_upload(self, driver: Any, put: Put) -> str:
         answer = await self._call(driver, "create_multipart_upload", **_description(put))

@@ -13,6 +13,7 @@ from ...core.backend import (
     Headers,
     Listing,
     Reader,
+    Stamp,
     WriteMode,
     Writer,
     listing_of_keys,
@@ -122,6 +123,9 @@ class ObjectStore(Client):
             found |= {below + name: stat for name, stat in stats.items()}
             pending += [f"{below}{name}/" for name in directories]
         return found
+
+    def stamp(self, path: str, found: FileStat) -> Stamp:
+        return Stamp(f"{found.length} {found.version}")
 
     def open_reader(self, path: str) -> Reader:
         found = self._find(path)

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from ...core.backend import FileStat, Headers, PiecewiseWriter, WriteMode
 from ...errors import AbortedError, AlreadyExistsError, UnseenError
+from ...streams.spool import Spool
 from .changes import Deletion, Extension, Publication
 from .client import Client, Head, ObjectReader, OtherKindError
-from .spool import Spool
 from .upload import Upload
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ class ObjectWriter(PiecewiseWriter):
     def flush(self) -> None:
         if self._upload:
             self._replacing_any_kind(self._upload.finish)
-            self._upload = None
+            self.version, self._upload = self._upload.publication.answer, None
         self._conflicts = 0
         while self._published < self._spool.size or self._must_create:
             try:
@@ -113,6 +113,7 @@ class ObjectWriter(PiecewiseWriter):
         self._published = 0
 
     def _append_spool(self) -> None:
+        self.version = None
         append = self._append = self._append or self._prepare_append()
         try:
             append.change.finish()

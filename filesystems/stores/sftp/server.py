@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import asyncssh
 
 from ... import errors
-from ...core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer, write_and_close
+from ...core.backend import Backend, FileStat, Guarantees, Listing, Reader, Stamp, WriteMode, Writer, write_and_close
 from ...core.logs import logger
 from ...core.paths import hidden_name, new_token, staged_for, staging_name
 from ...errors import AlreadyExistsError, UnimplementedError, UnknownError
@@ -53,6 +53,9 @@ class SftpBackend(Backend):
             if parent and not self.stat(parent).is_directory:
                 raise errors.NotFoundError("no such file or directory") from error
             raise
+
+    def stamp(self, path: str, found: FileStat) -> Stamp | None:
+        return Stamp.by_clock(f"{found.length} {found.mtime_nsec}", found.mtime_nsec, 1) if found.mtime_nsec else None
 
     def is_link(self, path: str) -> bool:
         try:

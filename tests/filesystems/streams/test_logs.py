@@ -7,7 +7,8 @@ import asyncssh
 import pytest
 
 from filesystems import errors, gfile
-from filesystems.stores.objects import spool, upload
+from filesystems.stores.objects import upload
+from filesystems.streams import spool
 from tests.support.helpers import environment, names, python, read, write
 from tests.support.stores import OBJECT_STORES, on
 

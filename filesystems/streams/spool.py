@@ -1,4 +1,4 @@
-"""Where a log's bytes wait for the next flush."""
+"""Where bytes wait to be written, such as a log's for its next flush."""
 
 from __future__ import annotations
 

@@ -1,0 +1,87 @@
+"""Whether two files hold the same bytes. Times and sizes never prove that, so it reads both, and remembers."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Container
+
+from ..core.backend import WriteMode
+from ..core.location import Location
+from ..core.logs import logger
+from ..errors import OpError
+from ..streams.reading import RandomAccessFile, read_bytes
+from ..streams.writing import StagedFile, WritableFile
+from . import basic, trees
+from .registry import digest_of
+from .settings import user_cache
+from .snapshots import Seen
+
+_log = logger(__name__)
+_MOST_MEMOS = 1000
+
+
+def have_same_bytes(first: Location, second: Location) -> bool:
+    with RandomAccessFile(first) as one, RandomAccessFile(second) as other:
+        step = max(one.request_bytes, other.request_bytes)
+        spans = ((offset, min(step, one.size - offset)) for offset in range(0, one.size, step))
+        return one.size == other.size and all(one.read(*span) == other.read(*span) for span in spans)
+
+
+class Memo:
+    """The stamps under which the files of two directories were equal, in the user's cache. Losing it costs reads."""
+
+    def __init__(self, source: Location, target: Location) -> None:
+        digests = [digest_of(source), digest_of(target)]
+        self._is_reversed = digests != sorted(digests)  # one memo serves both directions
+        self._location = user_cache("sync").child("-".join(sorted(digests)))
+        self._equal: dict[str, list[str | None]] = {}
+        self._log: WritableFile | None = None
+        self._can_write = True
+        self._writing = threading.Lock()
+        with contextlib.suppress(OpError):
+            for line in read_bytes(self._location).splitlines():
+                with contextlib.suppress(ValueError, TypeError):  # a kill may have cut a line
+                    name, *proofs = json.loads(line)
+                    self._equal[name] = proofs
+
+    def _proofs(self, source: Seen, target: Seen) -> list[str | None]:
+        return [target.proof, source.proof] if self._is_reversed else [source.proof, target.proof]
+
+    def proves_equal(self, name: str, source: Seen, target: Seen | None) -> bool:
+        return target is not None and self._equal.get(name) == self._proofs(source, target)
+
+    def _line(self, name: str) -> bytes:
+        return json.dumps([name, *self._equal[name]]).encode() + b"\n"
+
+    def note_equal(self, name: str, source: Seen, target: Seen | None) -> None:
+        """At once, so that a sync which is killed need not read its copies again."""
+        if not (target and source.proof and target.proof):
+            return
+        with self._writing:
+            self._equal[name] = self._proofs(source, target)
+            try:
+                if self._can_write:
+                    if self._log is None:
+                        os.makedirs(self._location.parent.path, 0o700, exist_ok=True)
+                        self._log = WritableFile(self._location, WriteMode.APPEND)
+                    self._log.append(self._line(name))
+            except OSError as error:
+                self._can_write = False
+                _log.info("the next sync will compare by content, since this one can keep no notes: %s", error)
+
+    def close(self, names: Container[str]) -> None:
+        """Keeps one line for each of `names`, and the memos that were written last."""
+        if self._log is None:
+            return
+        with contextlib.suppress(OpError):
+            self._log.close()
+            with StagedFile(self._location, durable=False) as file:
+                file.append(b"".join(self._line(name) for name in self._equal if name in names))
+            directory = self._location.parent
+            if len((listing := basic.list_dir(directory)).files) > _MOST_MEMOS:
+                memos = trees.with_stats(directory, listing)
+                for name in sorted(memos, key=lambda name: memos[name].mtime_nsec)[: -_MOST_MEMOS // 2]:
+                    basic.discard(directory.child(name))

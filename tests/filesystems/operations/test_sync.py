@@ -1,0 +1,197 @@
+import concurrent.futures
+import os
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import filesystems
+import tensor_io
+from filesystems import errors, gfile, sync
+from tests.support.checkpoints import assert_same, layouts, state_at
+from tests.support.helpers import contents, killed, names, symlink
+from tests.support.stores import ONE_OF_EACH, STRICT, on
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+FILES = {"a": b"1", "empty": b"", "d/b [1]*": b"22", "d/e/é": b"333", ".hidden": b"4"}
+
+
+def fill(top, files):
+    for name, data in files.items():
+        path = filesystems.Path(top) / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
+@pytest.fixture(params=["up", "down", "within"])
+def sides(request, store, tmp_path):
+    source = str(tmp_path / "source") if request.param == "up" else store.url("source")
+    return source, str(tmp_path / "new/target") if request.param == "down" else store.url("new/target")
+
+
+@on(*ONE_OF_EACH, *STRICT, "generic")
+def test_only_what_is_new_or_changed_is_copied(sides):
+    source, target = sides
+    fill(source, FILES)
+    gfile.makedirs(gfile.join(source, "nothing"))
+    assert sync(source, target) == filesystems.SyncReport(sorted(FILES), [], [])
+    assert contents(target) == FILES and gfile.isdir(gfile.join(target, "nothing"))
+    assert sync(source, target) == filesystems.SyncReport([], [], sorted(FILES))
+
+    fill(source, {"a": b"9", "new": b"5"})  # at once, and of the same size
+    fill(target, {"d/e/é": b"999", "extra/x": b"6"})
+    before = contents(target)
+    planned = sync(source, target, delete=True, dry_run=True)
+    assert contents(target) == before
+    assert sync(source, target, delete=True) == planned
+    assert (planned.copied, planned.deleted) == (["a", "d/e/é", "new"], ["extra/x"])
+    assert contents(target) == contents(source) and not gfile.exists(gfile.join(target, "extra"))
+
+
+@pytest.mark.posix
+def test_a_change_that_keeps_size_and_time_is_noticed(tmp_path):
+    fill(tmp_path / "source", {"a": b"old"})
+    sync(tmp_path / "source", tmp_path / "target")
+    before = (tmp_path / "source/a").stat()
+    (tmp_path / "source/a").write_bytes(b"new")
+    os.utime(tmp_path / "source/a", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert sync(tmp_path / "source", tmp_path / "target").copied == ["a"]
+    assert contents(tmp_path / "target") == {"a": b"new"}
+
+
+@on("s3", "minio")
+def test_a_file_costs_one_request_and_an_unchanged_one_none(store, tmp_path, own_cache):
+    fill(tmp_path, {f"{n % 5}/{n}": b"x" * n for n in range(50)})
+    proxy = store.proxy()
+    sync(tmp_path, store.url("t"))
+    assert [request.method for request in proxy.requests].count("PUT") == 50 and len(proxy.requests) <= 55
+    proxy.requests.clear()
+    assert len(sync(tmp_path, store.url("t")).unchanged) == 50 and len(proxy.requests) == 1
+    gfile.rmtree(own_cache)  # as on another machine
+    assert len(sync(tmp_path, store.url("t")).unchanged) == 50
+    assert "PUT" not in [request.method for request in proxy.requests]
+
+
+@on(*ONE_OF_EACH)
+def test_a_missing_source_deletes_nothing(store):
+    store.fill({"target/a": b"1", "file": b""})
+    for source, error in [(store.url("missing"), errors.NotFoundError), (store.url("file"), NotADirectoryError)]:
+        with pytest.raises(error):
+            sync(source, store.url("target"), delete=True)
+    for source in ("", store.root, store.url("target"), store.url("target/inner")):
+        with pytest.raises(errors.InvalidArgumentError):
+            sync(source, store.url("target"), delete=True)
+    assert contents(store.url("target")) == {"a": b"1"}
+
+
+@on("s3", "minio")
+@pytest.mark.parametrize("status", [403, 503])
+def test_an_unlistable_source_deletes_nothing(store, tmp_path, status):
+    store.fill({"a": b"1"})
+    fill(tmp_path, {"b": b"2"})
+    store.proxy(deadline=0.5).fail(status, containing="list-type")
+    with pytest.raises(errors.OpError):
+        sync(store.root, tmp_path, delete=True)
+    assert contents(tmp_path) == {"b": b"2"}
+
+
+@on("s3", "minio")
+def test_a_failed_copy_deletes_nothing(store, tmp_path):
+    store.fill({"old": b"1"})
+    fill(tmp_path, {"new": b"2"})
+    store.proxy().fail(403, method="PUT")
+    with pytest.raises(errors.PermissionDeniedError):
+        sync(tmp_path, store.root, delete=True)
+    assert contents(store.root) == {"old": b"1"}
+
+
+@on(*ONE_OF_EACH)
+def test_a_file_and_a_directory_swap_only_with_delete(store):
+    store.fill({"source/a": b"1", "source/b/c": b"2", "target/a/x": b"3", "target/b": b"4"})
+    with pytest.raises(errors.FailedPreconditionError, match="a is a file on one side"):
+        sync(store.url("source"), store.url("target"))
+    assert sync(store.url("source"), store.url("target"), delete=True).deleted == ["a/x", "b"]
+    assert contents(store.url("target")) == contents(store.url("source"))
+
+
+def test_links(tmp_path):
+    fill(tmp_path, {"source/a": b"1", "outside/b": b"2", "target/c": b"3"})
+    symlink(tmp_path / "target/link", tmp_path / "outside")
+    symlink(tmp_path / "source/unmounted", tmp_path / "gone")
+    with pytest.raises(errors.NotFoundError, match="unmounted"):
+        sync(tmp_path / "source", tmp_path / "target", delete=True)
+    assert names(tmp_path / "target") == ["c", "link"]
+    fill(tmp_path, {"gone/d": b"4"})
+    sync(tmp_path / "source", tmp_path / "target", delete=True)
+    assert contents(tmp_path / "target") == {"a": b"1", "unmounted/d": b"4"}
+    assert contents(tmp_path / "outside") == {"b": b"2"}
+
+
+@on("local", "s3", "minio", "sftp")
+def test_killed_and_run_again(store, tmp_path):
+    manager = tensor_io.CheckpointManager(tmp_path, max_to_keep=None)
+    for step in range(12):
+        manager.save(step, {"w": np.full(300_000, step), "b": np.full(100_000, step)}, max_shard_size="1MB")
+    for share in (0.4, 0.5):
+        code = "import filesystems; filesystems.sync(*sys.argv[1:], progress=progress)"
+        killed(store.setup_code + code, share, tmp_path, store.url("t"))
+        mirror = tensor_io.CheckpointManager(store.url("t"))
+        assert len(mirror.steps()) < 12 and all(tensor_io.verify(mirror.path(step)) for step in mirror.steps())
+        assert not gfile.exists(store.url("t/checkpoint"))
+    assert sync(tmp_path, store.url("t")).unchanged
+    assert contents(store.url("t")) == contents(tmp_path)
+
+
+@on("local", "minio")
+@layouts
+def test_a_checkpoint_that_is_replaced_is_never_mixed(store, tmp_path, name, options):
+    seen = []
+
+    def look(done, total):
+        with looking, warnings.catch_warnings(action="ignore"):
+            seen.append(tensor_io.load(store.url(name)))
+
+    looking = threading.Lock()
+    tensor_io.save(tmp_path / name, state_at(1), **options)
+    sync(tmp_path, store.root)
+    tensor_io.save(tmp_path / name, state_at(2), **options)
+    sync(tmp_path, store.root, delete=True, progress=look)
+    assert seen[0]["step"] == 1 and seen[-1]["step"] == 2
+    for state in seen:
+        assert_same(state, state_at(state["step"]))
+    assert contents(store.root) == contents(tmp_path)
+
+
+@on(*ONE_OF_EACH)
+@pytest.mark.filterwarnings("ignore::filesystems.errors.StoreWarning", "ignore:.*the index of .* is missing")
+def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
+    manager, mirror = tensor_io.CheckpointManager(tmp_path, max_to_keep=3), tensor_io.CheckpointManager(store.root)
+    manager.save(0, state_at(0))
+    sync(tmp_path, store.root)
+    stop = threading.Event()
+
+    def train():
+        for step in range(1, 10**6):
+            manager.save(step, state_at(step), max_shard_size=64)
+            if stop.wait(0.03):
+                return
+
+    def evaluate():
+        while not stop.wait(0.02):
+            step, state = mirror.restore()
+            assert_same(state, state_at(step))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(train), pool.submit(evaluate)]
+        try:
+            for _ in range(2 if store.kind == "sftp" else 6):
+                sync(tmp_path, store.root, delete=True)
+                assert all(tensor_io.verify(mirror.path(step)) for step in mirror.steps())
+                assert tensor_io.verify(tensor_io.latest_checkpoint(store.root))
+        finally:
+            stop.set()
+    assert [job.result() for job in jobs] == [None, None]
+    sync(tmp_path, store.root, delete=True)
+    assert contents(store.root) == contents(tmp_path)
