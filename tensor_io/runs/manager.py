@@ -16,6 +16,7 @@ from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError
 from filesystems.internal import (
     Closing,
     Location,
+    Lock,
     PathArg,
     described,
     locate,
@@ -35,12 +36,13 @@ from ..read.catalog import listed
 from ..read.loading import LOAD_OPTIONS, load
 from ..read.verifying import verify
 from ..storage import signs, state_file
+from ..storage.notes import Notes
 from ..storage.steps import Run, Scanner, Step, run_extras, step_name
 from ..write import saving
 from ..write.plan import PLAN_OPTIONS
-from . import pointer
+from . import editing, pointer
 from .background import BackgroundJob
-from .retention import Retention, prune, remembered_options
+from .retention import Retention, best_of, prune, remembered_options
 
 _log = logger(__name__)
 _VANISHED = "it was pruned or replaced while it was being read"
@@ -113,25 +115,28 @@ class CheckpointManager(Closing):
     def _policy(self, run: Run) -> dict[str, Any]:
         return self._given_policy or remembered_options(run)
 
-    def _intact(self, run: Run | None = None) -> dict[int, Step]:
-        steps = [step for step in (run or self._scanner.scan()).steps if not step.damage]
-        newest = {step.number: step for step in steps}
-        return {step.number: step for step in steps if newest[step.number] is step}
+    def _noted(self) -> Run:
+        """For answers that pins and added metrics bear on."""
+        if (run := self._scanner.scan()).notes_fault:
+            warn(f"{run.notes_fault}; so no pin or added metric shows")
+        return run
 
     def steps(self) -> list[int]:
         """The committed steps, oldest commit first. One whose index is damaged is left out."""
-        return list(self._intact())
+        return list(self._scanner.scan().intact)
 
     def latest_step(self) -> int | None:
         self._warn_of_later_steps(run := self._scanner.scan())
-        return next(reversed(self._intact(run)), None)
+        return next(reversed(run.intact), None)
 
     def best_step(self) -> int | None:
-        run = self._scanner.scan()
-        retention = Retention.of(self._policy(run))
+        policy = self._policy(run := self._noted())
         if run.steps:
-            self._warn_of_missing_metric(run, retention)
-        return next((step.number for step in retention.best_first(list(self._intact(run).values()))), None)
+            self._warn_of_missing_metric(run, Retention.of(policy))
+        return best.number if (best := best_of(run, policy)) else None
+
+    def pinned_steps(self) -> list[int]:
+        return [number for number, step in self._noted().intact.items() if step.is_pinned]
 
     def _warn_of_missing_metric(self, run: Run, retention: Retention) -> None:
         given = list({name: None for step in run.steps for name in step.metrics})
@@ -141,18 +146,45 @@ class CheckpointManager(Closing):
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in the order of `steps`."""
-        return {number: dict(step.metrics) for number, step in self._intact().items()}
+        return {number: dict(step.metrics) for number, step in self._noted().intact.items()}
 
     def path(self, step: int) -> str:
         """Where a committed step is, for `open`, `convert` and the like."""
         return self._find(self._scanner.scan(), step).location.url
 
     def _find(self, run: Run, number: int) -> Step:
-        for step in reversed(run.steps):
-            if step.number == number:
-                return step
-        cause = f"there is no step {number!r}, only {[step.number for step in run.steps]}"
-        raise described(NotFoundError(cause), "restore", self._directory)
+        with reporting("restore", self._directory):
+            return run.find(number)
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Adds to a committed step's metrics, or replaces some, from any process. They count for `keep_best`."""
+        with self._editing("add metrics to"):
+            scores = _check_metrics(metrics)
+            self._annotate(
+                step, lambda notes, it: notes.metrics.setdefault((it.number, it.sequence), {}).update(scores)
+            )
+
+    def pin(self, step: int) -> None:
+        """Once this returns, nothing prunes or deletes the step until it is unpinned."""
+        with self._editing("pin a step of"):
+            self._annotate(step, lambda notes, it: notes.pinned.add(it.number))
+
+    def unpin(self, step: int) -> None:
+        """The next save prunes it, if retention does not keep it."""
+        with self._editing("unpin a step of"):
+            self._annotate(step, lambda notes, it: notes.pinned.discard(it.number))
+
+    def delete(self, step: int) -> None:
+        """Removes a step that is not pinned, damaged or not."""
+        with self._editing("delete a step of"):
+            editing.delete(self._directory, self._scanner, _check_step(step))
+
+    def _editing(self, operation: str) -> reporting:
+        self.wait()  # the step may be the one in flight
+        return reporting(operation, self._directory)
+
+    def _annotate(self, step: int, change: Callable[[Notes, Step], object]) -> None:
+        editing.annotate(self._directory, self._scanner, _check_step(step), change)
 
     def save(
         self,
@@ -198,6 +230,9 @@ class CheckpointManager(Closing):
 
     def _tidy(self, just_saved: str, durable: bool) -> None:
         def find_expired(run: Run) -> list[Step]:
+            if run.notes_fault:
+                warn(f"{run.notes_fault}; nothing is pruned until that file is mended or removed, as it has the pins")
+                return []
             retention = Retention.of(policy := self._policy(run))
             # A step from before policies were stored may be the best of one, so it waits until one is given.
             expired = [
@@ -207,11 +242,15 @@ class CheckpointManager(Closing):
                 self._warn_of_missing_metric(run, retention)
             return expired
 
-        run, expired = pointer.update(self._directory, self._scanner, find_expired, just_saved, durable)
-        try:
-            prune(self._directory, run, expired, durable)
-        except OpError as error:
-            warn(f"{just_saved} is saved, but old files were not removed; the next save tries again: {error}")
+        def tidy(lock: Lock) -> None:
+            expired = find_expired(run := self._scanner.scan())
+            pointer.write(self._directory, run, lock, expired, just_saved, durable)
+            try:
+                prune(self._directory, run, lock, expired, durable)
+            except OpError as error:
+                warn(f"{just_saved} is saved, but old files were not removed; the next save tries again: {error}")
+
+        pointer.with_lock(self._directory, tidy)
 
     def wait(self) -> None:
         """Waits for a save in flight, and raises its error."""

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from filesystems import internal as fs
-from filesystems.internal import Location, StagedFile, staged_for
+from filesystems.internal import Location, Lock, StagedFile, staged_for
 
 from .. import formats
 from ..core.notices import warn
-from ..storage import state_file
+from ..storage import notes, state_file
 from ..storage.journal import lock_name
-from ..storage.steps import Run, Scanner, Step
+from ..storage.steps import Run, Step
+
+T = TypeVar("T")
 
 
 def is_someone_elses(directory: Location, run: Run) -> bool:
@@ -42,27 +45,25 @@ def _names(run: Run, expired: list[Step], just_saved: str) -> list[str]:
     return [step.location.name for step in steps]
 
 
-def update(
-    directory: Location, scanner: Scanner, find_expired: Callable[[Run], list[Step]], just_saved: str, durable: bool
-) -> tuple[Run, list[Step]]:
-    """Writes the file, which leaves out the expired steps. Returns the run, and those steps."""
+def write(directory: Location, run: Run, lock: Lock, leaving: list[Step], just_saved: str, durable: bool) -> None:
+    """Under the run's lock. The file leaves out the steps that are about to go, and goes with the last."""
     location = directory.child(state_file.NAME)
+    if is_someone_elses(directory, run):
+        warn(f"{location} is not a state file, so it was left alone, and TensorFlow will not find this run")
+    elif names := _names(run, leaving, just_saved):
+        with StagedFile(location, durable=durable, checked=False) as file:
+            file.before_commit = lock.check
+            file.append(state_file.encode(names))
+    elif leaving:
+        fs.discard(location)
+    for name in run.listing.files:
+        if staged_for(name) in (state_file.NAME, notes.NAME):
+            fs.discard(directory.child(name))
+    if durable:
+        fs.sync_dir(directory)
+
+
+def with_lock(directory: Location, work: Callable[[Lock], T]) -> T:
+    """It is held to change the `checkpoint` file or the notes, and from choosing steps to prune until they are gone."""
     turn = fs.Turn(directory.child(lock_name(state_file.NAME)))
-
-    def write() -> tuple[Run, list[Step]]:
-        run = scanner.scan()
-        expired = find_expired(run)
-        if is_someone_elses(directory, run):
-            warn(f"{location} is not a state file, so it was left alone, and TensorFlow will not find this run")
-        elif names := _names(run, expired, just_saved):
-            with StagedFile(location, durable=durable, checked=False) as file:
-                file.before_commit = turn.lock.check
-                file.append(state_file.encode(names))
-        for name in run.listing.files:
-            if staged_for(name) == state_file.NAME:
-                fs.discard(directory.child(name))
-        if durable:
-            fs.sync_dir(directory)
-        return run, expired
-
-    return turn.run(write)
+    return turn.run(lambda: work(turn.lock))

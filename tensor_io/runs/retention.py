@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import Location, logger, require_type
+from filesystems.internal import Location, Lock, logger, require_type
 
 from ..storage import journal
 from ..storage.claim import Claim
@@ -60,6 +60,7 @@ class Retention:
             *current[-(self.max_to_keep or len(current)) :],
             *self.best_first(current)[: self.keep_best],
             *(step for step in current if self.keep_every and step.number % self.keep_every == 0),
+            *(step for step in current if step.is_pinned),
         }
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
@@ -69,12 +70,17 @@ def remembered_options(run: Run) -> dict[str, Any]:
     return next((step.retention for step in reversed(run.steps) if step.retention), {})
 
 
-def prune(directory: Location, run: Run, expired: list[Step], durable: bool) -> None:
+def best_of(run: Run, options: dict[str, Any]) -> Step | None:
+    return next(iter(Retention.of(options).best_first(list(run.intact.values()))), None)
+
+
+def prune(directory: Location, run: Run, lock: Lock, expired: list[Step], durable: bool) -> None:
     chores: dict[str, Callable[[Claim], None]] = dict.fromkeys(_left_unfinished(directory, run), Claim.clear_leftovers)
     for step in expired:
         _log.info("pruning step %d of %s", step.number, directory)
         chores[step.location.name] = functools.partial(Claim.remove, record=step.record, version=step.version)
     for name, chore in chores.items():
+        lock.check()  # or a step may have been pinned since
         with contextlib.suppress(fs.BusyError):
             Claim(directory.child(name), durable=durable, wait=0).run(chore)
 
@@ -83,7 +89,7 @@ def _left_unfinished(directory: Location, run: Run) -> set[str]:
     """The steps that have a lock, or a journal other than a hold in force."""
     names = set()
     for file in run.listing.files:
-        if (name := journal.claimed_name(file)) and is_step_name(name) and name not in names:
+        if (name := fs.claimed_name(file)) and is_step_name(name) and name not in names:
             found = journal.read(directory.child(name), file) if journal.is_journal_of(name, file) else None
             if not (found and found.is_holding):
                 names.add(name)

@@ -54,7 +54,9 @@ class Claim:
         overwrite: bool = True,
         wait: float | None = None,
         steps_aside: bool = False,
+        verb: str = "save",
     ) -> None:
+        self._verb = verb
         self.location = location.absolute()
         self.has_stragglers = False  # other processes may still create shards, even if this one fails
         self.replaces_any_file = False  # as in a `Plan`
@@ -75,7 +77,7 @@ class Claim:
             with self:
                 return work(self)
         except OpError as error:
-            raise described(error, "save", self.location)  # noqa: B904
+            raise described(error, self._verb, self.location)  # noqa: B904
         finally:  # Ctrl-C may have come just as `__exit__` began
             self.let_go()
 
@@ -85,7 +87,7 @@ class Claim:
         self.turn.lock.release(leave_file=as_if_crashed)
 
     def __enter__(self) -> Self:
-        with reporting("save", self.location):
+        with reporting(self._verb, self.location):
             self.location.require_writable()
             if self.location.backend.guarantees.real_directories:
                 fs.create_dirs(self._directory)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError
-from filesystems.internal import Location, Lock, StagedFile, hidden_name, logger, new_token
+from filesystems.internal import Location, Lock, StagedFile, claimed_name, hidden_name, logger, new_token
 
 from ..core import limits
 from ..formats.extras import parse_json
@@ -19,16 +18,10 @@ from ..formats.reader import read_whole
 
 _log = logger(__name__)
 HOLD_SECONDS = 3600  # S3 and Azure refuse a request that was signed over 15 minutes before
-_LOCK_OR_JOURNAL = re.compile(r"\.(.+)\.lock(-[0-9a-f]{16})?", re.S)
 
 
 def lock_name(name: str) -> str:
     return hidden_name(name, ".lock")
-
-
-def claimed_name(file: str) -> str | None:
-    """The checkpoint that a lock or a journal belongs to; None for any other file."""
-    return match[1] if (match := _LOCK_OR_JOURNAL.fullmatch(file)) else None
 
 
 def is_journal_of(name: str, file: str) -> bool:

@@ -10,7 +10,7 @@ from filesystems.internal import Location
 
 from .. import formats
 from ..core.notices import some
-from . import journal, records, state_file
+from . import records, state_file
 from .steps import Run, Step, is_step_name, number_in
 
 _WORDS = r"checkpoint|ckpt|chkpt|snapshot|model|(?:global_?)?step|iter|epoch"
@@ -43,7 +43,7 @@ def _is_checkpoint_file(name: str) -> bool:
 def strangers_after(run: Run, step: Step | None) -> list[str]:
     """Another trainer's checkpoints. Beside a step of the run, only those with a higher number count."""
     own = {each.location.name for each in run.steps} | run.orphans
-    own.update(filter(None, map(journal.claimed_name, run.listing.files)))
+    own.update(filter(None, map(fs.claimed_name, run.listing.files)))
     names = {*run.listing.files, *run.listing.directories} - ({state_file.NAME} if run.state else set())
     found = [
         name

@@ -8,7 +8,14 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from filesystems import internal as fs
-from filesystems.errors import DataLossError, InvalidArgumentError, MissingBucketError
+from filesystems.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    MissingBucketError,
+    NotFoundError,
+    OpError,
+    UnimplementedError,
+)
 from filesystems.internal import Listing, Location, described, parallel, reporting
 
 from .. import formats
@@ -16,7 +23,7 @@ from ..core import structure
 from ..core.limits import LimitError
 from ..core.rereading import rereading
 from ..formats.extras import Extras
-from . import journal, records, state_file
+from . import notes, records, state_file
 
 _STEM = "ckpt"
 _ENDINGS = "|".join(each.ending for each in formats.FORMATS if each.is_native)
@@ -52,6 +59,7 @@ class Step:
     nbytes: int = 0
     damage: str | None = None  # why its record cannot be read
     is_foreign: bool = False  # it only has a step's name, and is another tool's file
+    is_pinned: bool = dataclasses.field(default=False, compare=False)
 
 
 class Run(NamedTuple):
@@ -60,10 +68,23 @@ class Run(NamedTuple):
     state: state_file.State | None
     orphans: frozenset[str] = frozenset()  # checkpoints that have shards, but no record and no writer
     foreign: frozenset[str] = frozenset()  # other tools' files that are named as steps are
+    notes_fault: OpError | None = None  # why its pins and added metrics are unknown
 
     @property
     def pointed(self) -> list[str]:
         return _pointed(self.state)
+
+    @property
+    def intact(self) -> dict[int, Step]:
+        steps = [step for step in self.steps if not step.damage]
+        newest = {step.number: step for step in steps}
+        return {step.number: step for step in steps if newest[step.number] is step}
+
+    def find(self, number: int) -> Step:
+        for step in reversed(self.steps):
+            if step.number == number:
+                return step
+        raise NotFoundError(f"there is no step {number!r}, only {[step.number for step in self.steps]}")
 
     @property
     def is_a_run(self) -> bool:
@@ -144,7 +165,7 @@ def list_run(directory: Location) -> Listing:
 def _orphans(files: set[str]) -> set[str]:
     wholes = {formats.whole_of(file) for file in files if "-of-" in file}
     unrecorded = {name for name in wholes if name and not _record_of(name, files)}
-    return unrecorded.difference(map(journal.claimed_name, files))
+    return unrecorded.difference(map(fs.claimed_name, files))
 
 
 class Scanner:
@@ -173,7 +194,8 @@ class Scanner:
             if absent <= absent_before and (all(found) or set(list_run(self._directory).files) == files):
                 steps = _in_commit_order([step for step in known.values() if not step.is_foreign], pointed)
                 foreign = frozenset(step.record for step in known.values() if step.is_foreign)
-                return Run(steps, listing, state, frozenset(orphans), foreign)
+                run = Run(steps, listing, state, frozenset(orphans), foreign)
+                return _with_notes(run, self._directory) if notes.NAME in files else run
 
     def _describe(self, name: str, record: str, listing: Listing) -> Step | None:
         version = (listing.stats or {}).get(record) or fs.find(self._directory.child(record))
@@ -195,6 +217,19 @@ class Scanner:
             return dataclasses.replace(step, is_foreign=True)
         except (DataLossError, LimitError, FileNotFoundError) as error:
             return dataclasses.replace(step, damage=str(error))
+
+
+def _with_notes(run: Run, directory: Location) -> Run:
+    try:
+        found = notes.read(directory)
+    except (DataLossError, LimitError, UnimplementedError) as error:
+        return run._replace(notes_fault=error)
+
+    def noted(step: Step) -> Step:
+        metrics = step.metrics | found.metrics.get((step.number, step.sequence), {})
+        return dataclasses.replace(step, metrics=metrics, is_pinned=step.number in found.pinned)
+
+    return run._replace(steps=list(map(noted, run.steps)))
 
 
 def _with_run(step: Step, run: Any) -> Step:

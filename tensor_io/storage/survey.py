@@ -33,9 +33,7 @@ def _as_stored(location: Location, listings: list[Listing]) -> Location:
     files = sorted(file for listing in listings for file in listing.files if folded in file.lower())
     listed = {*files, *(each for listing in listings for each in listing.directories)}
     of_records = [(file, records.checkpoint_name(file)) for file in files]
-    of_journals = [
-        (file, each) for file in files if journal.is_journal_of(each := journal.claimed_name(file) or "", file)
-    ]
+    of_journals = [(file, each) for file in files if journal.is_journal_of(each := fs.claimed_name(file) or "", file)]
     for file, stored in (*of_records, *of_journals):
         if stored == name:
             break
@@ -110,6 +108,12 @@ class Survey:
             if any(pattern.fullmatch(file) or self.record_formats.get(file) is format for file in staged)
             for shard in self._shards_in(format)
         }
+
+    def adopt_unlisted_shards(self) -> None:
+        """A damaged record cannot list its shards. For a removal, that the user has named it must do as proof."""
+        for record in self.damaged:
+            if isinstance(format := self.record_formats[record], WritableFormat):
+                self.live[record] = self._shards_in(format)
 
     def read_records(self) -> None:
         self.live, self.damaged = {}, set()

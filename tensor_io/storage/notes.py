@@ -1,0 +1,64 @@
+"""What is said of a run's steps after their commit: more metrics, and pins. It is one plain file beside them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+from filesystems import internal as fs
+from filesystems.errors import DataLossError, UnimplementedError
+from filesystems.internal import Location, reporting
+
+from ..core import limits, structure
+from ..core.rereading import rereading
+from ..formats.extras import parse_json
+from ..formats.reader import read_whole
+
+NAME = "tensorenv-run.json"
+_VERSION = 1
+
+Commit = tuple[int, int | None]  # a step's number and its sequence, so that one which is saved again starts afresh
+
+
+@dataclasses.dataclass
+class Notes:
+    pinned: set[int] = dataclasses.field(default_factory=set)
+    metrics: dict[Commit, dict[str, float]] = dataclasses.field(default_factory=dict)
+
+
+def encode(notes: Notes) -> bytes:
+    metrics = [
+        {
+            "step": number,
+            "sequence": sequence,
+            "values": {name: structure.encode(each) for name, each in values.items()},
+        }
+        for (number, sequence), values in notes.metrics.items()
+    ]
+    return json.dumps({"version": _VERSION, "pinned": sorted(notes.pinned), "metrics": metrics}).encode() + b"\n"
+
+
+def _parse(data: bytes) -> Notes:
+    content = parse_json(data, "it")
+    try:
+        if content["version"] > _VERSION:
+            raise UnimplementedError(f"it has version {content['version']}, from a later tensorenv: upgrade to read it")
+        metrics = {
+            (each["step"], each["sequence"]): {name: float(structure.decode(v)) for name, v in each["values"].items()}
+            for each in content["metrics"]
+        }
+        if not all(type(number) is int for number in content["pinned"]):
+            raise TypeError("a pinned step is no integer")
+        return Notes(set(content["pinned"]), metrics)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DataLossError(f"it is malformed: {error!r}") from error
+
+
+def read(directory: Location) -> Notes:
+    def attempt() -> Notes:
+        if (file := fs.open_if_file(directory.child(NAME))) is None:
+            return Notes()
+        with file, reporting("read", file.location):
+            return _parse(read_whole(file, limits.HEADER_BYTES))
+
+    return rereading(attempt)

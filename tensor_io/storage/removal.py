@@ -1,0 +1,43 @@
+"""Removing a checkpoint that the user has named: the record first, so that no part of it ever opens."""
+
+from __future__ import annotations
+
+from filesystems import internal as fs
+from filesystems.errors import AbortedError
+from filesystems.internal import FileStat, Location
+
+from .. import formats
+from .claim import Claim
+from .survey import Survey
+
+
+def _companions(survey: Survey) -> list[Location]:
+    kinds = (survey.record_formats[record] or formats.DEFAULT for record in survey.live)
+    return list(filter(fs.find, map(survey.location.plus, {suffix for kind in kinds for suffix in kind.companions})))
+
+
+def files_of(location: Location) -> list[Location]:
+    """Those that `remove` would delete, with what a crashed save or removal has left."""
+    survey = Survey(location)
+    survey.read_records()
+    survey.adopt_unlisted_shards()
+    names = [*survey.live, *sorted(survey.in_use & survey.files.keys()), *survey.journals]
+    return [*map(location.sibling, names), *_companions(survey)]
+
+
+def remove(location: Location, seen: FileStat | None = None) -> None:
+    """With `seen`, only if that is still the version of its record."""
+
+    def work(claim: Claim) -> None:
+        survey = claim.survey
+        if seen and seen not in map(survey.files.get, survey.live):
+            raise AbortedError("it has been saved again meanwhile, so it stays")
+        companions = _companions(survey)
+        survey.adopt_unlisted_shards()
+        for record in reversed(list(survey.live)):  # the winner last, so that an older one never shows
+            claim.remove(record)
+        claim.clear_leftovers()
+        for file in companions:
+            fs.discard(file)
+
+    Claim(location, verb="remove").run(work)
