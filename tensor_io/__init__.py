@@ -14,6 +14,7 @@ from .read.tf_train import latest_checkpoint, list_variables, load_checkpoint, l
 from .read.verifying import VerifyReport, verify
 from .runs.manager import CheckpointManager
 from .runs.stopping import StopSignal
+from .tools.averaging import average
 from .tools.converting import ConvertReport, convert
 from .tools.exporting import export
 from .write.saving import save
@@ -28,6 +29,7 @@ __all__ = [
     "StopSignal",
     "TensorInfo",
     "VerifyReport",
+    "average",
     "convert",
     "distributed",
     "export",

@@ -111,35 +111,40 @@ def diff(a: str, b: str, atol: float, rtol: float, names: Names, plain_names: bo
 
 def _print_report(report: verifying.VerifyReport) -> None:
     counts = [f"{plural(len(report.verified), 'tensor')} verified"]
-    others = {"without a checksum": report.unverified, "damaged": report.damaged}
+    others = {"without a checksum": report.unverified, "damaged": report.damaged, "not finite": report.non_finite}
     counts += [f"{len(names):,} {label}" for label, names in others.items() if names]
-    output.table([], [[("ok", "green") if report else ("DAMAGED", "red"), f"{report.path}: {', '.join(counts)}"]])
-    for message in filter(None, [report.error, *report.damaged.values()]):
+    fault = "DAMAGED" if report.damaged or report.error else "NOT FINITE"
+    output.table([], [[("ok", "green") if report else (fault, "red"), f"{report.path}: {', '.join(counts)}"]])
+    for message in filter(None, [report.error, *report.damaged.values(), *report.non_finite.values()]):
         say(f"  {message}")
 
 
 @click.command()
 @click.argument("path")
+@click.option("--finite", is_flag=True, help="Also name the tensors that hold NaN or Inf.")
 @options.as_json
 @options.storage
-def verify(path: str, as_json: bool) -> bool:
+def verify(path: str, finite: bool, as_json: bool) -> bool:
     """Check the checksums of a checkpoint, or of a whole run.
 
     \b
     Examples:
       tensorenv verify model.safetensors
-      tensorenv verify gs://bucket/run --json
+      tensorenv verify gs://bucket/run --finite --json
     """
     run = run_at(locate(path))
     reports = []
-    for location in [step.location for step in run.steps] if run else [locate(path)]:
+    first_non_finite = None
+    for step, location in [(step.number, step.location) for step in run.steps] if run else [(None, locate(path))]:
         try:
             with output.progress_bar(f"verifying {location.name}") as bar:
-                reports.append(report := verifying.verify(location, progress=bar))
+                reports.append(report := verifying.verify(location, finite=finite, progress=bar))
         except NotFoundError:
             if not run:
                 raise
             continue  # pruned meanwhile
+        if report.non_finite and first_non_finite is None:
+            first_non_finite = step
         if not as_json:
             _print_report(report)
     for name in sorted(run.orphans.intersection(run.pointed)) if run else ():
@@ -148,7 +153,8 @@ def verify(path: str, as_json: bool) -> bool:
         if not as_json:
             _print_report(reports[-1])
     if as_json:
-        output.print_json(
-            {"ok": all(reports), "checkpoints": [{"ok": each.ok, **dataclasses.asdict(each)} for each in reports]}
-        )
+        summary = {"ok": all(reports)} | ({"first_non_finite_step": first_non_finite} if run and finite else {})
+        output.print_json(summary | {"checkpoints": [{"ok": each.ok, **dataclasses.asdict(each)} for each in reports]})
+    elif first_non_finite is not None:
+        say(f"step {first_non_finite} is the first with NaN or Inf", "bold")
     return not all(reports)

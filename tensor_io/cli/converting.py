@@ -14,6 +14,7 @@ import click
 from filesystems.internal import locate
 
 from .. import formats
+from ..read import narrowing
 from ..read.catalog import Catalog, Names
 from ..tools import converting, exporting
 from . import options, output
@@ -56,8 +57,12 @@ def _writing_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("source")
 @click.argument("target")
 @click.option("--format", type=click.Choice(list(formats.WRITABLE)), help="By default, TARGET's suffix decides.")
+@click.option("--subtree", metavar="NAME", help="Take one branch for the whole.")
 @options.name_filter
 @_writing_options
+@click.option(
+    "--cast-filter", "cast_names", multiple=True, metavar="REGEX", callback=options.patterns, help="Cast only these."
+)
 @click.option("--compress", is_flag=True, help="Deflate an npz.")
 @options.plain_names
 @click.option("--no-optimizer-slots", is_flag=True, help="Like --plain-names, without the optimizer's slot variables.")
@@ -82,16 +87,20 @@ def convert(
     Examples:
       tensorenv convert saved_model/ model.safetensors --no-optimizer-slots
       tensorenv convert run/ s3://bucket/model.safetensors --dtype bfloat16 --max-shard-size 2GB
+      tensorenv convert run/ckpt-200 half --dtype bfloat16 --cast-filter '^model/'
       tensorenv convert model.safetensors encoder.npz --filter '^encoder' --rename '^encoder\\.='
     """
     plain: dict[str, Any] = {
         "plain_names": plain_names or no_optimizer_slots,
         "optimizer_slots": not no_optimizer_slots,
     }
-    if names:
-        with Catalog(source, **plain) as catalog:
-            if not catalog.select(names):
-                raise click.UsageError(f"--filter matches no tensor; `tensorenv inspect {catalog.path}` lists them")
+    if settings["cast_names"] and not settings["dtype"]:
+        raise click.UsageError("--cast-filter limits a cast, so it needs --dtype")
+    for flag, selection in (("--filter", names), ("--cast-filter", settings["cast_names"])):
+        if selection:
+            with Catalog(source, **plain) as catalog:
+                if not narrowing.below(catalog, settings["subtree"]).select(selection):
+                    raise click.UsageError(f"{flag} matches no tensor; `tensorenv inspect {catalog.path}` lists them")
     with output.progress_bar("converting") as bar:
         report = converting.convert(source, target, names=names, overwrite=force, progress=bar, **plain | settings)
     if as_json:

@@ -19,6 +19,8 @@ from filesystems.internal import Meter, format_size, locate, printable
 from ..core.notices import some, warn
 from ..read.assembly import Streams
 from ..read.catalog import Catalog, Names
+from ..read.values import is_numeric
+from ..runs.retention import best_of, remembered_options
 from ..storage.steps import Run, run_at
 from ..tools import analysis
 from . import folding, options, output
@@ -30,7 +32,7 @@ _MOST_VALUES = 20
 
 def _statistics(catalog: Catalog, names: list[str]) -> dict[str, analysis.Statistics]:
     reader = catalog.reader
-    stored = {name: catalog.keys[name] for name in names if analysis.is_numeric(reader.specs[catalog.keys[name]].dtype)}
+    stored = {name: catalog.keys[name] for name in names if is_numeric(reader.specs[catalog.keys[name]].dtype)}
     if unknown := [name for name in names if catalog.spec(name).dtype.needs_upgrade]:
         warn(f"{catalog.path}: the statistics of {some(unknown)} need a later ml_dtypes")
     streams = Streams(reader, stored.values())
@@ -96,26 +98,38 @@ def _print_values(title: str, values: dict[Any, Any], show: Callable[[Any], str]
         output.table([title, ""], rows)
 
 
+def _steps(run: Run) -> list[dict[str, Any]]:
+    if run.notes_fault:
+        warn(f"{run.notes_fault}; so no pin or added metric shows")
+    best = best_of(run, remembered_options(run))
+    return [
+        {
+            "step": step.number,
+            "path": str(step.location),
+            "nbytes": step.nbytes,
+            "metrics": step.metrics,
+            "damage": step.damage,
+            "best": step is best,
+            "pinned": step.is_pinned,
+        }
+        for step in run.steps
+    ]
+
+
 def _print_run(path: str, run: Run, as_json: bool) -> None:
+    steps = _steps(run)
     if as_json:
-        steps = [
-            {"step": s.number, "path": str(s.location), "nbytes": s.nbytes, "metrics": s.metrics, "damage": s.damage}
-            for s in run.steps
-        ]
         return output.print_json({"path": path, "steps": steps})
     metrics = list({name: None for step in run.steps for name in step.metrics})
     size = format_size(sum(step.nbytes for step in run.steps))
     say(f"{path}: a run of {plural(len(run.steps), 'step')}, {size}", "bold")
-    rows: list[list[Cell]] = [
-        [
-            str(step.number),
-            step.location.name,
-            format_size(step.nbytes),
-            *(number(step.metrics.get(name)) for name in metrics),
-            ("damaged", "red") if step.damage else ("latest" * (step is run.steps[-1]), "green"),
-        ]
-        for step in run.steps
-    ]
+    rows: list[list[Cell]] = []
+    for step, facts in zip(run.steps, steps, strict=True):
+        marks = ["damaged"] if step.damage else ["latest"] if step is run.steps[-1] else []
+        marks += [mark for mark in ("best", "pinned") if facts[mark]]
+        scores = [number(step.metrics.get(name)) for name in metrics]
+        remark = (", ".join(marks), "red" if step.damage else "green")
+        rows.append([str(step.number), step.location.name, format_size(step.nbytes), *scores, remark])
     output.table(["step", "name", "size", *map(printable, metrics), ""], rows, right=[0, *range(2, 3 + len(metrics))])
 
 
@@ -131,7 +145,9 @@ def _write_page(report: dict[str, Any], path: str, force: bool) -> None:
 @click.option("--tree", is_flag=True, help="Show a tree, with totals for each branch.")
 @click.option("--no-fold", is_flag=True, help="List each of a run of like layers.")
 @click.option("--stats", is_flag=True, help="Read the values: range, mean, deviation, NaN, Inf and a histogram.")
-@click.option("--html", metavar="FILE", help="Write a self-contained page with a size map and histograms.")
+@click.option(
+    "--html", metavar="FILE", help="Write a self-contained page with a size map, histograms and a run's metrics."
+)
 @options.name_filter
 @options.plain_names
 @options.force
@@ -169,7 +185,7 @@ def inspect(
         report = _report(catalog, selected, found)
         root = None if as_json or html else folding.build_tree(map(catalog.info, selected), not (no_fold or stats))
     if html:
-        _write_page(report, html, force)
+        _write_page(report | {"steps": _steps(run) if (run := run_at(locate(path))) else []}, html, force)
     if as_json:
         return output.print_json(report)
     count = plural(len(selected), "tensor") + (f" of {len(catalog.keys):,}" if names else "")

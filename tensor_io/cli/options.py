@@ -47,7 +47,7 @@ def pattern(text: str) -> re.Pattern[str]:
         raise click.BadParameter(f"{text!r} is not a regular expression ({error}); `.*` matches anything") from error
 
 
-def _patterns(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Names:
+def patterns(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Names:
     return list(map(pattern, texts)) or None
 
 
@@ -76,5 +76,5 @@ as_json: Decorator = click.option("--json", "as_json", is_flag=True, help="Print
 force: Decorator = click.option("-f", "--force", is_flag=True, help="Replace what exists.")
 plain_names: Decorator = click.option("--plain-names", is_flag=True, help="Shorten TensorFlow's object-graph keys.")
 name_filter: Decorator = click.option(
-    "--filter", "names", multiple=True, metavar="REGEX", callback=_patterns, help="Only tensors whose name has a match."
+    "--filter", "names", multiple=True, metavar="REGEX", callback=patterns, help="Only tensors whose name has a match."
 )

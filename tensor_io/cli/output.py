@@ -49,6 +49,7 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[Cell]], right: Sequenc
         cells = []
         for number, (text, colour) in enumerate(line):
             gap = " " * (widths[number] - cell_len(text))
+            colour = colour if text else ""
             cells.append(gap + paint(text, colour) if number in right else paint(text, colour) + gap)
         return "  ".join(cells).rstrip()
 

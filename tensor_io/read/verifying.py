@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+
+import numpy as np
 
 from filesystems.errors import DataLossError, NotFoundError, UnimplementedError
 from filesystems.internal import Location, Meter, PathArg, Progress, locate
@@ -10,23 +13,24 @@ from filesystems.internal import Location, Meter, PathArg, Progress, locate
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..storage.finding import open_reader
-from . import assembly
+from . import assembly, values
 from .catalog import Catalog
 
 
 @dataclasses.dataclass(frozen=True)
 class VerifyReport:
-    """True if nothing is damaged."""
+    """True if nothing is damaged, and, where that was asked, all values are finite."""
 
     path: str
     verified: list[str]  # tensors whose checksums match
     unverified: list[str]  # tensors that have no checksum, or are stored in a way that cannot be read
     damaged: dict[str, str]  # tensor name -> what is wrong
     error: str | None = None  # damage to the index or header, which hides any other
+    non_finite: dict[str, str] = dataclasses.field(default_factory=dict)  # tensor name -> how many NaN and Inf it has
 
     @property
     def ok(self) -> bool:
-        return not self.damaged and self.error is None
+        return not self.damaged and not self.non_finite and self.error is None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -35,7 +39,8 @@ class VerifyReport:
         counts = (
             f"{len(self.verified)} verified, {len(self.unverified)} without a checksum, {len(self.damaged)} damaged"
         )
-        return self.error or "\n  ".join([f"{self.path}: {counts}", *self.damaged.values()])
+        counts += f", {len(self.non_finite)} not finite" if self.non_finite else ""
+        return self.error or "\n  ".join([f"{self.path}: {counts}", *self.damaged.values(), *self.non_finite.values()])
 
 
 def _check(reader: Reader, name: str, streams: assembly.Streams, meter: Meter) -> bool:
@@ -49,12 +54,31 @@ def _check(reader: Reader, name: str, streams: assembly.Streams, meter: Meter) -
     return reader.has_checksum(name)
 
 
-def verify(path: PathArg | Location, *, progress: Progress = None) -> VerifyReport:
-    """Reads every tensor, in bounded memory, and reports all damage. An outage, a denial or a wrong path raises."""
-    return rereading(lambda: _verify(path, progress))
+def _check_values(reader: Reader, name: str, streams: assembly.Streams, meter: Meter, found: dict[str, str]) -> bool:
+    """`_check`, which also notes NaN and Inf."""
+    dtype, counts = reader.specs[name].dtype, {"NaN": 0, "Inf": 0}
+    if not values.is_inexact(dtype) or name in reader.unreadable:
+        return _check(reader, name, streams, meter)
+    dtype.require_in_numpy(name)
+    for run in values.runs(streams.chunks(name), dtype):
+        if bad := len(run) - np.count_nonzero(np.isfinite(run)):
+            counts["NaN"] += (nans := int(np.count_nonzero(np.isnan(run))))
+            counts["Inf"] += int(bad - nans)
+        meter.add(len(run) * dtype.itemsize)
+    if words := [f"{count:,} {kind}" for kind, count in counts.items() if count]:
+        found[name] = f"tensor {name!r} has {' and '.join(words)}"
+    return reader.has_checksum(name)
 
 
-def _verify(path: PathArg | Location, progress: Progress) -> VerifyReport:
+def verify(path: PathArg | Location, *, finite: bool = False, progress: Progress = None) -> VerifyReport:
+    """Reads every tensor, in bounded memory, and reports all damage. An outage, a denial or a wrong path raises.
+
+    With `finite`, it also reports the tensors that hold NaN or Inf.
+    """
+    return rereading(lambda: _verify(path, finite, progress))
+
+
+def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> VerifyReport:
     try:
         reader = open_reader(path, tolerant=True)
     except DataLossError as error:
@@ -65,10 +89,11 @@ def _verify(path: PathArg | Location, progress: Progress) -> VerifyReport:
     views = {name for name, pieces in reader.pieces.items() if any(piece.strides for piece in pieces)}
     streams = assembly.Streams(reader, [name for name in names if name not in views])
     total = sum(reader.specs[name].nbytes for name in names)
+    check = functools.partial(_check_values, found=report.non_finite) if finite else _check
     with Catalog(reader) as catalog, Meter(progress, total, f"verifying {reader.location.name}") as meter:
         for name in names:
             try:
-                (report.verified if _check(reader, name, streams, meter) else report.unverified).append(name)
+                (report.verified if check(reader, name, streams, meter) else report.unverified).append(name)
             except (DataLossError, NotFoundError) as error:
                 report.damaged[name] = error.message
             except UnimplementedError:

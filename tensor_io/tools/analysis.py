@@ -9,26 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array, DType, of_numpy
-from ..frameworks.base import as_numpy
+from ..core.dtypes import Array, DType
+from ..read import values
 from ..read.assembly import Streams
 
 HISTOGRAM_BINS = 16
-_VALUES_AT_ONCE = 1 << 20
-
-
-def is_numeric(dtype: DType) -> bool:
-    return dtype.is_raw and dtype.storage.kind in "biufc" and not dtype.needs_upgrade
-
-
-def _runs(chunks: Iterable[Array], dtype: DType) -> Iterator[Array]:
-    """Flat runs of values, in a type that NumPy computes with; or of bits, where it cannot tell their values."""
-    dtype = of_numpy(dtype.storage) if dtype.needs_upgrade else dtype
-    for chunk in chunks:
-        flat = as_numpy(chunk.reshape(-1), dtype)
-        for start in range(0, len(flat), _VALUES_AT_ONCE):
-            run = flat[start : start + _VALUES_AT_ONCE]
-            yield run.astype(np.float32) if dtype.from_ml_dtypes else run
 
 
 @dataclasses.dataclass
@@ -54,7 +39,7 @@ def statistics(streams: Streams, name: str, dtype: DType) -> Statistics:
     whole = streams.prefetched(name)
 
     def runs() -> Iterator[Array]:
-        return map(_real, _runs(streams.chunks(name) if whole is None else [whole], dtype))
+        return map(_real, values.runs(streams.chunks(name) if whole is None else [whole], dtype))
 
     found = Statistics()
     low, high, count = math.inf, -math.inf, 0
@@ -88,16 +73,6 @@ class Difference:
     at: int | None = None  # where, as a position in C order
 
 
-def _in_step(first: Iterator[Array], second: Iterator[Array]) -> Iterator[tuple[Array, Array]]:
-    rest = np.empty(0)
-    for run in first:
-        while len(run):
-            rest = rest if len(rest) else next(second)
-            size = min(len(run), len(rest))
-            yield run[:size], rest[:size]
-            run, rest = run[size:], rest[size:]
-
-
 def _gaps(a: Array, b: Array) -> Any:
     if a.dtype.kind in "iu" and b.dtype.kind in "iu":  # floats cannot tell large neighbours apart
         return np.where(a != b, np.maximum(np.abs(a.astype(np.float64) - b), 1), 0)
@@ -112,8 +87,8 @@ def difference(
     """Two values agree if they are within `atol + rtol * |second|`, or both NaN."""
     found = Difference()
     position = 0
-    for a, b in _in_step(_runs(first, types[0]), _runs(second, types[1])):
-        if not all(map(is_numeric, types)):
+    for a, b in values.in_step(values.runs(first, types[0]), values.runs(second, types[1])):
+        if not all(map(values.is_numeric, types)):
             comparable = a.dtype == b.dtype and not a.dtype.hasobject
             a, b = (each.view(f"V{each.itemsize}") if comparable else each.astype(object) for each in (a, b))
             found.count += int(np.sum(a != b))

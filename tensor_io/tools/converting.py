@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from filesystems import internal as fs
 from filesystems.errors import FailedPreconditionError, InvalidArgumentError
 from filesystems.internal import PathArg, locate, reporting, require_options
 
-from ..core import casting, dtypes, structure
-from ..core.dtypes import Array, DType
+from ..core import casting, structure
 from ..core.notices import some, warn
 from ..core.rereading import rereading
-from ..core.tensors import Tensor, in_blocks
+from ..core.structure import Ref
+from ..core.tensors import Tensor
 from ..formats.base import WritableFormat
-from ..formats.extras import FORMAT_VERSION, Extras
+from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..formats.object_graph import GRAPH_NAME
 from ..formats.reader import Reader
 from ..read import assembly, narrowing
@@ -27,6 +27,7 @@ from ..read.catalog import Catalog, Names, listed
 from ..read.narrowing import Rename
 from ..write.flattening import require_held
 from ..write.plan import PLAN_OPTIONS, Plan, plan_for, write_alone
+from .changes import Cast, Change, Transform, Transformed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +36,6 @@ class ConvertReport:
     left_out: dict[str, str]  # old name -> why
     overflowed: list[str]  # tensors in which the cast turned a finite value into Inf or NaN
     files: list[str] = dataclasses.field(default_factory=list)  # what was written, the commit record last
-
-
-def _cast(
-    chunks: Callable[[], Iterator[Array]], old: DType, new: DType, on_overflow: Callable[[], object]
-) -> Iterator[Array]:
-    for chunk in chunks():
-        for block in in_blocks(chunk, chunk.shape, dtypes.named("float64")):
-            yield casting.cast(block, old, new, on_overflow)
 
 
 def _check_new_names(names: list[Any], format: WritableFormat) -> None:
@@ -55,12 +48,26 @@ def _check_new_names(names: list[Any], format: WritableFormat) -> None:
     format.check_names(names)
 
 
-def _carried_extras(catalog: Catalog, is_unchanged: bool, left_out: dict[str, str]) -> Extras:
+def _carried_extras(catalog: Catalog, kept: dict[str, str], is_whole: bool, left_out: dict[str, str]) -> Extras:
     """A step's place in its run stays behind, and so does a structure that no longer fits."""
-    if not is_unchanged:
+    extras = catalog.reader.extras
+    if is_whole and not catalog.is_narrowed:
+        return {key: extras[key] for key in ("metadata", "structure", "types", "framework", "version") if key in extras}
+    carried = {key: extras[key] for key in ("metadata",) if key in extras}
+    if not is_whole:
         left_out.update(dict.fromkeys(catalog.plain_values(), "a plain value, and the result is flat"))
-    kept = ("metadata", "structure", "types", "framework", "version") if is_unchanged else ("metadata",)
-    return {key: value for key, value in catalog.reader.extras.items() if key in kept}
+        return carried
+    tree = structure.put_together(catalog.tree, lambda ref: Ref(kept[ref.name], ref.text, ref.origin))
+    items = structure.bare(tree)
+    is_flat = isinstance(items, dict) and all(
+        isinstance(node, Ref) and node.name == key and not node.text for key, node in items.items()
+    )
+    framework = {key: extras[key] for key in ("framework",) if key in extras and not is_flat}
+    return carried | framework | extras_of_tree(tree, is_flat=is_flat)
+
+
+def new_metadata(metadata: Mapping[Any, Any] | None) -> Extras:
+    return {} if metadata is None else {"metadata": structure.encode_plain(metadata)}
 
 
 def _replaces(plan: Plan, reader: Reader) -> bool:
@@ -75,6 +82,9 @@ def convert(
     names: Names = None,
     rename: Rename = None,
     dtype: Any = None,
+    cast_names: Names = None,
+    subtree: str | None = None,
+    transform: Transform | None = None,
     plain_names: bool = False,
     optimizer_slots: bool = True,
     metadata: Mapping[Any, Any] | None = None,
@@ -86,21 +96,33 @@ def convert(
         names: which tensors to keep, as for `load`.
         rename: old name to new name, as a dict or a function. A function may return None to leave a tensor out.
         dtype: the type to cast every float tensor to.
+        cast_names: limits that cast to some tensors, selected as by `names`.
+        subtree: takes one branch for the whole, as for `load`.
+        transform: `transform(name, array)` gives the array to store, before any cast. It is not called for strings.
         metadata: replaces the source's.
         save_options: `format`, `overwrite`, `durable`, `max_shard_size`, `compress` and `progress`, as for `save`.
     """
     with reporting("convert", locate(source), locate(target)):
         require_options(save_options, ("format", *PLAN_OPTIONS))
         narrowing.require_rename(rename)
-        names = listed(names)
+        names, cast_names = listed(names), listed(cast_names)
         cast_to = None if dtype is None else casting.float_type(dtype, "dtype")
-        new_metadata = {} if metadata is None else {"metadata": structure.encode_plain(metadata)}
-        plan = plan_for(target, **save_options)
+        if cast_names is not None and cast_to is None:
+            raise InvalidArgumentError("cast_names limits a cast, so it needs dtype")
+        if not (transform is None or callable(transform)):
+            raise InvalidArgumentError(f"transform must be a function of a name and an array, not {transform!r}")
+        extras, plan = new_metadata(metadata), plan_for(target, **save_options)
 
     def attempt() -> ConvertReport:
-        with Catalog(source, plain_names=plain_names, optimizer_slots=optimizer_slots) as catalog:
+        with contextlib.ExitStack() as opened:
+            whole = opened.enter_context(Catalog(source, plain_names=plain_names, optimizer_slots=optimizer_slots))
+            catalog = narrowing.below(whole, subtree)
             new_names = narrowing.new_names(catalog, catalog.select(names), rename)
-            return write_converted(catalog, plan, new_names, cast_to, new_metadata)
+            changes: list[Change] = (
+                [opened.enter_context(Transformed(transform, whole.path, plan.format))] if transform else []
+            )
+            changes += [Cast(cast_to, set(catalog.select(cast_names)))] if cast_to else []
+            return write_converted(catalog, plan, new_names, changes, extras)
 
     return rereading(attempt)
 
@@ -109,8 +131,8 @@ def write_converted(
     catalog: Catalog,
     plan: Plan,
     new_names: dict[str, Any],
-    cast_to: DType | None,
-    new_metadata: Extras,
+    changes: Sequence[Change],
+    more_extras: Extras,
     *,
     tensors_only: bool = False,
 ) -> ConvertReport:
@@ -132,35 +154,31 @@ def write_converted(
         else:
             kept[stored] = new_names[name]
     unasked = [name for name, why in report.left_out.items() if why != "not selected"]
-    is_unchanged = not tensors_only and all(kept.get(name) == name for name in specs if name != GRAPH_NAME)
-    plan.extras, plan.tensors = _carried_extras(catalog, is_unchanged, report.left_out) | new_metadata, []
+    names = shown if catalog.is_narrowed else {stored: stored for stored in specs if stored != GRAPH_NAME}
+    is_whole = not tensors_only and all(kept.get(stored) == name for stored, name in names.items())
+    plan.extras, plan.tensors = _carried_extras(catalog, kept, is_whole, report.left_out) | more_extras, []
     report.written.extend(kept.values())
     if file_keys and not tensors_only:
         plan.extras |= {"files": catalog.files, "version": FORMAT_VERSION}
         kept |= {key: key for key in catalog.files.values()}
 
-    streams = assembly.Streams(reader, kept)
-    overflowed: dict[str, None] = {}
     with reporting("convert", catalog.path, plan.location):
         if [name for name in unasked if name != GRAPH_NAME] and _replaces(plan, reader):
             raise FailedPreconditionError(f"that would lose {some(unasked)}: give another target, or select with names")
         _check_new_names(list(kept.values()), plan.format)
-        for stored, name in kept.items():
-            kind, shape, nbytes = reader.specs[stored]
-            data: Any = functools.partial(streams.chunks, stored)
-            if cast_to and kind.is_float and kind.plain is not cast_to:
-                kind.require_in_numpy(stored)
-                cast_to.require_in_numpy(name)
-                data = functools.partial(_cast, data, kind, cast_to, functools.partial(overflowed.setdefault, name))
-                kind, nbytes = cast_to, math.prod(shape) * cast_to.itemsize
-            kind = kind if plan.format.holds(kind) else kind.plain
-            require_held(stored, kind, plan.format)
-            plan.tensors.append(Tensor(name, kind, shape, nbytes, data))
     assembly.require_readable(reader, [(stored, None) for stored in kept])
+    streams = assembly.Streams(reader, kept)
+    for stored, name in kept.items():
+        tensor = Tensor(name, *reader.specs[stored], functools.partial(streams.chunks, stored))
+        for change in changes if stored in shown else ():
+            tensor = change.apply(shown[stored], tensor)
+        kind = tensor.dtype if plan.format.holds(tensor.dtype) else tensor.dtype.plain
+        with reporting("convert", catalog.path, plan.location):
+            require_held(stored, kind, plan.format)
+        plan.tensors.append(tensor._replace(dtype=kind))
     report.files.extend(map(str, write_alone(plan)))
-    report.overflowed.extend(overflowed)
     if unasked:
         warn(f"{catalog.path}: left out {some(unasked)}, which {plan.format.name} cannot take")
-    if overflowed:
-        warn(f"{catalog.path}: values of {some(report.overflowed)} are too large for {cast_to}, and became Inf or NaN")
+    for change in changes:
+        report.overflowed.extend(change.finish(catalog.path))
     return report

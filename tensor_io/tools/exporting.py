@@ -19,6 +19,7 @@ from ..read.catalog import Catalog
 from ..read.narrowing import Rename
 from ..storage import records
 from ..write.plan import plan_for
+from .changes import Cast
 from .converting import ConvertReport, write_converted
 
 _WEIGHTS = "model.safetensors"
@@ -105,8 +106,10 @@ def export(
             if model.keys:
                 for name in names:  # first, so that damage leaves no new weights beside an old configuration
                     assembly.check(whole.reader, whole.files[name])
-                changes = _unwrapped(narrowing.new_names(model, list(model.keys), rename))
-                report = write_converted(model, plan, changes, cast_to, {}, tensors_only=True)
+                new_names = _unwrapped(narrowing.new_names(model, list(model.keys), rename))
+                report = write_converted(
+                    model, plan, new_names, [Cast(cast_to)] if cast_to else [], {}, tensors_only=True
+                )
             report.files[:0] = map(str, write_files(whole, names, folder, overwrite))
             if replaced := [name for name in whole.files if name not in names]:
                 warn(f"{whole.path}: left out the side files {some(replaced)}, whose place its own tensors take")

@@ -78,7 +78,7 @@ def _tensor(name: str, dtype: DType, shape: Shape, part: Part) -> Tensor:
     return Tensor(name, dtype, shape, nbytes, data, None if box is None or own == shape else boxes.to_cut(box, shape))
 
 
-def _tensors_of(ref: Ref, value: Any, format: WritableFormat, in_slices: bool) -> list[Tensor]:
+def tensors_of(ref: Ref, value: Any, format: WritableFormat, in_slices: bool) -> list[Tensor]:
     framework = adapters.of(value)
     if framework is None:
         advice = "leave it out, or give its class to register_type"
@@ -150,7 +150,7 @@ def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_
     origins = {}
     for path, ref, value in found:
         try:
-            tensors = _tensors_of(ref, value, format, in_slices)
+            tensors = tensors_of(ref, value, format, in_slices)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{structure.join(path)!r} {error}") from error
         for tensor in tensors:

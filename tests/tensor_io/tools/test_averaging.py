@@ -1,0 +1,113 @@
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensor_io
+from filesystems import errors
+from tests.support.checkpoints import FORMAT_NAMES, assert_same, layouts, state_at
+from tests.support.helpers import flip_bit, killed, names
+from tests.support.stores import ONE_OF_EACH, on
+
+
+def saved(directory, *states):
+    for number, state in enumerate(states):
+        tensor_io.save(directory / str(number), state)
+    return [directory / str(number) for number in range(len(states))]
+
+
+@on(*ONE_OF_EACH)
+@layouts
+def test_floats_are_averaged_and_the_rest_is_the_last_sources(store, name, options):
+    sources = [store.url(f"from-{each}") for each in FORMAT_NAMES]
+    for source, step in zip(sources, (1, 2, 9), strict=True):
+        tensor_io.save(source, state_at(step), metadata={"at": step}, files={"step": b"%d" % step})
+    report = tensor_io.average(sources, store.url(name), **options)
+    assert sorted(report.written) == ["b", "w/a", "w/b"]
+    assert_same(tensor_io.load(store.url(name)), state_at(9) | {"w": state_at(4)["w"]})
+    tensor_io.average(iter(sources), store.url(name), np.array([3, 0, 1]), **options)
+    assert_same(tensor_io.load(store.url(name)), state_at(9) | {"w": state_at(3)["w"]})
+    with tensor_io.open(store.url(name)) as result:
+        assert (result.metadata, result.files["step"]) == ({"at": 9}, b"9")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.float32, np.float64])
+def test_the_sum_is_kept_in_higher_precision(tmp_path, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    arrays = [np.array([*np.random.default_rng(n).uniform(1, 2, 50), largest], dtype) for n in range(16)]
+    tensor_io.average(saved(tmp_path, *({"w": array} for array in arrays)), tmp_path / "mean")
+    exact = np.array([float(sum(Fraction(float(array[n])) for array in arrays) / 16) for n in range(51)])
+    has_no_wider = dtype is np.float64 and np.finfo(np.longdouble).eps == np.finfo(dtype).eps
+    mean = tensor_io.load(tmp_path / "mean")["w"]
+    assert mean.dtype == dtype
+    np.testing.assert_allclose(mean.astype(float), exact.astype(dtype).astype(float), 1e-15 * has_no_wider)
+
+
+def test_every_shape_and_odd_value(tmp_path):
+    def state(n):
+        large = np.arange(3_000_000, dtype=np.float32).reshape(1000, -1) + n
+        odd = {"mask": np.float32([-np.inf, n]), "complex": np.complex64([complex(np.inf, n)])}
+        return {"large": large, "scalar": np.array(float(n)), "empty": np.ones((0, 2)), **odd}
+
+    tensor_io.save(tmp_path / "a.npz", state(0) | {"large": np.asfortranarray(state(0)["large"])})
+    sources = [tmp_path / "a.npz", *saved(tmp_path, state(np.nan), state(4))]
+    tensor_io.average(sources, tmp_path / "mean.safetensors", [1, 0, 1])
+    assert_same(tensor_io.load(tmp_path / "mean.safetensors"), state(2))
+
+
+def test_all_mismatches_are_reported_before_anything_is_written(tmp_path):
+    one, other = np.ones(2, np.float32), {"extra": np.ones(1)}
+    states = {"a": one[:1], "b": one, "c": one, **other}, {"a": one, "b": np.ones(2)}, {"a": one, "b": one, "c": one}
+    sources = saved(tmp_path, *states)
+    with pytest.raises(errors.InvalidArgumentError) as caught:
+        tensor_io.average(sources, tmp_path / "new/mean")
+    assert [line.strip() for line in str(caught.value).splitlines()[1:]] == [
+        f"{sources[0]} has 'a' as float32 [1], not float32 [2]",
+        f"{sources[0]} also has 'extra'",
+        f"{sources[1]} has 'b' as float64 [2], not float32 [2]",
+        f"{sources[1]} lacks 'c'",
+    ]
+    assert not (tmp_path / "new").exists()
+    assert tensor_io.average(sources[::2], tmp_path / "mean", names=["b", "c"]).written == ["b", "c"]
+
+
+def test_a_subtree_and_a_target_among_the_sources(tmp_path):
+    sources = saved(tmp_path, state_at(1) | {"optimizer": np.ones(1)}, state_at(3))
+    tensor_io.average(sources, sources[0], subtree="w")
+    assert_same(tensor_io.load(sources[0]), state_at(2)["w"])
+
+
+@pytest.mark.parametrize("weights", [[1], [0, 0], [1, -2], [1, np.nan], [1, None], 2, "12", {0: 1, 1: 1}])
+def test_bad_weights(tmp_path, weights):
+    with pytest.raises(errors.InvalidArgumentError, match="weights"):
+        tensor_io.average(saved(tmp_path, state_at(1), state_at(2)), tmp_path / "mean", weights)
+
+
+@pytest.mark.parametrize("sources", [[], "run", None])
+def test_bad_sources(tmp_path, sources):
+    with pytest.raises(errors.InvalidArgumentError, match="sources"):
+        tensor_io.average(sources, tmp_path / "mean")
+
+
+@pytest.mark.parametrize("size", [10, 2_000_000])
+@pytest.mark.parametrize("damaged", [0, 1])
+def test_damage_in_any_source_leaves_no_result(tmp_path, damaged, size):
+    sources = saved(tmp_path, *[{"w": np.ones(size)}] * 2)
+    flip_bit(f"{sources[damaged]}.data-00000-of-00001", 5)
+    before = names(tmp_path)
+    with pytest.raises(errors.DataLossError, match=f"{damaged}.data"):
+        tensor_io.average(sources, tmp_path / "mean")
+    assert names(tmp_path) == before
+
+
+@on("local", "s3", "minio", "sftp")
+def test_killed_and_run_again(store, tmp_path):
+    sources = saved(tmp_path, *({name: np.full(300_000, n, float) for name in "abcd"} for n in (1, 3)))
+    tensor_io.save(store.url("mean"), state_at(1))
+    code = "import tensor_io; tensor_io.average(sys.argv[2:], sys.argv[1], max_shard_size='3MB', progress=progress)"
+    killed(store.setup_code + code, 0.6, store.url("mean"), *sources)
+    assert_same(tensor_io.load(store.url("mean")), state_at(1))
+    tensor_io.average(sources, store.url("mean"))
+    assert_same(tensor_io.load(store.url("mean")), {name: np.full(300_000, 2.0) for name in "abcd"})
+    assert len(names(store.root)) == 2
