@@ -16,7 +16,9 @@ from .runs.manager import CheckpointManager
 from .runs.stopping import StopSignal
 from .tools.averaging import average
 from .tools.converting import ConvertReport, convert
+from .tools.copying import copy
 from .tools.exporting import export
+from .tools.removing import exists, remove
 from .write.saving import save
 
 __all__ = [
@@ -31,7 +33,9 @@ __all__ = [
     "VerifyReport",
     "average",
     "convert",
+    "copy",
     "distributed",
+    "exists",
     "export",
     "integrations",
     "latest_checkpoint",
@@ -41,6 +45,7 @@ __all__ = [
     "load_variable",
     "open",
     "register_type",
+    "remove",
     "save",
     "verify",
 ]

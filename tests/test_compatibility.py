@@ -16,6 +16,8 @@ RELEASES = sorted((DATA / "released").glob("*.json"))
 # A manager that is given no retention option goes on with the run's own. These still apply where it has none.
 REMEMBERED = ("max_to_keep=5", "keep_best=0", "best_metric=None", "best_mode='min'", "keep_every=None")
 RESPELLED = {f"KEYWORD_ONLY {old}": f"KEYWORD_ONLY {old.partition('=')[0]}=<remembered>" for old in REMEMBERED}
+# A command's arguments, as (how many, whether required). The second takes every call that the first does.
+SOURCE_AND_TARGET, SOURCES_AND_TARGET = [[1, True], [1, True]], [[-1, True], [1, True]]
 
 
 def accepts_every_call(new, old):
@@ -29,7 +31,7 @@ def accepts_every_call(new, old):
 
 RULES = {
     "parameters": accepts_every_call,
-    "value": lambda new, old: new == old,
+    "value": lambda new, old: new == old or (old, new) == (SOURCE_AND_TARGET, SOURCES_AND_TARGET),
     "is_data": lambda new, old: new == old,
     "bases": lambda new, old: set(old) <= set(new),
     "choices": lambda new, old: set(old) <= set(new),

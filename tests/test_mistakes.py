@@ -31,12 +31,19 @@ def calls():
         (tensor_io.open, {"path": "c"}, []),
         (tensor_io.verify, {"path": "c"}, []),
         (tensor_io.convert, {"source": "c", "target": "new"}, ["format", *saving]),
+        (tensor_io.average, {"sources": ["c"], "target": "new"}, ["format", *saving]),
+        (tensor_io.copy, {"source": "c", "target": "new"}, []),
+        (tensor_io.exists, {"path": "c"}, []),
+        (tensor_io.remove, {"path": "new"}, []),
         (tensor_io.load_variable, {"ckpt_dir_or_file": "c", "name": "b"}, []),
         (tensor_io.latest_checkpoint, {"checkpoint_dir": "run"}, []),
         (tensor_io.Shard, {"array": np.ones(1), "shape": (1,), "start": (0,)}, []),
         (CheckpointManager, {"directory": "run"}, []),
         (manager.save, {"step": 1, "state": {}}, ["metadata", "format", "group", *saving]),
         (manager.restore, {}, loading),
+        (manager.add_metrics, {"step": 1, "metrics": {}}, []),
+        (manager.unpin, {"step": 1}, []),
+        (manager.delete, {"step": 99}, []),
         (manager.path, {"step": 1}, []),
         (lambda **options: next(manager.watch(**options)), {"timeout": 0, "interval": 1}, ["junk", *loading]),
         (ckpt.read, {"name": "b"}, []),
@@ -52,11 +59,13 @@ def calls():
         (gfile.glob, {"pattern": "*"}, []),
         (lambda **options: list(gfile.walk(**options)), {"top": "missing", "onerror": None}, []),
         (filesystems.atomic_write, {"path": "new"}, []),
+        (filesystems.sync, {"source": "run", "target": "new"}, []),
+        (filesystems.cached, {"url": "file"}, []),
     ]
 
 
 @pytest.mark.filterwarnings("ignore::tensor_io.CheckpointWarning")
-def test_any_argument_of_the_wrong_kind(tmp_path, monkeypatch):
+def test_any_argument_of_the_wrong_kind(tmp_path, monkeypatch, own_cache):
     monkeypatch.chdir(tmp_path)
     write("file", b"text"), tensor_io.save("c", state_at(1)), CheckpointManager("run").save(1, state_at(1))
     complaints, refusals = [], 0

@@ -16,7 +16,7 @@ from filesystems.errors import Code, OpError, StoreWarning
 
 from ..core.limits import LimitError
 from ..core.notices import CheckpointWarning
-from . import checking, converting, files, inspecting, linking, options, stores
+from . import checking, converting, files, inspecting, linking, listing, options, stores
 from .output import say
 
 DIFFERS_OR_DAMAGED = 1
@@ -26,7 +26,8 @@ PIPE_CLOSED = 141
 
 _COMMANDS = (
     *(inspecting.inspect, checking.diff, checking.verify, converting.convert, converting.export),
-    *(files.ls, files.cat, files.cp, stores.check, linking.c_config),
+    *(listing.ls, listing.du, listing.cat, files.cp, files.mv, files.rm, files.sync),
+    *(stores.check, linking.c_config),
 )
 _CREDENTIALS = "check the permissions and credentials (-o KEY=VALUE)"
 _NEXT_STEP = {
@@ -76,7 +77,7 @@ class _Commands(click.Group):
 @options.verbose
 @click.version_option(package_name="tensorenv", message="%(package)s %(version)s")
 def tensorenv() -> None:
-    """Look at, check, convert and copy checkpoints and files, on any store.
+    """Look at, check, convert, copy and remove checkpoints and files, on any store.
 
     \b
     Examples:

@@ -1,125 +1,136 @@
-"""`tensorenv ls`, `cat` and `cp`."""
+"""`tensorenv cp`, `mv`, `rm` and `sync`."""
 
 from __future__ import annotations
 
-import datetime
-import sys
+import dataclasses
 
 import click
 
-from filesystems import gfile
+import filesystems
 from filesystems import internal as fs
-from filesystems.internal import FileStat, Location, RandomAccessFile, format_size, locate, parallel
+from filesystems.internal import format_size, locate
 
 from ..core.notices import warn_of_unexpanded
-from ..core.rereading import rereading
-from ..storage.finding import open_reader
-from ..tools import copying
+from ..tools import chores, copying, removing, selecting
+from ..tools.selecting import Item, Kind, Selection
 from . import options, output
-from .output import Cell
+from .output import Cell, plural, say
 
-_NOTHING = FileStat(0, 0, False)  # for a dangling link
+_dry_run = click.option("-n", "--dry-run", is_flag=True, help="Change nothing, and list what would change.")
 
 
-def _entries(path: str) -> dict[str, FileStat]:
-    location = locate(path)
-    if fs.find(location) is None and (matches := gfile.glob(path)):
-        return {str(locate(match)): fs.find(locate(match)) or _NOTHING for match in matches}
-    if not (found := fs.stat(location)).is_directory:
-        return {str(location): found}
-    listing = fs.list_dir(location)
-    known = listing.stats or {}
-    threads = parallel.for_requests(location)
-    stats = parallel.mapped(
-        lambda name: known.get(name) or fs.find(location.child(name)) or _NOTHING, listing.files, threads
-    )
-    return {name + "/": FileStat(0, 0, True) for name in listing.directories} | dict(
-        zip(listing.files, stats, strict=True)
-    )
+def _require_no_directory(items: list[Item]) -> None:
+    for item in items:
+        if item.kind is Kind.DIRECTORY:
+            raise click.UsageError(f"{item.location} is a directory: add -r, or give a checkpoint's prefix")
 
 
 @click.command()
-@click.argument("path", default=".")
-@options.as_json
-@options.storage
-def ls(path: str, as_json: bool) -> None:
-    """List a directory, or what a pattern matches.
-
-    \b
-    Examples:
-      tensorenv ls s3://bucket/runs
-      tensorenv ls 'gs://bucket/runs/*/checkpoint' --json
-    """
-    entries = sorted(_entries(path).items(), key=lambda entry: output.natural_order(entry[0]))
-    if as_json:
-        fields = ("length", "mtime_nsec", "is_directory")
-        return output.print_json(
-            [{"name": name.rstrip("/"), **dict(zip(fields, found, strict=False))} for name, found in entries]
-        )
-    rows: list[list[Cell]] = [
-        [
-            "" if found.is_directory else format_size(found.length),
-            f"{datetime.datetime.fromtimestamp(found.mtime_nsec // 10**9):%Y-%m-%d %H:%M}" if found.mtime_nsec else "",
-            (name, "blue" if found.is_directory else ""),
-        ]
-        for name, found in entries
-    ]
-    output.table([], rows, right=[0])
-
-
-@click.command()
-@click.argument("paths", nargs=-1, required=True)
-@options.storage
-def cat(paths: tuple[str, ...]) -> None:
-    """Write files to standard output, as they are.
-
-    \b
-    Example:
-      tensorenv cat hf://openai-community/gpt2/config.json
-    """
-    for path in paths:
-        with RandomAccessFile(locate(path)) as file:
-            for chunk in file.chunks():
-                sys.stdout.buffer.write(chunk)
-    sys.stdout.buffer.flush()
-
-
-def _destination(name: str, target: str) -> Location:
-    warn_of_unexpanded(target)
-    location = locate(target)
-    found = fs.find(location)
-    is_directory = target.endswith(location.syntax.separators) or (found and found.is_directory)
-    return location.child(name) if is_directory else location
-
-
-@click.command()
-@click.argument("source")
+@click.argument("source", nargs=-1, required=True)
 @click.argument("target")
-@click.option("-r", "--recursive", is_flag=True, help="Copy a directory and all that it holds.")
+@click.option("-r", "-R", "--recursive", is_flag=True, help="Copy a directory and all that it holds.")
 @options.force
 @options.storage
-def cp(source: str, target: str, recursive: bool, force: bool) -> None:
-    """Copy a file, a checkpoint or a directory between stores.
+def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> None:
+    """Copy files, checkpoints or directories between stores.
 
-    Given a checkpoint's prefix, it copies all its files, the commit record last. If TARGET is a directory or ends in
-    a slash, the copy goes inside it.
+    Given a checkpoint's prefix, it copies all its files, the commit record last. The copies go inside TARGET if that
+    is a directory or ends in a slash, or if there are several sources or a pattern.
 
     \b
     Examples:
       tensorenv cp run/ckpt-200 s3://bucket/best
       tensorenv cp -r gs://bucket/run ./run
+      tensorenv cp 's3://bucket/logs/*.json' logs/
     """
-    location = locate(source).absolute()
-    found = fs.find(location)
-    if found and found.is_directory and not recursive:
-        raise click.UsageError(f"{location} is a directory: add -r, or give a checkpoint's prefix")
     with output.progress_bar("copying") as bar:
-        if found:
-            copy = copying.copy_tree if found.is_directory else copying.copy_file
-            return copy(location, _destination(location.name, target), force, bar)
+        location = locate(source[0]).absolute()
+        found = fs.find(location)
+        if source[1:] or (not found and selecting.is_pattern(source[0]) and not removing.exists(source[0])):
+            selection = selecting.select(source, "copy", follow_links=True)
+        elif found:  # even a record, which so can be copied alone
+            selection = Selection(
+                [Item(Kind.DIRECTORY if found.is_directory else Kind.FILE, location, size=found.length)], False
+            )
+        else:  # in any format
+            return copying.copy(source[0], target, force, progress=bar)
+        if not recursive:
+            _require_no_directory(selection.items)
+        chores.copy(selection, target, force, bar)
 
-        def copy_checkpoint() -> None:
-            with open_reader(location) as reader:
-                copying.copy_checkpoint(reader, _destination(reader.location.name, target), force, bar)
 
-        rereading(copy_checkpoint)
+@click.command()
+@click.argument("source", nargs=-1, required=True)
+@click.argument("target")
+@options.force
+@options.storage
+def mv(source: tuple[str, ...], target: str, force: bool) -> None:
+    """Move files, checkpoints or directories between stores.
+
+    A checkpoint moves with all its files. A source goes only once its copy is complete. TARGET is as for `cp`.
+
+    \b
+    Examples:
+      tensorenv mv run/ckpt-200 s3://bucket/best
+      tensorenv mv 'logs/*.json' old/
+    """
+    with output.progress_bar("moving") as bar:
+        chores.move(selecting.select(source, "move"), target, force, bar)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@click.option("-r", "-R", "--recursive", is_flag=True, help="Remove a directory and all that it holds.")
+@click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
+@_dry_run
+@options.storage
+def rm(paths: tuple[str, ...], recursive: bool, force: bool, dry_run: bool) -> None:
+    """Remove files, checkpoints or directories.
+
+    A checkpoint goes with all its files. If a path is missing or a step is pinned, nothing is removed.
+
+    \b
+    Examples:
+      tensorenv rm s3://bucket/run/ckpt-200
+      tensorenv rm 'run/ckpt-1??' --dry-run
+      tensorenv rm -r gs://bucket/old
+    """
+    items = selecting.select(paths, "remove", missing_ok=force).items
+    if not recursive:
+        _require_no_directory(items)
+    if not dry_run:
+        return chores.remove(items)
+    chores.require_removable(items, "remove")
+    files = {str(file): size for item in items for file, size in item.files()}
+    output.table([], [[("remove", "red"), name] for name in sorted(files, key=output.natural_order)])
+    say(f"would remove {plural(len(files), 'file')}, {format_size(sum(files.values()))}", "bold")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--delete", is_flag=True, help="Afterwards, remove from TARGET what SOURCE lacks.")
+@_dry_run
+@options.as_json
+@options.storage
+def sync(source: str, target: str, delete: bool, dry_run: bool, as_json: bool) -> None:
+    """Copy what is new or changed from one directory to another.
+
+    It can be stopped and run again. A checkpoint's record follows its data, so a mirror of a live run is valid.
+
+    \b
+    Examples:
+      tensorenv sync run/ s3://bucket/run
+      tensorenv sync s3://bucket/run gs://backup/run --delete --dry-run
+    """
+    warn_of_unexpanded(target)
+    with output.progress_bar("syncing") as bar:
+        report = filesystems.sync(source, target, delete=delete, dry_run=dry_run, progress=bar)
+    if as_json:
+        return output.print_json(dataclasses.asdict(report))
+    if dry_run:
+        rows: list[list[Cell]] = [[("copy", "green"), name] for name in report.copied]
+        output.table([], rows + [[("delete", "red"), name] for name in report.deleted])
+    copied, deleted = ("would copy", "delete") if dry_run else ("copied", "deleted")
+    deletions = f" and {deleted} {len(report.deleted):,}" if delete else ""
+    say(f"{copied} {plural(len(report.copied), 'file')}{deletions}; {len(report.unchanged):,} unchanged", "bold")

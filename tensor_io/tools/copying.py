@@ -4,34 +4,53 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, DataLossError, FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import Location, Meter, Progress, described, reporting
+from filesystems.internal import FileStat, Location, Meter, PathArg, Progress, described, locate, parallel, reporting
 
 from .. import formats
+from ..core.notices import warn_of_unexpanded
+from ..core.rereading import rereading
 from ..formats.reader import Reader
-from ..storage import records, state_file
+from ..storage import records
 from ..storage.claim import Claim
 from ..storage.commit import commit_copies
+from ..storage.finding import open_reader
 from ..storage.survey import Survey
 
 
-def copy_checkpoint(reader: Reader, target: Location, overwrite: bool, progress: Progress) -> None:
-    """For a checkpoint of several files."""
-    with Meter(progress, sum(map(fs.file_size, reader.data_files)), "copying") as meter:
-        if reader.format in formats.WRITABLE:
-            _copy_shards(reader, target, overwrite, meter)
-        else:
-            pairs = [_Pair(file, target.sibling(reader.name_for_copy(file, target.name))) for file in reader.files()]
-            _copy_files(pairs, [target.parent], overwrite, meter)
+def copy_checkpoint(
+    reader: Reader, target: Location, overwrite: bool, progress: Progress, *, may_link: bool = False
+) -> None:
+    files, is_ours = reader.files(), reader.format in formats.WRITABLE
+    sizes = parallel.mapped(fs.file_size, files, parallel.for_requests(reader.location))
+    target = target.sibling(records.checkpoint_name(target.name) or target.name) if is_ours else target
+    with Meter(progress, sum(sizes), "copying") as meter:
+        if is_ours and files[-1].path != reader.location.path:
+            return _copy_shards(reader, target, overwrite, meter, may_link)
+        if is_ours:
+            _require_fitting_name(reader, target)
+        is_one_file = [file.path for file in files] == [reader.location.path]
+        names = [target.name] if is_one_file else [reader.name_for_copy(file, target.name) for file in files]
+        pairs = list(map(Pair, files, map(target.sibling, names), sizes))
+        directories = [target.parent] if target.backend.guarantees.real_directories else []
+        _Copy(pairs, overwrite, meter, None).run(directories)
 
 
-def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter) -> None:
-    format = formats.WRITABLE[reader.format]
+def _require_fitting_name(reader: Reader, target: Location) -> None:
     with reporting("copy", reader.location, target):
-        formats.for_writing(target.name, format.name)
+        if (implied := formats.by_suffix(target.name)) and implied.name != reader.format:
+            raise InvalidArgumentError(f"it is {reader.format}, and only `convert` can make it {implied.name}")
+        formats.for_writing(target.name, reader.format)
+
+
+def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter, may_link: bool = False) -> None:
+    format = formats.WRITABLE[reader.format]
+    _require_fitting_name(reader, target)
+    with reporting("copy", reader.location, target):
         companions = {reader.location.plus(suffix): target.plus(suffix) for suffix in format.companions}
         companions = {old: new for old, new in companions.items() if fs.find(old)}
         if not overwrite and (taken := next(filter(fs.find, companions.values()), None)):
@@ -41,23 +60,16 @@ def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter
     def encode(count: int) -> bytes:
         return reader.record_for_copy(claim.location.name, count)
 
-    commit_copies(claim, format, [reader], encode, may_link=False, on_bytes=meter.add)
+    commit_copies(claim, format, [reader], encode, may_link=may_link, on_bytes=meter.add)
     for old, new in companions.items():
         fs.copy_file(old, new, overwrite=overwrite, durable=True)
         fs.sync_dir(target.parent)
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     source: Location
     target: Location
-
-    @property
-    def is_record(self) -> bool:
-        return records.checkpoint_name(self.source.name) != self.source.name
-
-    @property
-    def is_state_file(self) -> bool:
-        return self.source.name == state_file.NAME
+    size: int
 
 
 class _Rival(NamedTuple):
@@ -73,20 +85,20 @@ def _is_record(file: Location) -> bool:
     return file.name in survey.live
 
 
-def _rivals(pairs: list[_Pair]) -> list[_Rival]:
-    copied = {target.path for _, target in pairs}
+def _rivals(pairs: list[Pair], present: Container[str] | None) -> list[_Rival]:
+    copied = {pair.target.path for pair in pairs}
     listings: dict[str, set[str]] = {}
     rivals = []
-    for source, target in pairs:
-        if (directory := target.parent).path not in listings:
+    for source, target, _ in pairs:
+        if (directory := target.parent).path not in listings and present is None:
             prefix, listings[directory.path] = target.name.partition(".")[0] if len(pairs) == 1 else "", set()
             with contextlib.suppress(PermissionError):  # credentials may allow writing alone
                 listings[directory.path].update(fs.list_if_present(directory, prefix).files)
         location = target.sibling(records.checkpoint_name(target.name))
         for record in records.candidates(location.name):
             file = target.sibling(record)
-            would_stay = record in listings[directory.path] and file.path not in copied
-            if would_stay and _is_record(source) and _is_record(file):
+            is_there = record in listings[directory.path] if present is None else file.path in present
+            if is_there and file.path not in copied and _is_record(source) and _is_record(file):
                 rivals.append(_Rival(location, record))
     return rivals
 
@@ -102,57 +114,133 @@ def _replace_checkpoint(source: Location, target: Location, meter: Meter) -> lis
     return []
 
 
-def _require_own_name(pair: _Pair, earlier: _Pair) -> None:
-    if pair is not earlier and fs.is_same(pair.target, earlier.target):
-        cause = f"the target ignores letter case, so this would replace the copy of {earlier.source}"
-        raise described(FailedPreconditionError(cause), "copy", *pair)
+def _present_in(directory: Location) -> dict[str, FileStat] | None:
+    """All files below it by their paths, where one listing gives them."""
+    with contextlib.suppress(PermissionError):  # credentials may allow writing alone
+        if (listings := fs.flat_listings(directory)) is not None:
+            stats = (
+                (f"{below}/{name}", found)
+                for below, each in listings.items()
+                for name, found in (each.stats or {}).items()
+            )
+            return {directory.child(name.lstrip("/")).path: found for name, found in stats}
+    return None
 
 
-def _copy_files(pairs: list[_Pair], directories: list[Location], overwrite: bool, meter: Meter) -> None:
-    """Records go last. If it fails or is interrupted, what it created is removed again."""
-    existing = {target.path for _, target in pairs if fs.find_in_way(target)}
-    if existing and not overwrite:
-        source, target = next(pair for pair in pairs if pair.target.path in existing)
-        raise described(AlreadyExistsError("target path exists"), "copy", source, target)
-    rivals = _rivals(pairs)
-    if rivals and not overwrite:
-        raise described(AlreadyExistsError(f"the checkpoint exists, as {rivals[0].record}"), "copy", rivals[0].location)
-    with contextlib.ExitStack() as undo:
-        for directory in directories:
-            if not fs.find_in_way(directory):
-                fs.create_dirs(directory)
-                undo.callback(fs.remove_if_empty, directory)
-        done: set[str] = set()
-        by_folded_path: dict[str, _Pair] = {}
+class _Copy:
+    """Of many files at once. Records go last. If it fails or is interrupted, what it created is removed again."""
+
+    def __init__(self, pairs: list[Pair], overwrite: bool, meter: Meter, present: Container[str] | None) -> None:
+        self._pairs, self._overwrite, self._meter, self._present = pairs, overwrite, meter, present
+        self._undo = contextlib.ExitStack()
+        targets = [pair.target for pair in pairs]
+        if present is None:
+            found = parallel.mapped(fs.find_in_way, targets, parallel.for_requests(targets[0]) if targets else 1)
+            present = {target.path for target, stat in zip(targets, found, strict=True) if stat}
+        self._existing = {target.path for target in targets if target.path in present}
+
+    def run(self, directories: list[Location]) -> None:
+        pairs = self._pairs
+        if self._existing and not self._overwrite:
+            pair = next(pair for pair in pairs if pair.target.path in self._existing)
+            raise described(AlreadyExistsError("target path exists"), "copy", pair.source, pair.target)
+        rivals = _rivals(pairs, self._present)
+        if rivals and not self._overwrite:
+            cause = f"the checkpoint exists, as {rivals[0].record}"
+            raise described(AlreadyExistsError(cause), "copy", rivals[0].location)
+        with self._undo:
+            for directory in directories:
+                if not fs.find_in_way(directory):
+                    fs.create_dirs(directory)
+                    self._undo.callback(fs.remove_if_empty, directory)
+            done: set[str] = set()
+            for source, target, _ in pairs:
+                if records.checkpoint_name(source.name) != source.name and target.path in self._existing:
+                    done.update(file.path for file in _replace_checkpoint(source, target, self._meter))
+            for stage in fs.Stage:
+                self._copy_all([p for p in pairs if fs.stage(p.source.name) is stage and p.source.path not in done])
+            for directory in directories:
+                fs.sync_dir(directory)
+            self._undo.pop_all()
+        for rival in rivals:
+            Claim(rival.location).run(functools.partial(Claim.remove, record=rival.record))
+
+    def _copy_all(self, pairs: list[Pair]) -> None:
+        if not pairs:
+            return
+        first_of = {pair.target.path.lower(): pair for pair in reversed(pairs)}
+        parallel.for_files(self._copy, {pair: pair.size for pair in first_of.values()}, *pairs[0][:2])
         for pair in pairs:
-            if pair.is_record and pair.target.path in existing:
-                done.update(file.path for file in _replace_checkpoint(*pair, meter))
-        for pair in sorted(pairs, key=lambda pair: (pair.is_state_file, pair.is_record)):
-            source, target = pair
-            _require_own_name(pair, by_folded_path.setdefault(target.path.lower(), pair))
-            if source.path not in done:
-                if pair.is_record or pair.is_state_file:
-                    fs.sync_dir(target.parent)
-                fs.copy_file(source, target, overwrite=overwrite, durable=True, on_bytes=meter.add)
-                if target.path not in existing:
-                    undo.callback(fs.take_back, target, fs.find_in_way(target))
-        for directory in directories:
+            if (earlier := first_of[pair.target.path.lower()]) is not pair:
+                if fs.is_same(pair.target, earlier.target):
+                    cause = f"the target ignores letter case, so this would replace the copy of {earlier.source}"
+                    raise described(FailedPreconditionError(cause), "copy", pair.source, pair.target)
+                self._copy(pair)
+        for directory in {pair.target.parent.path: pair.target.parent for pair in pairs}.values():
             fs.sync_dir(directory)
-        undo.pop_all()
-    for rival in rivals:
-        Claim(rival.location).run(functools.partial(Claim.remove, record=rival.record))
+
+    def _copy(self, pair: Pair) -> None:
+        source, target, size = pair
+        is_new = target.path not in self._existing
+        if is_new and self._present is not None:
+            made = fs.send(source, target, size, None, self._meter.add)
+        else:
+            fs.copy_file(source, target, overwrite=self._overwrite, durable=True, on_bytes=self._meter.add)
+            made = fs.find_in_way(target) if is_new else None
+        self._undo.callback(fs.take_back, target, made)
 
 
 def copy_tree(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
-    if fs.is_inside(target, source):
+    if fs.may_overlap(source, target) and fs.is_inside(target, source):
         raise described(InvalidArgumentError("a directory cannot be copied into itself"), "copy", source, target)
-    tree = fs.scan(source)
-    pairs = [_Pair(source.child(name), target.child(name)) for name in tree.files]
-    with Meter(progress, sum(found.length for found in tree.files.values()), "copying") as meter:
-        _copy_files(pairs, [target, *map(target.child, tree.directories)], overwrite, meter)
+    tree, present = fs.scan(source), _present_in(target)
+    pairs = [Pair(source.child(name), target.child(name), found.length) for name, found in tree.files.items()]
+    directories = ["", *tree.directories]
+    if present is not None:  # of prefixes, only an empty one needs making
+        filled = {name.rpartition("/")[0] for name in (*tree.files, *tree.directories)}
+        directories = [name for name in directories if name not in filled]
+        _require_no_clash(target, tree, present)
+    with Meter(progress, sum(pair.size for pair in pairs), "copying") as meter:
+        _Copy(pairs, overwrite, meter, present).run([target.child(name) if name else target for name in directories])
 
 
-def copy_file(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
-    with Meter(progress, fs.file_size(source), "copying") as meter:
-        directories = [target.parent] if target.backend.guarantees.real_directories else []
-        _copy_files([_Pair(source, target)], directories, overwrite, meter)
+def _require_no_clash(target: Location, tree: fs.Tree, present: Collection[str]) -> None:
+    """A store of prefixes would take a file and a directory of one name."""
+    with reporting("copy", target):
+        if not present:
+            fs.require_parent(target.child("file"))
+        above = {path[:end] for path in present for end, sign in enumerate(path) if sign == "/"}
+        for names, taken in ((tree.files, above), (tree.directories, present)):
+            if clash := next((name for name in names if target.child(name).path in taken), None):
+                raise FailedPreconditionError(f"{clash} is a file on one side, and a directory on the other")
+
+
+def copy_files(pairs: list[Pair], overwrite: bool, progress: Progress) -> None:
+    """Into one directory."""
+    directory = pairs[0].target.parent
+    with Meter(progress, sum(pair.size for pair in pairs), "copying") as meter:
+        _Copy(pairs, overwrite, meter, None).run([directory] if directory.backend.guarantees.real_directories else [])
+
+
+def destination(name: str, target: PathArg) -> Location:
+    """Inside `target`, if that is a directory or ends in a slash."""
+    warn_of_unexpanded(target)
+    location = locate(target).absolute()
+    found = fs.find_in_way(location)
+    is_directory = fs.as_text(target).endswith(location.syntax.separators) or (found and found.is_directory)
+    return location.child(name) if is_directory else location
+
+
+def copy(source: PathArg, target: PathArg, overwrite: bool = False, *, progress: Progress = None) -> None:
+    """Copies all of a checkpoint's files, byte for byte, between any two stores. The copy appears whole or not at all.
+
+    If `target` is a directory or ends in a slash, the copy goes inside it.
+    """
+
+    def attempt() -> None:
+        with open_reader(source) as reader:
+            copy_checkpoint(reader, destination(reader.location.name, target), overwrite, progress)
+
+    with reporting("copy", locate(source), locate(target)):
+        fs.require_progress(progress)
+    rereading(attempt)

@@ -1,0 +1,117 @@
+"""rm, mv, du, sync, ls -r, and patterns."""
+
+import functools
+
+import pytest
+
+import tensor_io
+from tests.support import command
+from tests.support.checkpoints import assert_same, state_at
+from tests.support.command import error_line, report, tensorenv
+from tests.support.helpers import contents, names, symlink, write
+from tests.support.stores import on
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+anywhere = on("local", "s3", "minio", "sftp")
+
+
+@pytest.fixture
+def run(store):
+    return functools.partial(command.tensorenv, **store.environment)
+
+
+@anywhere
+def test_rm_takes_whole_checkpoints_and_only_what_is_named(store, run):
+    manager = tensor_io.CheckpointManager(store.url("run"))
+    for step in (1, 10, 11, 2):
+        manager.save(step, state_at(step), max_shard_size=64)
+    store.fill({"a[1]": b"1", "a1": b"2", "d/x.tmp": b"3", "d/e/y.tmp": b"4", "d/e/z": b"5"})
+    before = contents(store.root)
+    paths = map(store.url, ["run/ckpt-1?", "run/ckpt-2.index", "a[1]", "d/**/*.tmp"])
+    *planned, summary = run("rm", "--dry-run", *(paths := list(paths))).stdout.splitlines()
+    assert contents(store.root) == before and summary.startswith("would remove 15 files")
+    run("rm", *paths)
+    gone = before.keys() - contents(store.root).keys()
+    assert sorted(line.removeprefix("remove  ").replace("\\", "/") for line in planned) == sorted(
+        store.url(name).replace("\\", "/") for name in gone
+    )
+    assert manager.restore()[0] == 1 and names(store.root) == ["a1", "d", "run"]
+    run("rm", "-rf", store.url("d"), store.url("missing"), store.url("ru*"))
+    assert names(store.root) == ["a1"]
+
+
+def test_a_refusal_comes_before_any_removal(tmp_path, monkeypatch):
+    manager = tensor_io.CheckpointManager(tmp_path / "run", format="npz")
+    manager.save(1, state_at(1))
+    manager.pin(1)
+    write(tmp_path / "a", b"1")
+    before = contents(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    refusals = {"missing": "no such", "x*": "nothing matches", "run": "add -r", "run/*": "pinned", "": "empty"}
+    for path, words in refusals.items():
+        assert words in error_line("rm", "a", path)
+    assert "pinned" in error_line("mv", "a", "run/ckpt-1.npz", "elsewhere")
+    assert "working directory" in error_line("rm", "-r", ".")
+    assert "top of its store" in error_line("rm", "-r", "memory://")
+    assert contents(tmp_path) == before
+
+
+def test_rm_follows_no_link(tmp_path):
+    (tmp_path / "kept").mkdir()
+    write(tmp_path / "kept/a", b"1")
+    symlink(tmp_path / "link", tmp_path / "kept")
+    symlink(tmp_path / "dangling", tmp_path / "nothing")
+    tensorenv("rm", "-r", f"{tmp_path}/link/", tmp_path / "dangling")
+    assert names(tmp_path) == ["kept"] and names(tmp_path / "kept") == ["a"]
+
+
+@anywhere
+@pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
+def test_mv_takes_whole_checkpoints(store, run, tmp_path, name):
+    tensor_io.save(tmp_path / name, state_at(1), max_shard_size=64)
+    run("mv", tmp_path / name, store.url("d") + "/")
+    run("mv", store.url(f"d/{name}"), new := store.url(f"e/new-{name}"))
+    assert names(tmp_path) == [] and all(each.startswith("e/new-") for each in contents(store.root))
+    tensor_io.save(tmp_path / name, state_at(2), max_shard_size=200)
+    assert "--force" in run("mv", tmp_path / name, new, code=2).stderr
+    assert "the same" in run("mv", "-f", new, new, code=2).stderr
+    assert_same(tensor_io.load(new), state_at(1))
+    run("mv", "-f", tmp_path / name, new)
+    run("mv", store.url("e"), tmp_path / "back")
+    assert_same(tensor_io.load(tmp_path / f"back/new-{name}"), state_at(2))
+    assert contents(store.root) == {} and names(tmp_path) == ["back"]
+
+
+@anywhere
+def test_patterns_in_cp_and_mv(store, run, tmp_path):
+    store.fill({"a/1.json": b"1", "a/b/2.json": b"2", "a/3.txt": b"3", "c/1.json": b"4"})
+    tensor_io.save(store.url("a/ckpt-1"), state_at(1))
+    assert "the same name" in run("cp", store.url("*/1.json"), tmp_path / "out", code=2).stderr
+    run("cp", store.url("a/**/*.json"), store.url("a/ckpt-?"), tmp_path / "out")
+    assert names(tmp_path / "out") == ["1.json", "2.json", "ckpt-1.data-00000-of-00001", "ckpt-1.index"]
+    assert "--force" in run("mv", store.url("a/*.txt"), store.url("c/*"), tmp_path / "out", code=2).stderr
+    assert "need a directory" in run("cp", store.url("a/*.txt"), tmp_path / "out/1.json", code=2).stderr
+    run("mv", store.url("a/*.txt"), tmp_path / "one")
+    assert contents(tmp_path / "one") == {"3.txt": b"3"} and "3.txt" not in names(store.url("a"))
+
+
+@anywhere
+def test_ls_du_and_sync(store, run, tmp_path):
+    store.fill({"a/1": bytes(1000), "a/b/2": bytes(500), "c": b"1"})
+    listed = report("ls", "-r", store.root, **store.environment)
+    assert {each["name"]: each["length"] for each in listed} == {"a": 0, "a/1": 1000, "a/b": 0, "a/b/2": 500, "c": 1}
+    assert [line.split()[:4] for line in run("du", store.url("*")).stdout.splitlines()] == [
+        ["1.5", "kB", "2", "files"],
+        ["1", "B", "1", "file"],
+        ["1.5", "kB", "3", "files"],
+    ]
+    write(tmp_path / "old", b"")
+    planned = run("sync", store.url("a"), tmp_path, "--delete", "--dry-run").stdout.splitlines()
+    assert planned == ["copy    1", "copy    b/2", "delete  old", "would copy 2 files and delete 1; 0 unchanged"]
+    run("sync", store.url("missing"), tmp_path, "--delete", code=2)
+    assert names(tmp_path) == ["old"]
+    done = report("sync", store.url("a"), tmp_path, "--delete", **store.environment)
+    assert done == {"copied": ["1", "b/2"], "deleted": ["old"], "unchanged": []}
+    tensor_io.save(tmp_path / "run/c", state_at(1))
+    [size] = report("du", tmp_path / "run/c")
+    assert (size["files"], size["nbytes"]) == (2, sum(map(len, contents(tmp_path / "run").values())))
