@@ -15,6 +15,7 @@ SUITES = {
         checkpoints.pause,
         pytorch_files.pytorch,
         remote.minio,
+        remote.small_files,
         plugin.tf_data,
         sharded.torch_ranks,
         runtime.eager,
