@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copyreg
 import hashlib
+import itertools
 import math
 import re
 import threading
+import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ..core import lifecycle
@@ -31,6 +34,9 @@ from ..stores.local.platforms import SYNTAX
 
 _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}
 _OWN_OPTIONS = ("deadline", "attempts")
+_WEB = ("http", "https")
+_KEPT = 32  # idle backends, each with its sockets; one for S3 takes 13 MiB
+_KEPT_FOR_A_ROOT = 4  # which differ in their options
 
 Options = dict[str, Any]
 
@@ -43,8 +49,8 @@ class _Origin(NamedTuple):
 
 _registered: dict[str, Backend] = {}
 _configured: dict[str, Options] = {}
-_connected: dict[str, list[tuple[Options, Backend]]] = {}
-_origins: dict[int, _Origin] = {}  # how each backend in _connected was made, by its id
+_origins: weakref.WeakKeyDictionary[Backend, _Origin] = weakref.WeakKeyDictionary()
+_recent: list[tuple[Backend, _Origin]] = []  # the last used at the end
 _lock = threading.RLock()
 
 
@@ -157,7 +163,7 @@ def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
     if protocol == "memory":  # one namespace, with no host or bucket
         return Location(_connect(protocol, "", options), tidy("/" + rest), f"{scheme}:/")
     tail = ""
-    if protocol in ("http", "https") and options.get("encoded"):
+    if protocol in _WEB and options.get("encoded"):
         rest, mark, query = rest.partition("?")
         tail = mark + query
         options = {**options, "query": query}
@@ -169,24 +175,42 @@ def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
 
 
 def _connect(protocol: str, authority: str, options: Options) -> Backend:
-    root = f"{protocol}://{authority}"
+    """One backend for each origin, which lives while it is in use or among the last few that were."""
+    origin = _Origin(protocol, authority, options)
     with _lock:
-        for known, backend in _connected.get(root, ()):
-            if known == options:
-                return backend
-        from ..stores import create
-
-        with reporting("open", without_credentials(root)):
-            backend = create(protocol, authority, options)
-        remember_secrets(options)
-        _connected.setdefault(root, []).append((options, backend))
-        _origins[id(backend)] = _Origin(protocol, authority, options)
+        if protocol in _WEB and "query" in options:
+            host: Any = _connect(protocol, authority, {name: each for name, each in options.items() if name != "query"})
+            backend: Backend = host.with_query(options["query"])
+        else:
+            alive = (each for each, known in itertools.chain(reversed(_recent), _origins.items()) if known == origin)
+            _keep(backend := next(alive, None) or _create(origin), origin)
+        _origins.setdefault(backend, origin)
         return backend
+
+
+def _create(origin: _Origin) -> Backend:
+    from ..stores import create
+
+    with reporting("open", without_credentials(f"{origin.protocol}://{origin.authority}")):
+        backend = create(*origin)
+    remember_secrets(origin.options)
+    return backend
+
+
+def _keep(backend: Backend, origin: _Origin) -> None:
+    if not (_recent and _recent[-1][0] is backend):
+        others = [entry for entry in _recent if entry[0] is not backend]
+        outdated = [each for each, known in others if known[:2] == origin[:2]][: 1 - _KEPT_FOR_A_ROOT]
+        _recent[:] = [*(entry for entry in others if entry[0] not in outdated), (backend, origin)][-_KEPT:]
+
+
+def _origin_of(location: Location) -> _Origin | None:
+    return _origins.get(location.backend) if isinstance(location.backend, Hashable) else None  # a user's may not be
 
 
 def digest_of(location: Location) -> str:
     """Tells places apart, even those of one URL on two endpoints, and stays when credentials change."""
-    origin = _origins.get(id(location.backend))
+    origin = _origin_of(location)
     settings = _settings(origin.options) if origin else []
     return hashlib.sha256(ascii((location.absolute().url, settings)).encode()).hexdigest()[:32]
 
@@ -202,7 +226,7 @@ def _settings(options: Options) -> list[tuple[str, Any]]:
 def _reduce_location(location: Location) -> tuple[Any, ...]:
     """A pickled location carries its storage options, so a worker needs no configuration of its own."""
     location = location.absolute()
-    if origin := _origins.get(id(location.backend)):
+    if origin := _origin_of(location):
         return _rebuild_location, (origin, location.path, location.head, location.tail)
     if split_chain(location.url):
         return _rebuild_chained, (location.url, _configured)

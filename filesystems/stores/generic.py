@@ -16,8 +16,9 @@ from ..core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Re
 from ..core.paths import staging_name
 from ..errors import AlreadyExistsError, IsDirectoryError, NotDirectoryError, NotFoundError, UnimplementedError
 from .answers import strong_etag
+from .drivers import PerProcess
 from .ranges import RemoteReader, replaced_while_read
-from .requests import PerProcess, Requests
+from .requests import Requests
 from .whole_file import WholeFileWriter
 
 T = TypeVar("T")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import email.utils
 import gzip
 import re
@@ -35,8 +36,9 @@ from ..errors import (
     UnimplementedError,
 )
 from .answers import http_error, strong_etag
+from .drivers import PerProcess
 from .ranges import RemoteReader, fill, replaced_while_read
-from .requests import PerProcess, Requests
+from .requests import Requests
 
 _log = logger(__name__)
 _LOOKS_ENCODED = re.compile(r"\?.+=|%[0-9A-Fa-f]{2}")
@@ -105,8 +107,14 @@ class HttpBackend(Backend):
         self.root = f"{protocol}://{authority}"
         yarl.URL(self.root)  # refuses a malformed host or port
         self._encoded = bool(options.get("encoded"))
-        self._query = options.pop("query", "")
+        self._query = ""
         self._driver = PerProcess(lambda: self._connect(options))
+
+    def with_query(self, query: str) -> HttpBackend:
+        """It shares the session."""
+        other = copy.copy(self)
+        other._query = query
+        return other
 
     def _connect(self, options: dict[str, Any]) -> Any:
         given = fsspec.config.apply_config(HTTPFileSystem, options).get("client_kwargs") or {}
@@ -234,16 +242,16 @@ class _HttpReader(RemoteReader):
         if encoding and not encoding.endswith("gzip"):
             raise UnimplementedError(f"the server sends it with the Content-Encoding {encoding}, and only gzip is read")
         with contextlib.ExitStack() as on_failure:
-            copy: IO[bytes] = on_failure.enter_context(tempfile.TemporaryFile())
+            body: IO[bytes] = on_failure.enter_context(tempfile.TemporaryFile())
             async for chunk in response.content.iter_any():
-                copy.write(chunk)
+                body.write(chunk)
             if encoding:
-                copy = on_failure.enter_context(await asyncio.to_thread(_decoded, copy))
-            if self.stat.length not in (copy.tell(), _UNKNOWN_LENGTH):
+                body = on_failure.enter_context(await asyncio.to_thread(_decoded, body))
+            if self.stat.length not in (body.tell(), _UNKNOWN_LENGTH):
                 raise replaced_while_read()
             on_failure.pop_all()
-        self.stat = self.stat._replace(length=copy.tell())
-        self._copy = copy
+        self.stat = self.stat._replace(length=body.tell())
+        self._copy = body
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
         # One request at a time until the server has shown that it has ranges.

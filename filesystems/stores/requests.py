@@ -7,22 +7,19 @@ import contextlib
 import copy
 import dataclasses
 import math
-import os
 import random
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import fsspec.asyn
 
 from ..core import lifecycle
 from ..core.logs import logger
 from ..errors import DeadlineExceededError, FailedPreconditionError, OpError, UnavailableError
-from .answers import TRANSIENT, ServerError, UnreachableError, applying_options, classify_driver_error
+from .answers import TRANSIENT, ServerError, UnreachableError, classify_driver_error
 
 _log = logger(__name__)
 T = TypeVar("T")
@@ -43,32 +40,6 @@ def _drop_dead_loop() -> None:
 
 
 _drop_dead_loop()  # this may be such a child already
-
-
-class PerProcess(Generic[T]):
-    """A client that is made on first use, and again in a forked child."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        # A child keeps its parent's entry: collecting that client would close the sockets that they share.
-        self._by_process: dict[int, T] = {}
-        self._locks: dict[int, threading.Lock] = {}
-        lifecycle.after_fork(self._disown)
-
-    def _disown(self) -> None:
-        """A driver's finalizer closes its session on the parent's loop, and at exit would wait for that for ever."""
-        for finalizer in list(getattr(weakref.finalize, "_registry", ())):
-            if (state := finalizer.peek()) and any(state[0] is client for client in self._by_process.values()):
-                finalizer.detach()
-
-    def get(self) -> T:
-        pid = os.getpid()
-        if pid not in self._by_process:
-            with self._locks.setdefault(pid, threading.Lock()):
-                if pid not in self._by_process:
-                    with applying_options():
-                        self._by_process[pid] = self._make()
-        return self._by_process[pid]
 
 
 @dataclasses.dataclass

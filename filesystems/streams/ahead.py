@@ -7,10 +7,9 @@ import contextlib
 import os
 import threading
 
-from ..core import parallel
 from .reading import RandomAccessFile
 
-FIRST_WINDOW = 1 << 16
+_FIRST_WINDOW = 1 << 16
 _SHORT_HOP = 1 << 12
 _BACKGROUND_WINDOW = 1 << 23
 _BACKGROUND_FETCHES = 2
@@ -65,16 +64,9 @@ class ReadAhead:
             view[: len(taken)] = taken
             count = len(taken)
         else:
-            count = self._read_directly(offset, view)
+            count = (self._file.read_in_parts if self._in_background else self._file.read_into)(offset, view)
         self._next_in_sequence = offset + count
         return count
-
-    def _read_directly(self, offset: int, view: memoryview) -> int:
-        file, step = self._file, self._file.request_bytes
-        if not self._in_background or min(len(view), file.size - offset) <= step:
-            return file.read_into(offset, view)
-        starts = range(0, min(len(view), file.size - offset), step)
-        return sum(parallel.mapped(lambda at: file.read_into(offset + at, view[at:][:step]), starts, file.concurrency))
 
     def _holds(self, offset: int) -> bool:
         return 0 <= offset - self._held_at < len(self._held)
@@ -88,7 +80,7 @@ class ReadAhead:
             self._coming.clear()
             # A short hop counts too, as from one small member of a zip to the next.
             in_sequence = 0 <= offset - self._next_in_sequence < _SHORT_HOP
-            self._window = min(max(4 * self._window, FIRST_WINDOW), self._widest) if in_sequence else 0
+            self._window = min(max(4 * self._window, _FIRST_WINDOW), self._widest) if in_sequence else 0
             if self._window <= wanted:
                 return False
             self._held, self._held_at = self._file.read(offset, self._window), offset

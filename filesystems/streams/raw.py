@@ -9,7 +9,7 @@ from typing import Any
 from ..core.backend import as_bytes
 from ..core.failures import described
 from ..errors import InvalidArgumentError
-from .ahead import FIRST_WINDOW, ReadAhead
+from .ahead import ReadAhead
 from .reading import RandomAccessFile
 from .writing import WritableFile
 
@@ -49,10 +49,9 @@ class Source(io.RawIOBase):
         return count
 
     def readall(self) -> bytes:
-        chunks = []
-        while chunk := self.read(max(self.file.size - self._position, FIRST_WINDOW)):
-            chunks.append(chunk)
-        return b"".join(chunks)
+        rest = self.file.read_rest(self._position)
+        self._position += len(rest)
+        return rest
 
     def close(self) -> None:
         self.closed = True

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Iterator, Sequence
 
-from ..core import checks
+from ..core import checks, parallel
 from ..core.backend import Buffer, Headers, Reader, as_bytes
 from ..core.failures import described, reporting
 from ..core.lifecycle import Closing
@@ -53,6 +54,23 @@ class RandomAccessFile(Closing):
         count = self.read_into(offset, data)
         return data if count == size else data[:count]
 
+    def read_in_parts(self, offset: int, view: memoryview) -> int:
+        """`read_into`, by several requests at once where that pays."""
+        step = self.request_bytes
+        if not self.location.is_remote or min(len(view), self.size - offset) <= step:
+            return self.read_into(offset, view)
+        starts = range(0, min(len(view), self.size - offset), step)
+        return sum(parallel.mapped(lambda at: self.read_into(offset + at, view[at:][:step]), starts, self.concurrency))
+
+    def read_rest(self, offset: int) -> bytes:
+        rest = io.BytesIO(bytes(max(self.size - offset, 0)))  # which hands its bytes over without a copy
+        count = self.read_in_parts(offset, rest.getbuffer())
+        parts = [rest.getvalue()[:count]]
+        while more := self.read(offset + count, 1 << 16):  # it has grown, or claims to be empty as those in /proc do
+            parts.append(bytes(more))
+            count += len(more)
+        return b"".join(parts)
+
     def chunks(self) -> Iterator[bytearray]:
         """The whole file, in bounded memory."""
         offset = 0
@@ -99,7 +117,7 @@ def open_if_file(location: Location) -> RandomAccessFile | None:
 
 def read_bytes(location: Location) -> bytes:
     with RandomAccessFile(location) as file:
-        return b"".join(file.chunks())
+        return file.read_rest(0)
 
 
 def memory_region(location: Location) -> memoryview:
@@ -107,4 +125,4 @@ def memory_region(location: Location) -> memoryview:
     with RandomAccessFile(location) as file, reporting("map", location):
         if not file.size:
             raise InvalidArgumentError("the file is empty")
-        return file.map() or memoryview(b"".join(file.chunks()))
+        return file.map() or memoryview(file.read_rest(0))

@@ -27,6 +27,13 @@ class Spool:
         self.size += count
         return count
 
+    def add(self, data: memoryview) -> range:
+        """Gives where it lies."""
+        start = self.size
+        while data:
+            data = data[self.write_some(data) :]
+        return range(start, self.size)
+
     def read(self, start: int, stop: int) -> bytes:
         data = bytes(self._start[start:stop])
         if self._rest is not None and stop > _MEMORY_BYTES:

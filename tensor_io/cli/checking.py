@@ -13,8 +13,8 @@ from filesystems.errors import NotFoundError
 from filesystems.internal import Meter, locate
 
 from ..read import verifying
-from ..read.assembly import Streams
 from ..read.catalog import Catalog, Names
+from ..read.streaming import Streams
 from ..storage.steps import run_at
 from ..tools import analysis
 from . import options, output

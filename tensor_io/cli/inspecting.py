@@ -17,8 +17,8 @@ from filesystems.errors import AlreadyExistsError
 from filesystems.internal import Meter, format_size, locate, printable
 
 from ..core.notices import some, warn
-from ..read.assembly import Streams
 from ..read.catalog import Catalog, Names
+from ..read.streaming import Streams
 from ..read.values import is_numeric
 from ..runs.retention import best_of, remembered_options
 from ..storage.steps import Run, run_at

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from filesystems.errors import DataLossError, NotFoundError, UnimplementedError
+from filesystems.errors import DataLossError, UnimplementedError
 from filesystems.internal import SILENT, Meter, as_bytes, described, parallel
 
 from ..core import boxes, dtypes
@@ -75,11 +75,11 @@ class _DecodingCursor:
 Cursor: TypeAlias = ExtentCursor | _DecodingCursor
 
 
-def _block_bytes(reader: Reader) -> int:
+def block_bytes(reader: Reader) -> int:
     return max(4 << 20, reader.record.request_bytes)
 
 
-def _overlapping(reader: Reader, name: str, selection: Box | None) -> list[tuple[Piece, boxes.Overlap]]:
+def overlapping(reader: Reader, name: str, selection: Box | None) -> list[tuple[Piece, boxes.Overlap]]:
     selection = boxes.whole(reader.specs[name].shape) if selection is None else selection
     return [(piece, shared) for piece in reader.pieces_of(name) if (shared := boxes.overlap(selection, piece.box))]
 
@@ -87,7 +87,7 @@ def _overlapping(reader: Reader, name: str, selection: Box | None) -> list[tuple
 def is_covered(reader: Reader, name: str, selection: Box | None) -> bool:
     """Whether each selected element is stored exactly once."""
     shape = reader.specs[name].shape if selection is None else boxes.shape_of(selection)
-    in_result = (shared.in_result for _, shared in _overlapping(reader, name, selection))
+    in_result = (shared.in_result for _, shared in overlapping(reader, name, selection))
     return name in reader.extents or boxes.tiles(in_result, shape)
 
 
@@ -104,7 +104,7 @@ def require_readable(reader: Reader, wanted: Iterable[tuple[str, Box | None]]) -
             if extent.size and (extent.file not in farthest or extent.offset > extents[farthest[extent.file]].offset):
                 farthest[extent.file] = name
         elif is_covered(reader, name, selection):
-            checks += [(name, piece) for piece, _ in _overlapping(reader, name, selection)]
+            checks += [(name, piece) for piece, _ in overlapping(reader, name, selection)]
         else:
             gap = DataLossError(f"the slices of tensor {name!r} leave a gap, or overlap")
             raise described(gap, "read", reader.location)
@@ -129,30 +129,30 @@ def read_new(reader: Reader, name: str, selection: Box | None, verify: bool) -> 
     return out
 
 
-def _cursor(reader: Reader, name: str, piece: Piece, verify: bool) -> Cursor:
+def cursor_for(reader: Reader, name: str, piece: Piece, verify: bool) -> Cursor:
     if piece.decoder is not None:
         return _DecodingCursor(reader, name, piece, verify)
     assert piece.extent is not None
     return ExtentCursor(reader, name, piece.extent, verify)
 
 
-def _next_block(reader: Reader, name: str, piece: Piece, cursor: Cursor, box: Box) -> Array:
+def next_block(reader: Reader, name: str, piece: Piece, cursor: Cursor, box: Box) -> Array:
     storage = reader.specs[name].dtype.storage
     block = np.empty(boxes.shape_of(box), storage if piece.stored_as is None else piece.stored_as)
     cursor.fill(block)
     return block.astype(storage, copy=False)  # field by field, since a structured dtype may mix byte orders
 
 
-def _piece_blocks(reader: Reader, name: str, piece: Piece, verify: bool) -> Iterator[tuple[Box, Array]]:
+def piece_blocks(reader: Reader, name: str, piece: Piece, verify: bool) -> Iterator[tuple[Box, Array]]:
     """A whole piece in its stored order, in bounded memory."""
-    cursor = _cursor(reader, name, piece, verify)
-    for box in boxes.blocks(stored_shape(piece), reader.specs[name].dtype.itemsize, _block_bytes(reader)):
-        yield box, _next_block(reader, name, piece, cursor, box)
+    cursor = cursor_for(reader, name, piece, verify)
+    for box in boxes.blocks(stored_shape(piece), reader.specs[name].dtype.itemsize, block_bytes(reader)):
+        yield box, next_block(reader, name, piece, cursor, box)
 
 
 def _sift(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter) -> None:
     """Reads all of a piece, as checking it takes, and keeps the selection."""
-    for box, block in _piece_blocks(reader, name, piece, verify):
+    for box, block in piece_blocks(reader, name, piece, verify):
         if shared := boxes.overlap(selection, box):
             out[boxes.as_index(shared.in_result)] = kept = block[boxes.as_index(shared.in_box)]
             meter.add(kept.nbytes)
@@ -172,7 +172,7 @@ def fill(
             continue
         dtype = reader.specs[name].dtype
         out = out.view(dtype.storage) if dtype.is_raw and dtypes.is_native(out.dtype) else out
-        for piece, (in_result, wanted) in _overlapping(reader, name, selection):
+        for piece, (in_result, wanted) in overlapping(reader, name, selection):
             piece, target = piece.found, out[boxes.as_index(in_result)]
             if piece.order:
                 target, wanted = target.transpose(piece.order), tuple(wanted[axis] for axis in piece.order)
@@ -229,85 +229,3 @@ def mapped(reader: Reader, name: str, verify: bool, maps: dict[int, memoryview |
     if verify and piece.within and reader.enclosures.is_due(piece.within, boxes.volume(piece.box)):
         require_enclosure(reader, name, piece.within)
     return np.frombuffer(data, dtype.storage).reshape(shape)
-
-
-def stream(reader: Reader, name: str) -> Iterator[Array]:
-    """A tensor's elements in C order, in bounded memory. Damage raises by the time the last is given."""
-    require_readable(reader, [(name, None)])
-    dtype, shape, _ = reader.specs[name]
-    blocks = boxes.blocks(shape, dtype.itemsize, _block_bytes(reader))
-    require_enclosures(reader, name)
-    if any(piece.found.order or piece.found.strides for piece in reader.pieces_of(name)):
-        # Its order is not ours: check it first, then pick from it.
-        check(reader, name)
-        for box in boxes.blocks(shape, dtype.itemsize, 32 << 20):
-            yield read_new(reader, name, box, verify=False)
-        return
-    # Blocks in C order meet each piece in that piece's own C order, so each is read once, from front to back.
-    cursors: dict[Box, Cursor] = {}
-    for box in blocks:
-        parts = []
-        for piece, (in_block, in_piece) in _overlapping(reader, name, box):
-            piece = piece.found
-            cursor = cursors.pop(piece.box, None) or _cursor(reader, name, piece, True)
-            parts.append((in_block, _next_block(reader, name, piece, cursor, in_piece)))
-            if any(axis.stop < len(held) for axis, held in zip(in_piece, piece.box, strict=True)):
-                cursors[piece.box] = cursor
-        if len(parts) == 1:
-            yield parts[0][1]
-            continue
-        out = np.empty(boxes.shape_of(box), dtype.storage)
-        for in_block, values in parts:
-            out[boxes.as_index(in_block)] = values
-        yield out
-
-
-def check(reader: Reader, name: str, meter: Meter = SILENT) -> None:
-    require_readable(reader, [(name, None)])
-    require_enclosures(reader, name)
-    for piece in (each.found for each in reader.pieces_of(name)):
-        if piece.extent and (piece.within or piece.strides):  # it has no checksum of its own
-            meter.add(boxes.volume(piece.box) * reader.specs[name].dtype.itemsize)
-            continue
-        for _, block in _piece_blocks(reader, name, piece, True):
-            meter.add(block.nbytes)
-
-
-class Streams:
-    """`stream` for many tensors, about in the given order. Small ones are fetched together, in few requests."""
-
-    def __init__(self, reader: Reader, names: Iterable[str]) -> None:
-        self._reader = reader
-        self._batch_of: dict[str, list[str]] = {}
-        self._loaded: dict[str, Array] = {}
-        limit = _block_bytes(reader)
-        batches: dict[int, tuple[list[str], int]] = {}  # a writer may take the tensors of one width first
-        for name in names:
-            dtype, _, nbytes = reader.specs[name]
-            if nbytes <= limit // 4 and dtype.has_values and name not in reader.unreadable:
-                batch, size = batches.get(dtype.itemsize, ([], 0))
-                batch, size = ([], 0) if size > limit else (batch, size)
-                batch.append(name)
-                batches[dtype.itemsize] = (batch, size + nbytes + 256)
-                self._batch_of[name] = batch
-
-    def prefetched(self, name: str) -> Array | None:
-        """The whole tensor, verified; None if it is large, or if it or a neighbour cannot be read."""
-        if name not in self._loaded and (batch := self._batch_of.get(name)):
-            specs = self._reader.specs
-            try:
-                require_readable(self._reader, [(each, None) for each in batch])
-                for each in batch:
-                    require_enclosures(self._reader, each)
-                loaded = {each: np.empty(specs[each].shape, specs[each].dtype.storage) for each in batch}
-                fill(self._reader, [Request(each, None, out) for each, out in loaded.items()], verify=True)
-            except (DataLossError, NotFoundError, UnimplementedError):
-                batch.clear()  # one at a time, each gets the error that is its own
-                return None
-            width = specs[name].dtype.itemsize
-            self._loaded = {each: out for each, out in self._loaded.items() if out.itemsize != width} | loaded
-        return self._loaded.pop(name, None)
-
-    def chunks(self, name: str) -> Iterator[Array]:
-        whole = self.prefetched(name)
-        return stream(self._reader, name) if whole is None else iter([whole])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import re
@@ -22,6 +23,8 @@ from ..formats.reader import Reader, Spec
 from ..frameworks import adapters
 from ..storage.finding import open_reader
 from . import assembly
+
+_MOST_COMPARED = 2000  # names, for a hint
 
 Selector: TypeAlias = str | re.Pattern[str] | Callable[[str], object]
 Names: TypeAlias = Selector | Iterable[Selector] | None
@@ -107,7 +110,10 @@ class Catalog(Closing):
 
         text = str(name)
         near = [each for each in self.keys if text in each][:3]
-        near = near or difflib.get_close_matches(text[:200], [each[:200] for each in self.keys], 3)
+        if not near:
+            names = sorted(self.keys)
+            first = max(0, min(bisect.bisect(names, text) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED))
+            near = difflib.get_close_matches(text[:200], [each[:200] for each in names[first:][:_MOST_COMPARED]], 3)
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise described(UnknownNameError(f"no tensor is named {name!r}{hint}"), "read", self.path)
 

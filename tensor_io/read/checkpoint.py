@@ -78,6 +78,9 @@ class Checkpoint(Mapping[str, Any], Closing):
     def __getitem__(self, name: str) -> Any:
         return self._catalog.load([self._catalog.key(name)])[0]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._catalog.keys else default  # a miss would work out a hint
+
     def info(self, name: str) -> TensorInfo:
         return self._catalog.info(name)
 

@@ -13,7 +13,7 @@ from filesystems.internal import Location, Meter, PathArg, Progress, locate
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..storage.finding import open_reader
-from . import assembly, values
+from . import streaming, values
 from .catalog import Catalog
 
 
@@ -43,18 +43,18 @@ class VerifyReport:
         return self.error or "\n  ".join([f"{self.path}: {counts}", *self.damaged.values(), *self.non_finite.values()])
 
 
-def _check(reader: Reader, name: str, streams: assembly.Streams, meter: Meter) -> bool:
+def _check(reader: Reader, name: str, streams: streaming.Streams, meter: Meter) -> bool:
     """Whether there was a checksum to check."""
     if not reader.specs[name].dtype.has_values or name in reader.unreadable:
         return reader.check_opaque(name)
     if streams.prefetched(name) is None:
-        assembly.check(reader, name, meter)
+        streaming.check(reader, name, meter)
     else:
         meter.add(reader.specs[name].nbytes)
     return reader.has_checksum(name)
 
 
-def _check_values(reader: Reader, name: str, streams: assembly.Streams, meter: Meter, found: dict[str, str]) -> bool:
+def _check_values(reader: Reader, name: str, streams: streaming.Streams, meter: Meter, found: dict[str, str]) -> bool:
     """`_check`, which also notes NaN and Inf."""
     dtype, counts = reader.specs[name].dtype, {"NaN": 0, "Inf": 0}
     if not values.is_inexact(dtype) or name in reader.unreadable:
@@ -87,7 +87,7 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
     names = [name for name in reader.specs if name not in reader.broken]
     # The checksum of a view with gaps is its storage's, so its own values need no fetching.
     views = {name for name, pieces in reader.pieces.items() if any(piece.strides for piece in pieces)}
-    streams = assembly.Streams(reader, [name for name in names if name not in views])
+    streams = streaming.Streams(reader, [name for name in names if name not in views])
     total = sum(reader.specs[name].nbytes for name in names)
     check = functools.partial(_check_values, found=report.non_finite) if finite else _check
     with Catalog(reader) as catalog, Meter(progress, total, f"verifying {reader.location.name}") as meter:

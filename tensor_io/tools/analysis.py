@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.dtypes import Array, DType
 from ..read import values
-from ..read.assembly import Streams
+from ..read.streaming import Streams
 
 HISTOGRAM_BINS = 16
 

@@ -17,7 +17,7 @@ from ..core.dtypes import Array, DType
 from ..core.rereading import rereading
 from ..core.tensors import Tensor
 from ..formats.object_graph import GRAPH_NAME
-from ..read import assembly, narrowing, values
+from ..read import assembly, narrowing, streaming, values
 from ..read.catalog import Catalog, Names, listed
 from ..write.plan import PLAN_OPTIONS, plan_for
 from .changes import Change
@@ -33,7 +33,7 @@ class _Mean(Change):
             if weight:
                 keys = [catalog.key(name) for name in names if name in self._names]
                 assembly.require_readable(catalog.reader, [(key, None) for key in keys])
-                self._sources.append((catalog, assembly.Streams(catalog.reader, keys)))
+                self._sources.append((catalog, streaming.Streams(catalog.reader, keys)))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self._names:

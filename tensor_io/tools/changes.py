@@ -98,9 +98,8 @@ class Transformed(Change, Closing):
     def _kept(self, tensor: Tensor) -> Tensor:
         start, storage = self._spool.size, tensor.dtype.storage
         with reporting("keep a transformed tensor in", "the temporary directory ($TMPDIR)"):
-            for rest in map(as_bytes, chunks(tensor)):
-                while rest:
-                    rest = rest[self._spool.write_some(rest) :]
+            for chunk in chunks(tensor):
+                self._spool.add(as_bytes(chunk))
         end, step = self._spool.size, max(BLOCK_BYTES // storage.itemsize, 1) * storage.itemsize
 
         def read() -> Iterator[Array]:

@@ -22,7 +22,7 @@ from ..formats.base import WritableFormat
 from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..formats.object_graph import GRAPH_NAME
 from ..formats.reader import Reader
-from ..read import assembly, narrowing
+from ..read import assembly, narrowing, streaming
 from ..read.catalog import Catalog, Names, listed
 from ..read.narrowing import Rename
 from ..write.flattening import require_held
@@ -167,7 +167,7 @@ def write_converted(
             raise FailedPreconditionError(f"that would lose {some(unasked)}: give another target, or select with names")
         _check_new_names(list(kept.values()), plan.format)
     assembly.require_readable(reader, [(stored, None) for stored in kept])
-    streams = assembly.Streams(reader, kept)
+    streams = streaming.Streams(reader, kept)
     for stored, name in kept.items():
         tensor = Tensor(name, *reader.specs[stored], functools.partial(streams.chunks, stored))
         for change in changes if stored in shown else ():

@@ -14,7 +14,7 @@ from .. import formats
 from ..core import casting, structure
 from ..core.notices import some, warn, warn_of_unexpanded
 from ..core.rereading import rereading
-from ..read import assembly, narrowing
+from ..read import narrowing, streaming
 from ..read.catalog import Catalog
 from ..read.narrowing import Rename
 from ..storage import records
@@ -33,7 +33,7 @@ def below(directory: Location, name: str) -> Location:
 def write_files(catalog: Catalog, names: Iterable[str], directory: Location, overwrite: bool = True) -> list[Location]:
     """Each side file appears once it is whole and verified."""
     keys = {name: catalog.files[name] for name in names}
-    streams, written = assembly.Streams(catalog.reader, keys.values()), []
+    streams, written = streaming.Streams(catalog.reader, keys.values()), []
     for name, key in keys.items():
         fs.create_dirs((target := below(directory, name)).parent)
         with StagedFile(target, overwrite=overwrite, size=catalog.reader.specs[key].nbytes) as file:
@@ -105,7 +105,7 @@ def export(
             report = ConvertReport([], {}, [])
             if model.keys:
                 for name in names:  # first, so that damage leaves no new weights beside an old configuration
-                    assembly.check(whole.reader, whole.files[name])
+                    streaming.check(whole.reader, whole.files[name])
                 new_names = _unwrapped(narrowing.new_names(model, list(model.keys), rename))
                 report = write_converted(
                     model, plan, new_names, [Cast(cast_to)] if cast_to else [], {}, tensors_only=True

@@ -24,8 +24,9 @@ from ...errors import (
     UnseenError,
 )
 from ..answers import applying_options, classify_driver_error
+from ..drivers import PerProcess
 from ..ranges import RemoteReader
-from ..requests import PerProcess, Requests
+from ..requests import Requests
 
 _log = logger(__name__)
 _RECENT_WRITES = 1000

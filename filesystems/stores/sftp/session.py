@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -15,7 +16,8 @@ from ... import errors
 from ...core.redaction import remember_secrets
 from ...errors import AlreadyExistsError, OpError, UnimplementedError, UnknownError
 from ..answers import applying_options, classify_driver_error
-from ..requests import PerProcess, Requests
+from ..drivers import PerProcess
+from ..requests import Requests
 from .host_keys import checking_host_key
 
 T = TypeVar("T")
@@ -46,6 +48,11 @@ def _translate(error: BaseException) -> OpError:
     return classify_driver_error(error)
 
 
+def _hang_up(loop: asyncio.AbstractEventLoop, reference: weakref.ref[asyncssh.SSHClientConnection]) -> None:
+    if ssh := reference():
+        loop.call_soon_threadsafe(ssh.close)
+
+
 class _Connection:
     """One SFTP session, made again when it has broken."""
 
@@ -65,6 +72,7 @@ class _Connection:
                 try:
                     with applying_options():
                         self._ssh = await asyncssh.connect(**checking_host_key(self._options))
+                    weakref.finalize(self, _hang_up, asyncio.get_running_loop(), weakref.ref(self._ssh)).atexit = False
                 except FileNotFoundError as error:  # a key file, which must not pass for the remote path
                     raise errors.UnauthenticatedError(f"cannot read {error.filename}") from error
                 self._client = await self._ssh.start_sftp_client(**self._session_options)

@@ -1,0 +1,70 @@
+"""The life of a driver: made on first use, made again in a forked child, and closed with its backend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ..core import lifecycle
+from .answers import applying_options
+
+T = TypeVar("T")
+
+_in_use: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
+_inherited: list[object] = []  # collecting a parent's driver would close the sockets that it shares with the child
+
+
+def _finalizers(driver: object) -> list[weakref.finalize[Any, Any]]:
+    """fsspec's drivers have no `close`, only these."""
+    registered = list(getattr(weakref.finalize, "_registry", ()))
+    return [finalizer for finalizer in registered if (state := finalizer.peek()) and state[0] is driver]
+
+
+def _close(made: list[Any]) -> None:
+    """adlfs's finalizer holds its driver, and so would never run. Each waits for the loop, where we may be now."""
+
+    def run_finalizers() -> None:
+        for finalizer in _finalizers(made[0]):
+            with contextlib.suppress(Exception):
+                finalizer()
+
+    with contextlib.suppress(RuntimeError):  # no new threads at exit
+        if made:
+            threading.Thread(target=run_finalizers, name="tensorenv-closing", daemon=True).start()
+
+
+class PerProcess(Generic[T]):
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._made: list[T] = []
+        self._making = threading.Lock()
+        self._pid = os.getpid()
+        _in_use.add(self)
+        weakref.finalize(self, _close, self._made).atexit = False
+
+    def disown(self) -> None:
+        """A driver's finalizer closes its session on the parent's loop, and at exit would wait for that for ever."""
+        self._pid, self._making = os.getpid(), threading.Lock()
+        while self._made:
+            _inherited.append(driver := self._made.pop())
+            for finalizer in _finalizers(driver):
+                finalizer.detach()
+
+    def get(self) -> T:
+        if self._pid != os.getpid():  # a fork from C runs no hooks
+            self.disown()
+        if not self._made:
+            with self._making, applying_options():
+                if not self._made:
+                    self._made.append(self._make())
+        return self._made[0]
+
+
+@lifecycle.after_fork
+def _disown_all() -> None:
+    for each in list(_in_use):
+        each.disown()
