@@ -44,7 +44,7 @@ from .operations.settings import OPTIONS_VARIABLE, configure_from_text
 from .operations.trees import Tree, flat_listings, never, scan, with_stats
 from .operations.trials import Trial, expect, trials_for
 from .streams.raw import Sink, Source
-from .streams.reading import RandomAccessFile, memory_region, open_if_file, read_bytes
+from .streams.reading import RandomAccessFile, memory_region, open_if_file, open_unread, read_bytes
 from .streams.spool import Spool
 from .streams.writing import StagedFile, WritableFile
 
@@ -120,6 +120,7 @@ __all__ = [
     "never",
     "new_token",
     "open_if_file",
+    "open_unread",
     "parallel",
     "parse_size",
     "printable",

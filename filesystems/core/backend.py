@@ -200,6 +200,10 @@ class Writer(ABC):
         """
         return None
 
+    def prepare(self) -> None:
+        """Asked before the first write, at the same time as other requests: make any that `close` would need."""
+        return None
+
     def keep_old_until_closed(self) -> None:
         """Asked before the first write by a staged file, which would rather fail than replace a file in two steps."""
         return None
@@ -264,6 +268,7 @@ class Backend(ABC):
     """A store. A read-only one needs only `stat`, `list_dir` and `open_reader`."""
 
     guarantees = Guarantees()
+    reads_by_version = False
     _syntax = SLASHES
 
     @abstractmethod
@@ -294,6 +299,13 @@ class Backend(ABC):
         raise UnimplementedError("this store cannot remove directories")
 
     # The rest is optional.
+
+    def open_unread(self, path: str, seen: FileStat | None) -> Reader | None:
+        """`open_reader` with no fetch of the file's start; with `seen`, of that version and with no request at all.
+
+        None unless the store `reads_by_version`.
+        """
+        return None
 
     def list_flat(self, path: str, prefix: str = "") -> Mapping[str, FileStat] | None:
         """Every key at any depth below a directory, by its name within it. None has the layer above walk instead.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..errors import (
     AlreadyExistsError,
@@ -100,16 +100,23 @@ def require_parent(location: Location) -> None:
         raise NotFoundError(f"the directory {location.parent} does not exist")
 
 
-def require_room_for_file(location: Location) -> None:
+def for_new_file(location: Location) -> list[Callable[[], None]]:
+    """The checks that there is room for it, which can share a round trip."""
     location.require_writable()
     if not location.path:
         raise NotFoundError("the path is empty")
-    try:
-        if location.backend.is_directory(location.path):
-            raise IsDirectoryError("target path is a directory")
-        require_parent(location)
-    except PermissionDeniedError:
-        pass  # credentials may allow writing and not listing; if they allow neither, the write says so
+
+    # Credentials may allow writing and not listing; if they allow neither, the write says so.
+    def require_no_directory() -> None:
+        with contextlib.suppress(PermissionDeniedError):
+            if location.backend.is_directory(location.path):
+                raise IsDirectoryError("target path is a directory")
+
+    def require_a_parent() -> None:
+        with contextlib.suppress(PermissionDeniedError):
+            require_parent(location)
+
+    return [require_no_directory, require_a_parent]
 
 
 @contextlib.contextmanager

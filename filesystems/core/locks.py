@@ -132,6 +132,7 @@ class Lease(Lock):
         self._location = location.absolute()
         self._token = secrets.token_hex(12)
         self._renewals = 0
+        self._made: FileStat | None = None  # until it is first renewed
         self._is_held_by_another = False
         self.holder = f"{_process_space()} {os.getpid()} {self._token}"
         self._renewed_at = (0.0, 0.0)
@@ -160,7 +161,8 @@ class Lease(Lock):
                     backend.stat(path)
                     raise AlreadyExistsError("it is held")
             writer = backend.open_writer(path, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
-            write_and_close(writer, self._content())
+            write_and_close(writer, content := self._content())
+        self._made = FileStat(len(content), 0, False, writer.version) if writer.version else None
 
     def _take_over(self) -> bool:
         content, stat = self._read()
@@ -214,7 +216,7 @@ class Lease(Lock):
     def renew(self) -> None:
         with self._renewing, reporting("lock", self._location):
             if not self._released.is_set():
-                started = _now()
+                started, self._made = _now(), None
                 self._location.backend.swap(self._location.path, self._require_own(), self._content())
                 self._renewed_at = started
 
@@ -235,7 +237,7 @@ class Lease(Lock):
                 return
             with self._renewing, contextlib.suppress(OpError), reporting("unlock", self._location):  # else it expires
                 self._released.set()
-                seen = backend.stat(path)
+                seen = self._made or backend.stat(path)
                 backend.delete_version(path, seen if self._is_fresh() else self._require_own())
         finally:
             self._released.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,15 +29,18 @@ def _wait_for(helpers: list[threading.Lock]) -> None:
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
-    """Takes items in order. The first failure stops the rest, and is raised once no thread is working."""
+    """Takes items in order, the first in this thread. A failure stops the rest, and is raised once all have ended."""
     source = iter(items)
     taking = threading.Lock()
     failures: list[BaseException] = []
     done: Any = object()
+    first = list(itertools.islice(source, 1))
 
-    def drain(working: threading.Lock) -> None:
+    def drain(working: threading.Lock, own: Sequence[T] = ()) -> None:
         with working:
             try:
+                for item in own:
+                    work(item)
                 while not failures:
                     with taking:
                         item = next(source, done)
@@ -55,7 +59,7 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
                 threading.Thread(target=drain, args=helpers[-1:], name="tensorenv-worker", daemon=True).start()
             except RuntimeError:  # no new threads at exit
                 break
-        drain(threading.Lock())
+        drain(threading.Lock(), first)
         _wait_for(helpers)
     except BaseException as interrupt:
         failures.append(interrupt)
@@ -71,6 +75,27 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
 def mapped(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     results: list[Any] = [None] * len(items)
     for_each(lambda index: results.__setitem__(index, work(items[index])), range(len(items)), threads)
+    return results
+
+
+def together(store: Location, *calls: Callable[[], Any]) -> list[Any]:
+    """Lets independent requests share a round trip. Of several failures, the first in this order is raised."""
+    if not store.is_remote:
+        return [each() for each in calls]
+    failures: dict[int, Exception] = {}
+
+    def attempt(index: int) -> Any:
+        try:
+            return calls[index]()
+        except Exception as error:
+            failures[index] = error
+
+    results = mapped(attempt, range(len(calls)), len(calls))
+    try:
+        if failures:
+            raise failures[min(failures)]
+    finally:
+        failures.clear()  # as in `for_each`
     return results
 
 

@@ -8,7 +8,7 @@ import os
 import weakref
 from typing import Any
 
-from ..core import checks, syncing
+from ..core import checks, parallel, syncing
 from ..core.backend import Headers, WriteMode, as_bytes
 from ..core.failures import reporting
 from ..core.location import Location
@@ -50,7 +50,7 @@ class Duplex(io.RawIOBase):
                 checks.require_absent(location)
             if mode is not WriteMode.UPDATE:
                 if not self._appending and not location.backend.guarantees.update_in_place:
-                    checks.require_room_for_file(location)
+                    parallel.together(location, *checks.for_new_file(location))
                 self._size = self._open_writer(mode).tell()
 
     def _open_writer(self, mode: WriteMode) -> WritableFile:

@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterator, Sequence
 
 from ..core import checks, parallel
-from ..core.backend import Buffer, Headers, Reader, as_bytes
+from ..core.backend import Buffer, FileStat, Headers, Reader, as_bytes
 from ..core.failures import described, reporting
 from ..core.lifecycle import Closing
 from ..core.location import Location
@@ -19,12 +19,12 @@ class RandomAccessFile(Closing):
 
     _reader: Reader | None = None
 
-    def __init__(self, location: Location, *, explain: bool = True) -> None:
+    def __init__(self, location: Location, *, explain: bool = True, reader: Reader | None = None) -> None:
         """Without `explain`, a failure costs no further requests to tell a missing path from a directory."""
         self.location = location
         explaining = checks.expecting(location, directory=False) if explain else contextlib.nullcontext()
         with reporting("open", location), explaining:
-            self._reader = reader = location.backend.open_reader(location.path)
+            self._reader = reader = reader or location.backend.open_reader(location.path)
         self.stat = reader.stat
         self.size = reader.stat.length
         self.request_bytes = reader.request_bytes
@@ -101,6 +101,13 @@ class RandomAccessFile(Closing):
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             self.close()
+
+
+def open_unread(location: Location, seen: FileStat | None = None) -> RandomAccessFile | None:
+    """As `Backend.open_unread`."""
+    with reporting("open", location), checks.expecting(location, directory=False):
+        reader = location.backend.open_unread(location.path, seen)
+    return RandomAccessFile(location, reader=reader) if reader else None
 
 
 def open_if_file(location: Location) -> RandomAccessFile | None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from ..core import checks, lifecycle, syncing
+from ..core import checks, lifecycle, parallel, syncing
 from ..core.backend import Buffer, FileStat, Headers, PiecewiseWriter, WriteMode, Writer, as_bytes
 from ..core.failures import described, reporting
 from ..core.location import Location
@@ -34,11 +34,12 @@ class WritableFile:
             if mode is WriteMode.APPEND and not guarantees.append:
                 raise UnimplementedError("this store cannot append")
             is_exclusive = mode is WriteMode.EXCLUSIVE
-            if is_exclusive:  # a store's own condition may come only with the upload
-                checks.require_absent(location)
-            if not guarantees.precise_errors:
-                checks.require_room_for_file(location)
-            self._start(location, WriteMode.CREATE if is_exclusive and not guarantees.exclusive_create else mode)
+            mode = WriteMode.CREATE if is_exclusive and not guarantees.exclusive_create else mode
+            # A store's own condition may come only with the upload.
+            needed = [lambda: checks.require_absent(location)] * is_exclusive
+            self._check_and_start(
+                needed + ([] if guarantees.precise_errors else checks.for_new_file(location)), location, mode
+            )
             if is_exclusive and guarantees.atomic_upload and self._writer:
                 self._writer.only_over(None)
 
@@ -51,6 +52,19 @@ class WritableFile:
         self._writer = location.backend.open_writer(location.path, mode)
         self._position = self._writer.start
         lifecycle.settle_at_exit(self)
+
+    def _check_and_start(self, needed: list[Callable[[], None]], written: Location, mode: WriteMode) -> None:
+        location = self.location
+        if not needed or mode is WriteMode.APPEND or not written.backend.guarantees.atomic_upload:
+            parallel.together(location, *needed)
+            return self._start(written, mode)
+        self._start(written, mode)  # which shows nothing yet
+        try:
+            with self._doing("open") as writer:
+                parallel.together(location, *needed, writer.prepare)
+        except BaseException:
+            self.abort()
+            raise
 
     def _leave_to_parent(self) -> None:
         """In a forked child: what the writer holds is the parent's to publish, and what the child writes is added."""
@@ -219,17 +233,17 @@ class StagedFile(WritableFile):
         self.before_commit: Callable[[], object] = lambda: None  # may raise, to call the commit off
         guarantees = location.backend.guarantees
         with reporting("open", location):
-            if checked:
-                checks.require_room_for_file(location)
-                if not overwrite:
-                    checks.require_absent(location)
+            needed = (
+                checks.for_new_file(location) + [lambda: checks.require_absent(location)] * (not overwrite)
+                if checked
+                else []
+            )
             self._target = location.absolute()
-            if guarantees.atomic_upload:
-                exclusive = not overwrite and guarantees.exclusive_create
-                self._start(location, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
-            else:
+            if not guarantees.atomic_upload:
                 self._staging = self._target.sibling(staging_name(location.name))
-                self._start(self._staging, WriteMode.CREATE)
+            is_exclusive = guarantees.atomic_upload and guarantees.exclusive_create and not overwrite
+            written, mode = self._staging or location, WriteMode.EXCLUSIVE if is_exclusive else WriteMode.CREATE
+            self._check_and_start(needed, written, mode)
         with self._doing("open") as writer:
             writer.keep_old_until_closed()
             if self._staging is None and (over or not overwrite):

@@ -15,7 +15,7 @@ from filesystems.internal import Meter, locate
 from ..read import verifying
 from ..read.catalog import Catalog, Names
 from ..read.streaming import Streams
-from ..storage.steps import run_at
+from ..storage.scanning import run_at
 from ..tools import analysis
 from . import options, output
 from .output import Cell, number, plural, say

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
+import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, NotFoundError, OpError, ReplacedError
-from filesystems.internal import Closing, Location, RandomAccessFile, described
+from filesystems.internal import Closing, FileStat, Location, RandomAccessFile, described
 
 from ..core import boxes, limits
 from ..core.boxes import Box, Shape
@@ -24,6 +26,7 @@ from .foreign import placeholder_in
 
 RUN_BYTES = 4 << 20  # about how much a decoder should yield at a time
 _MOST_OPEN_FILES = 64
+_FEWEST_TO_LIST = 2
 _SMALL_ENCLOSURE = 1 << 20
 
 
@@ -139,6 +142,7 @@ class Reader(Closing):
         self.enclosures = Enclosures(self.pieces)
         self._record_crc: int | None = None
         self._open: dict[int, RandomAccessFile] = {}
+        self._versions: dict[int, FileStat] = {}  # of the data files, as seen while the record stood
         self._opening = threading.Lock()
         self._closed = False
 
@@ -146,6 +150,19 @@ class Reader(Closing):
         data = read_whole(self.record, most_bytes)
         self._record_crc = crc32c(data)
         return data
+
+    def names(self) -> Collection[str]:
+        """Those of `specs`, and any that have yet to be described."""
+        return self.specs
+
+    def describe(self, names: Iterable[str] | None = None) -> None:
+        """Where that takes further reads, it fills in the tables only now: for these tensors, or for all."""
+
+    def stored_metadata(self) -> Any:
+        return self.extras.get("metadata", {"dict": []})
+
+    def total_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
 
     def files(self) -> list[Location]:
         """Every file of the checkpoint, the commit record last."""
@@ -176,17 +193,43 @@ class Reader(Closing):
         if self._closed or self.data_files[number].path == self.record.location.path:
             return self.record
         if (file := self._open.get(number)) is None:
-            try:
-                file = RandomAccessFile(self.data_files[number])
-            except FileNotFoundError:
+            location, seen = self.data_files[number], self._versions.get(number)
+            if not (file := fs.open_unread(location, seen) if seen else None):
+                try:
+                    file = fs.open_unread(location) or RandomAccessFile(location)
+                except FileNotFoundError:
+                    self.require_unchanged()
+                    raise
                 self.require_unchanged()
-                raise
-            self.require_unchanged()
-            with self._opening:
-                self._open[number] = file
-                if len(self._open) > _MOST_OPEN_FILES:
-                    del self._open[next(iter(self._open))]  # it closes when its last reader is done
+            self.keep_open(number, file)
         return file
+
+    def keep_open(self, number: int, file: RandomAccessFile) -> None:
+        """If it turns out not to belong to the record, `forget` it."""
+        with self._opening:
+            self._open[number], self._versions[number] = file, file.stat
+            if len(self._open) > _MOST_OPEN_FILES:
+                del self._open[next(iter(self._open))]  # it closes when its last reader is done
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        with self._opening:
+            for number in numbers:
+                self._open.pop(number, None)
+                self._versions.pop(number, None)
+
+    def will_read(self, numbers: Iterable[int]) -> None:
+        """On an object store, one listing saves opening each of many files."""
+        if not (directory := self.record.location.parent).backend.reads_by_version:
+            return
+        files = {number: self.data_files[number] for number in numbers if number not in self._versions}
+        names = {file.name: number for number, file in files.items() if file.parent.path == directory.path}
+        if len(names) < _FEWEST_TO_LIST:
+            return
+        with contextlib.suppress(PermissionError):
+            prefix = os.path.commonprefix(list(names))  # noqa: RUF071  of names, and so rightly by characters
+            stats = fs.list_if_present(directory, prefix).stats or {}
+            self.require_unchanged()
+            self._versions |= {number: stats[name] for name, number in names.items() if name in stats}
 
     def require_unchanged(self) -> None:
         """Data files change only after the record has, so one opened while the record stands belongs to it."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ _INDEX_NAME = re.compile(r"(.+)\.safetensors(?:\.index(\.[^.]+)?|(\.[^.]+)\.inde
 _SHARD_NAME = re.compile(
     r"(.*model|.+?(?=(?:\.safetensors)?[-_]\d{3}))(?:\.safetensors)?[-_]\d+[-_]of[-_](\d+)(\.[^.]+)?\.safetensors", re.S
 )
+_MOST_LOOKS = 8  # at single shards, before all the other headers are fetched at once
 _PLAIN_STEM = ".shard"  # for the shards of a name that does not end in SUFFIX
 _READ_BY_TRANSFORMERS = ("total_size", "dtype")  # in an index's metadata
 
@@ -80,14 +82,15 @@ class _Shard(NamedTuple):
     header_crc: int
 
 
+def _checked_header(file: RandomAccessFile, number: int) -> Header:
+    header = read_header(file, number)
+    if file.size > header.file_size:
+        raise DataLossError(f"{file.size - header.file_size} bytes follow its last tensor")
+    return header
+
+
 class _SafetensorsReader(Reader):
     format = "safetensors"
-
-    def _header(self, number: int) -> Header:
-        header = read_header(self.file(number), number)
-        if self.file(number).size > header.file_size:
-            raise DataLossError(f"{self.file(number).size - header.file_size} bytes follow its last tensor")
-        return header
 
     def _note_truncation(self, number: int, header: Header) -> None:
         if self.file(number).size < header.file_size:
@@ -98,7 +101,7 @@ class _SafetensorsReader(Reader):
                     self.broken[name] = error
 
     def _describe_packed(self) -> None:
-        for name in [name for name, spec in self.specs.items() if spec.dtype is PACKED_F4]:
+        for name in [name for name, spec in self.specs.items() if spec.dtype is PACKED_F4 and name in self.extents]:
             extent, shape = self.extents.pop(name), self.specs[name].shape
             self.specs[name], self.listed[name] = raw_spec(PACKED_F4, shape), Listed(PACKED_F4.name, extent.size)
             self.pieces[name] = [packed_piece(self, extent, shape, 4)]
@@ -107,7 +110,7 @@ class _SafetensorsReader(Reader):
 class _FileReader(_SafetensorsReader):
     def __init__(self, file: RandomAccessFile) -> None:
         super().__init__(file)
-        header = self._header(0)
+        header = _checked_header(file, 0)
         self.specs, self.extents, self.extras = header.specs, header.extents, header.extras
         self._note_truncation(0, header)
         self._describe_packed()
@@ -121,35 +124,76 @@ class _SetReader(_SafetensorsReader):
         self.location = record.location.sibling(record.location.name.removesuffix(_INDEX_SUFFIX))
         index = _parse_index(record.location.name, self.read_record(limits.HEADER_BYTES))
         homes, metadata = index["weight_map"], index.get("metadata")
-        files = sorted(set(homes.values()))
-        self.data_files = [record.location.sibling(name) for name in files]
-        self.extras = self._own_extras(metadata if isinstance(metadata, dict) else {})
-        expected_crcs = self.extras.pop("shards", None)
-        threads = parallel.for_requests(record.location)
-        headers = dict(zip(files, parallel.mapped(self._try_header, range(len(files)), threads), strict=True))
-        intact = [header for header in headers.values() if isinstance(header, Header)]
-        if expected_crcs is None:
-            if metadata is None and len(index) > 1 and any(header.crc is not None for header in intact):
-                raise DataLossError("its metadata is missing")
-            self.extras = _joined_extras(metadata if isinstance(metadata, dict) else {}, intact)
-        count = len(expected_crcs) if isinstance(expected_crcs, list) else max(map(_shard_count, files), default=0)
+        files = {name: number for number, name in enumerate(sorted(set(homes.values())))}
+        self.data_files = list(map(record.location.sibling, files))
+        self._homes: dict[str, int] = {name: files[file] for name, file in homes.items()}
+        self._metadata = metadata if isinstance(metadata, dict) else {}
+        self._lacks_metadata = metadata is None and len(index) > 1
+        self.extras = self._own_extras(self._metadata)
+        self._crcs = self.extras.pop("shards", None)
+        self._headers: dict[int, Header | OpError] = {}
+        self._describing, self._looks = threading.Lock(), 0
+        count = len(self._crcs) if isinstance(self._crcs, list) else max(map(_shard_count, files), default=0)
         if len(files) < count:
             self.notes.append(f"its index lists only {len(files)} of {count} shards")
-        for number, (file, header) in enumerate(headers.items()):
+        if not record.location.is_remote:
+            self.describe()
+        elif self._crcs is None:  # the first shard may have extras
+            self._read_headers(range(len(files))[:1])
+
+    def names(self) -> Collection[str]:
+        return self._homes
+
+    def describe(self, names: Iterable[str] | None = None) -> None:
+        everything = range(len(self.data_files))
+        wanted = everything if names is None else {self._homes[name] for name in names if name in self._homes}
+        with self._describing:
+            if any(number not in self._headers for number in wanted):
+                self._looks += names is not None
+                self._read_headers(everything if self._looks > _MOST_LOOKS else sorted(wanted))
+
+    def stored_metadata(self) -> Any:
+        self.describe(None if self._crcs is None else ())
+        return super().stored_metadata()
+
+    def total_bytes(self) -> int:
+        if self._crcs is None or type(size := self._metadata.get("total_size")) is not int:
+            self.describe()
+            return super().total_bytes()
+        return int(size)
+
+    def _read_headers(self, numbers: Iterable[int]) -> None:
+        unread = [number for number in numbers if number not in self._headers]
+        try:
+            found = parallel.mapped(self._try_header, unread, parallel.for_requests(self.location))
+            self.require_unchanged()
+        except BaseException:
+            self.forget(unread)
+            raise
+        new = dict(zip(unread, found, strict=True))
+        self._headers |= new
+        if self._crcs is None:
+            intact = [header for _, header in sorted(self._headers.items()) if isinstance(header, Header)]
+            if self._lacks_metadata and any(header.crc is not None for header in intact):
+                raise DataLossError("its metadata is missing")
+            self.extras = _joined_extras(self._metadata, intact)
+        for number, header in new.items():
             if isinstance(header, Header):
                 self._note_truncation(number, header)
-                if omitted := [name for name in header.specs if name not in homes]:
+                if omitted := [name for name in header.specs if name not in self._homes]:
+                    file = self.data_files[number].name
                     self.notes.append(f"left out {some(omitted)}, which {file} holds and the index does not list")
-                if isinstance(expected_crcs, list) and header.crc not in (None, *expected_crcs):
-                    headers[file] = DataLossError("this shard belongs to another save")
-        numbers = dict(zip(files, range(len(files)), strict=True))
-        for name, file in homes.items():
-            header = headers[file]
-            if isinstance(header, Header) and name in header.specs:
+                if isinstance(self._crcs, list) and header.crc not in (None, *self._crcs):
+                    new[number] = DataLossError("this shard belongs to another save")
+        self._take_in(new)
+
+    def _take_in(self, headers: dict[int, Header | OpError]) -> None:
+        for name, number in self._homes.items():
+            if isinstance(header := headers.get(number), Header) and name in header.specs:
                 self.specs[name], self.extents[name] = header.specs[name], header.extents[name]
-            else:
+            elif header is not None:
                 error = DataLossError("the shard does not hold it") if isinstance(header, Header) else header
-                self.broken[name] = self.lost(name, numbers[file], error)
+                self.broken[name] = self.lost(name, number, error)
         self._describe_packed()
 
     def record_for_copy(self, name: str, count: int) -> bytes:
@@ -167,11 +211,13 @@ class _SetReader(_SafetensorsReader):
 
     def _try_header(self, number: int) -> Header | OpError:
         try:
-            return self._header(number)
+            self.keep_open(number, file := RandomAccessFile(self.data_files[number]))
         except NotFoundError:
             return self.missing_shard(number)
+        try:
+            return _checked_header(file, number)
         except DataLossError as error:
-            return DataLossError(foreign.placeholder_in(self.file(number)) or error.message)
+            return DataLossError(foreign.placeholder_in(file) or error.message)
 
 
 def _joined_extras(of_index: dict[str, Any], headers: list[Header]) -> Extras:

@@ -109,6 +109,7 @@ def require_readable(reader: Reader, wanted: Iterable[tuple[str, Box | None]]) -
             gap = DataLossError(f"the slices of tensor {name!r} leave a gap, or overlap")
             raise described(gap, "read", reader.location)
     checks = [(name, reader.pieces_of(name)[0]) for _, name in sorted(farthest.items())] + checks
+    reader.will_read(piece.extent.file for _, piece in checks if piece.extent)
     threads = parallel.for_requests(reader.location)
     parallel.for_each(lambda check: reader.require_backed(check[0], check[1].found), checks, threads)
 

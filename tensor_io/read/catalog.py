@@ -21,7 +21,7 @@ from ..formats import object_graph
 from ..formats.extras import why_no_file_names, with_types
 from ..formats.reader import Reader, Spec
 from ..frameworks import adapters
-from ..storage.finding import open_reader
+from ..storage.finding import open_reader, warn_of_notes
 from . import assembly
 
 _MOST_COMPARED = 2000  # names, for a hint
@@ -76,15 +76,18 @@ class Catalog(Closing):
         mmap: bool = False,
         plain_names: bool = False,
         optimizer_slots: bool = True,
+        lazy: bool = False,
     ) -> None:
+        """With `lazy`, the reader's tables are sure to have only what has passed through `key` or `loadable`."""
         self.framework = adapters.named(framework)
-        self.verify = verify
-        self.reader = source if isinstance(source, Reader) else open_reader(source)
+        self.verify, self._is_lazy = verify, lazy
+        self.reader = source if isinstance(source, Reader) else open_reader(source, lazy=lazy)
         self.path = str(self.reader.location)
         self.is_nested = "structure" in self.reader.extras
         self.files = self._side_files()
         hidden = set(self.files.values())
-        keys = [key for key in self.reader.specs if key not in hidden] if hidden else self.reader.specs
+        stored = self.reader.names() if lazy else self.reader.specs
+        keys = [key for key in stored if key not in hidden] if hidden else stored
         self.keys = (
             object_graph.plain_names(keys, optimizer_slots) if plain_names else dict(zip(keys, keys, strict=True))
         )
@@ -95,6 +98,7 @@ class Catalog(Closing):
         files, reader = self.reader.extras.get("files", {}), self.reader
 
         def is_bytes(key: Any) -> bool:
+            reader.describe([key] * isinstance(key, str))
             spec = reader.specs.get(key) if isinstance(key, str) else None
             return (spec.dtype, len(spec.shape)) == (dtypes.named("uint8"), 1) if spec else str(key) in reader.broken
 
@@ -103,9 +107,22 @@ class Catalog(Closing):
         reader.close()
         raise described(DataLossError("its list of side files is malformed"), "open", self.path)
 
+    def describe(self, keys: Iterable[str]) -> None:
+        if self._is_lazy:
+            with reporting("open", self.path):
+                self.reader.describe(keys := list(keys))
+            warn_of_notes(self.reader)
+            for key in filter(self.reader.broken.__contains__, keys if self.reader.broken else ()):
+                raise self.reader.broken[key]
+
     def key(self, name: str) -> str:
+        self._require(name)
+        self.describe([self.keys[name]])
+        return self.keys[name]
+
+    def _require(self, name: str) -> None:
         if name in self.keys:
-            return self.keys[name]
+            return
         import difflib
 
         text = str(name)
@@ -118,7 +135,8 @@ class Catalog(Closing):
         raise described(UnknownNameError(f"no tensor is named {name!r}{hint}"), "read", self.path)
 
     def spec(self, name: str) -> Spec:
-        return self.reader.specs[self.key(name)]
+        key = self.key(name)
+        return self.reader.specs[key]
 
     def info(self, name: str) -> TensorInfo:
         dtype, shape, nbytes = self.spec(name)
@@ -132,7 +150,7 @@ class Catalog(Closing):
         selected: dict[str, None] = {}
         for each in _selectors(names):
             if isinstance(each, str) and each not in others:
-                self.key(each)
+                self._require(each)
             selected |= dict.fromkeys([each] if isinstance(each, str) else _matching(each, self.keys))
         return list(selected)
 
@@ -143,6 +161,7 @@ class Catalog(Closing):
 
     def loadable(self, names: list[str]) -> list[str]:
         """Leaves out, with a warning, what has no array form."""
+        self.describe(self.keys[name] for name in names if name in self.keys)
         specs, unreadable = self.reader.specs, self.reader.unreadable
         opaque = {key: s.dtype for key, s in specs.items() if not s.dtype.has_values and key not in unreadable}
         if not opaque or not (left_out := [name for name in names if self.keys.get(name) in opaque]):
@@ -153,7 +172,7 @@ class Catalog(Closing):
 
     def metadata(self) -> dict[Any, Any]:
         with reporting("read", self.path):
-            return structure.decode_plain(self.reader.extras.get("metadata", {"dict": []}))
+            return structure.decode_plain(self.reader.stored_metadata())
 
     @functools.cached_property
     def tree(self) -> Tree:
@@ -162,8 +181,9 @@ class Catalog(Closing):
             if not self.is_nested:
                 return with_types({name: Ref(key) for name, key in self.keys.items()}, self.reader.extras)
             tree = with_types(structure.decode(self.reader.extras["structure"]), self.reader.extras)
+            stored = self.reader.names()
             for ref in structure.refs(tree):
-                if ref.name not in self.reader.specs:
+                if ref.name not in stored:
                     raise DataLossError(f"its structure has the tensor {ref.name!r}, which is not stored")
         return tree
 

@@ -36,6 +36,7 @@ class _SideFiles(Mapping[str, bytes]):
         if name not in catalog.files:
             cause = f"no side file is named {name!r}; it has {some(list(self)) or 'none'}"
             raise described(UnknownNameError(cause), "read", catalog.path)
+        catalog.describe([catalog.files[name]])
         return assembly.read_new(catalog.reader, catalog.files[name], None, catalog.verify).tobytes()
 
     def __repr__(self) -> str:
@@ -136,4 +137,4 @@ def open(
 ) -> Checkpoint:
     """Opens a checkpoint of any format, reading only its index. The options are those of `load`."""
     naming = {"plain_names": plain_names, "optimizer_slots": optimizer_slots}
-    return Checkpoint(Catalog(path, framework=framework, verify=verify, mmap=mmap, **naming))
+    return Checkpoint(Catalog(path, framework=framework, verify=verify, mmap=mmap, lazy=True, **naming))

@@ -100,8 +100,10 @@ def load(
         if cast_to and framework == "dask":
             raise InvalidArgumentError("cast cannot apply to lazy arrays: call their astype")
 
+    is_partial = into is None and (names is not None or subtree is not None)
+
     def attempt() -> Any:
-        with Catalog(path, framework=framework, **options) as catalog:
+        with Catalog(path, framework=framework, lazy=is_partial, **options) as catalog:
             if into is None:
                 return _load_new(*narrowing.narrowed(catalog, subtree, rename, names), cast_to, placing, progress)
             whole = Attempt(catalog, into, names, subtree, rename, bool(cast))

@@ -12,7 +12,7 @@ from ..core.rereading import rereading
 from ..formats.messages import decode_name, encode_name
 from ..storage import state_file
 from ..storage.finding import latest_in
-from ..storage.steps import list_run
+from ..storage.scanning import list_run
 from . import checkpoint
 from .checkpoint import Checkpoint
 

@@ -10,17 +10,21 @@ from filesystems.internal import FileStat, Location, Lock, StagedFile
 
 from ..storage import notes, removal
 from ..storage.notes import Notes
-from ..storage.steps import Run, Scanner, Step
+from ..storage.scanning import Scanner
+from ..storage.steps import Run, Step
 from . import pointer
 
 
 def _on_step(directory: Location, scanner: Scanner, number: int, work: Callable[[Run, Step, Lock], None]) -> None:
+    def named(run: Run) -> list[Step]:
+        return [step for step in run.steps if step.number == number]
+
     def locked(lock: Lock) -> None:
-        if (run := scanner.scan()).notes_fault:
+        if (run := scanner.scan(named)).notes_fault:
             raise run.notes_fault
         work(run, run.find(number), lock)
 
-    scanner.scan().find(number)  # before a lock is made where there may be no run
+    scanner.scan(named).find(number)  # before a lock is made where there may be no run
     pointer.with_lock(directory, locked)
 
 
@@ -28,11 +32,9 @@ def annotate(directory: Location, scanner: Scanner, number: int, change: Callabl
     def work(run: Run, step: Step, lock: Lock) -> None:
         found = notes.read(directory)
         change(found, step)
-        damaged, commits = (
-            {each.number for each in run.steps if each.damage},
-            {(each.number, each.sequence) for each in run.steps},
-        )
-        found.metrics = {key: values for key, values in found.metrics.items() if key in commits or key[0] in damaged}
+        commits = {(each.number, each.sequence) for each in run.steps}
+        unknown = {each.number for each in run.steps if each.damage or each.is_settled}
+        found.metrics = {key: values for key, values in found.metrics.items() if key in commits or key[0] in unknown}
         with StagedFile(directory.child(notes.NAME), checked=False) as file:
             file.before_commit = lock.check
             file.append(notes.encode(found))

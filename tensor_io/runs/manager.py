@@ -9,18 +9,15 @@ import numbers
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from filesystems import internal as fs
-from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError, OpError
+from filesystems.errors import InvalidArgumentError, OpError
 from filesystems.internal import (
     Closing,
-    Location,
     Lock,
     PathArg,
-    described,
     locate,
-    logger,
     reporting,
     require_options,
     require_type,
@@ -33,19 +30,17 @@ from ..distributed.group import as_group
 from ..distributed.meeting import Meeting
 from ..formats.extras import Extras
 from ..read.catalog import listed
-from ..read.loading import LOAD_OPTIONS, load
-from ..read.verifying import verify
-from ..storage import signs, state_file
+from ..read.loading import LOAD_OPTIONS
 from ..storage.notes import Notes
-from ..storage.steps import Run, Scanner, Step, run_extras, step_name
+from ..storage.scanning import Scanner, no_more
+from ..storage.steps import Run, Step, run_extras, step_name
 from ..write import saving
 from ..write.plan import PLAN_OPTIONS
 from . import editing, pointer
 from .background import BackgroundJob
+from .restoring import Agree, Restorer
 from .retention import Retention, best_of, prune, remembered_options
 
-_log = logger(__name__)
-_VANISHED = "it was pruned or replaced while it was being read"
 _SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
 
 
@@ -57,19 +52,6 @@ class _Default(enum.Enum):
 
 
 _REMEMBERED: Any = _Default.REMEMBERED
-
-
-class _Candidate(NamedTuple):
-    """A step that `restore` may try, as it passes between ranks."""
-
-    number: int
-    name: str
-    version: str
-    damage: str | None
-
-    @classmethod
-    def of(cls, step: Step) -> Self:
-        return cls(step.number, step.location.name, repr((step.record, step.version)), step.damage)
 
 
 class CheckpointManager(Closing):
@@ -106,6 +88,7 @@ class CheckpointManager(Closing):
         self._unexpanded = why_unexpanded(directory)
         self._group = as_group(group)
         self._scanner = Scanner(self._directory)
+        self._restorer = Restorer(self._directory, self._scanner)
         self._job: BackgroundJob | None = None
 
     def _warn_of_place(self) -> None:
@@ -126,7 +109,7 @@ class CheckpointManager(Closing):
         return list(self._scanner.scan().intact)
 
     def latest_step(self) -> int | None:
-        self._warn_of_later_steps(run := self._scanner.scan())
+        self._restorer.warn_of_later_steps(run := self._scanner.scan(no_more))
         return next(reversed(run.intact), None)
 
     def best_step(self) -> int | None:
@@ -140,7 +123,7 @@ class CheckpointManager(Closing):
 
     def _warn_of_missing_metric(self, run: Run, retention: Retention) -> None:
         given = list({name: None for step in run.steps for name in step.metrics})
-        if retention.best_metric and retention.best_metric not in given:
+        if retention.best_metric and retention.best_metric not in given and all(step.version for step in run.steps):
             saved = f"only {some(given)}" if given else "or any other"
             warn(f"{self._directory}: no step has the best_metric {retention.best_metric!r}, {saved}, so none is best")
 
@@ -150,11 +133,7 @@ class CheckpointManager(Closing):
 
     def path(self, step: int) -> str:
         """Where a committed step is, for `open`, `convert` and the like."""
-        return self._find(self._scanner.scan(), step).location.url
-
-    def _find(self, run: Run, number: int) -> Step:
-        with reporting("restore", self._directory):
-            return run.find(number)
+        return self._restorer.find(step).location.url
 
     def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds to a committed step's metrics, or replaces some, from any process. They count for `keep_best`."""
@@ -208,8 +187,8 @@ class CheckpointManager(Closing):
             plan = saving.prepare(location, state, self._group, format=self._format.name, **save_options)
             if not blocking:
                 plan.tensors, plan.dask_arrays = snapshot(plan.tensors), {}
-        plan.run = self._directory
-        plan.late_extras = lambda: self._place_in_run(number, scores)
+        plan.run, plan.has_seen_directory = self._directory, self._scanner.has_seen_files
+        plan.late_extras = lambda: self._place_in_run(location.name, number, scores, durable)
         plan.after_commit = lambda: self._tidy(location.name, durable)
         durable = plan.durable
         if blocking:
@@ -218,9 +197,11 @@ class CheckpointManager(Closing):
             fs.connect(self._directory)
             self._job = BackgroundJob(lambda: saving.write(plan, self._group))
 
-    def _place_in_run(self, number: int, metrics: dict[str, float]) -> Extras:
-        run = self._scanner.scan()
-        theirs = [step.location.name for step in run.steps if step.sequence is None and not step.damage]
+    def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
+        pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
+        theirs = [
+            step.location.name for step in run.steps if step.version and step.sequence is None and not step.damage
+        ]
         # The clock only keeps a number from being used again after the record that had it was damaged.
         sequences = [step.sequence + 1 for step in run.steps if step.sequence is not None]
         more: dict[str, Any] = {"follows": theirs[-1] if theirs else None, "retention": self._policy(run)}
@@ -242,8 +223,11 @@ class CheckpointManager(Closing):
                 self._warn_of_missing_metric(run, retention)
             return expired
 
+        def deciding(run: Run) -> list[Step]:
+            return [step for step in Retention.of(self._policy(run)).deciding(run.steps) if not step.version]
+
         def tidy(lock: Lock) -> None:
-            expired = find_expired(run := self._scanner.scan())
+            expired = find_expired(run := self._scanner.scan(deciding, coming=just_saved))
             pointer.write(self._directory, run, lock, expired, just_saved, durable)
             try:
                 prune(self._directory, run, lock, expired, durable)
@@ -272,86 +256,15 @@ class CheckpointManager(Closing):
             with reporting("restore", self._directory):
                 _check_load_options(load_options)
             self._warn_of_place()
-            while True:
-                faults: list[str] = []
-                for found in map(_Candidate._make, agree(None, lambda _: self._candidates(step))):
-                    state, fault = self._try_load(found, load_options)
-                    fault = agree(fault, lambda faults: next(filter(None, faults), None))
-                    if fault is None:
-                        for each in faults:
-                            warn(f"passed over a damaged checkpoint, and restored step {found.number}: {each}")
-                        return found.number, state
-                    if fault == _VANISHED:
-                        break
-                    _log.info("passing over step %d of %s: %s", found.number, self._directory, fault)
-                    faults.append(fault)
-                else:
-                    if not faults:
-                        return None
-                    which = "every step is" if step is None else f"step {step} is"
-                    cause = "\n  ".join([f"{which} damaged", *faults])
-                    raise described(DataLossError(cause), "restore", self._directory)
+            return self._restorer.restore(step, load_options, agree)
 
     @contextlib.contextmanager
-    def _agreement(self) -> Iterator[Callable[[Any, Callable[[list[Any]], Any]], Any]]:
-        """Gives `agree(mine, decide)`: what one member decides from everyone's values."""
+    def _agreement(self) -> Iterator[Agree]:
         if self._group is None:
             yield lambda mine, decide: decide([mine])
             return
         with Meeting(self._group, "restore", self._directory) as meeting:
             yield meeting.agree
-
-    def _candidates(self, number: int | None) -> list[_Candidate]:
-        run = self._scanner.scan()
-        if number is not None:
-            return [_Candidate.of(self._find(run, number))]
-        if not run.steps and run.state:
-            self._refuse_to_start_afresh(run, run.state)
-        self._warn_of_later_steps(run)
-        return list(map(_Candidate.of, reversed(run.steps)))
-
-    def _warn_of_later_steps(self, run: Run) -> None:
-        newest = run.steps[-1] if run.steps else None
-        outcome = f"the latest that is left is step {newest.number}" if newest else "there is no step to restore"
-        found = signs.losses_after(run, newest) + signs.strangers_after(run, newest)
-        for sign in found if newest else found + signs.checkpoint_at(self._directory):
-            warn(f"{self._directory}: {sign}; {outcome}")
-
-    def _refuse_to_start_afresh(self, run: Run, state: state_file.State) -> None:
-        with reporting("restore", self._directory):
-            latest = state_file.base_name(state.latest)
-            lost = sorted(run.orphans.intersection(run.pointed))
-            if lost or any(name.startswith(latest + ".") for name in run.listing.files):
-                raise DataLossError(f"the index of {some(lost or [latest])} is missing, and no other step is left")
-            if elsewhere := state_file.follow(self._directory, state.latest):
-                raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
-
-    def _try_load(self, step: _Candidate, options: dict[str, Any]) -> tuple[Any, str | None]:
-        """The state, or what proved that the step cannot give one."""
-        if step.damage:
-            return None, step.damage
-        location = self._directory.child(step.name)
-        try:
-            return self._read(location, options), None
-        except KeyError:  # a name that was asked for
-            raise
-        except (DataLossError, NotFoundError, AbortedError) as error:
-            if self._has_changed(step):
-                return None, _VANISHED
-            if isinstance(error, AbortedError):  # no writer is the cause, so starting again would never end
-                raise
-            return None, error.message
-
-    def _read(self, step: Location, options: dict[str, Any]) -> Any:
-        # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
-        is_partial = options.get("names") is not None or not options.get("strict", True)
-        if options.get("into") is not None and is_partial and not (report := verify(step)):
-            raise DataLossError(str(report))
-        return load(step, **options)
-
-    def _has_changed(self, step: _Candidate) -> bool:
-        now = [each for each in self._scanner.scan().steps if each.location.name == step.name]
-        return not now or _Candidate.of(now[0]).version != step.version
 
     def watch(
         self, *, interval: float = 5.0, timeout: float | None = None, skip_existing: bool = False, **load_options: Any
@@ -365,35 +278,7 @@ class CheckpointManager(Closing):
             require_type("interval", interval, numbers.Real, "a number of seconds")
             require_type("timeout", timeout, numbers.Real | None, "a number of seconds")
         self._warn_of_place()
-        seen = set(self._scanner.scan().steps) if skip_existing else set()
-        return self._watch(seen, interval, timeout, load_options)
-
-    def _watch(
-        self, seen: set[Step], interval: float, timeout: float | None, options: dict[str, Any]
-    ) -> Iterator[tuple[int, Any]]:
-        def identity(step: Step) -> object:
-            return step.sequence or (step.record, step.version)  # a replaced record keeps its sequence
-
-        known = set(map(identity, seen))
-        idle_since = time.monotonic()
-        while True:
-            for step in self._scanner.scan().steps:
-                if identity(step) not in known:
-                    known.add(identity(step))
-                    state, fault = self._try_load(_Candidate.of(step), options)
-                    if fault is None:
-                        yield step.number, state
-                    elif fault == _VANISHED:
-                        known.discard(identity(step))  # if it is still there, only its files have changed
-                    else:
-                        warn(f"passed over the damaged step {step.number}: {fault}")
-                    idle_since = time.monotonic()
-                    break  # look again: the evaluator may have taken long
-            else:
-                left = interval if timeout is None else idle_since + timeout - time.monotonic()
-                if left <= 0:
-                    return
-                time.sleep(min(interval, left))
+        return self._restorer.watch(skip_existing, interval, timeout, load_options)
 
     def __repr__(self) -> str:
         return f"CheckpointManager({str(self._directory)!r})"

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filesystems import internal as fs
+from filesystems.errors import AbortedError, AlreadyExistsError
 from filesystems.internal import Location, Lock, StagedFile, staged_for
 
 from .. import formats
 from ..core.notices import warn
 from ..storage import notes, state_file
 from ..storage.journal import lock_name
+from ..storage.scanning import RECENT_STEPS
 from ..storage.steps import Run, Step
 
 T = TypeVar("T")
@@ -45,15 +48,34 @@ def _names(run: Run, expired: list[Step], just_saved: str) -> list[str]:
     return [step.location.name for step in steps]
 
 
+def _replace(location: Location, run: Run, names: list[str], check: Callable[[], object], durable: bool) -> None:
+    def put(**condition: Any) -> None:
+        with StagedFile(location, durable=durable, checked=False, **condition) as file:
+            file.before_commit = check
+            file.append(state_file.encode(names))
+
+    if (stats := run.listing.stats) is not None and location.backend.guarantees.conditional_replace:
+        with contextlib.suppress(AbortedError, AlreadyExistsError):  # the version in the listing saves a look
+            return put(over=stats.get(location.name), overwrite=location.name in stats)
+    put()
+
+
+def unlist(directory: Location, run: Run, name: str, durable: bool) -> None:
+    """Before an old step is saved again. After a crash, its place in the file would hide that it is the latest."""
+    if run.state and name in run.pointed[:-RECENT_STEPS]:
+        names = [each for each in dict.fromkeys(run.pointed) if each != name]
+        _replace(directory.child(state_file.NAME), run, names, lambda: None, durable)
+        if durable:
+            fs.sync_dir(directory)
+
+
 def write(directory: Location, run: Run, lock: Lock, leaving: list[Step], just_saved: str, durable: bool) -> None:
     """Under the run's lock. The file leaves out the steps that are about to go, and goes with the last."""
     location = directory.child(state_file.NAME)
     if is_someone_elses(directory, run):
         warn(f"{location} is not a state file, so it was left alone, and TensorFlow will not find this run")
     elif names := _names(run, leaving, just_saved):
-        with StagedFile(location, durable=durable, checked=False) as file:
-            file.before_commit = lock.check
-            file.append(state_file.encode(names))
+        _replace(location, run, names, lock.check, durable)
     elif leaving:
         fs.discard(location)
     for name in run.listing.files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -50,6 +51,18 @@ class Retention:
         scored = [step for step in steps if not math.isnan(step.metrics.get(name, math.nan))]
         return sorted(scored, key=lambda step: sign * step.metrics[name])
 
+    def deciding(self, steps: list[Step]) -> list[Step]:
+        """Those whose records must be known to tell which expire."""
+        counts = collections.Counter(step.number for step in steps)
+        twins = [step for step in steps if counts[step.number] > 1]
+        last = self.max_to_keep or len(steps)
+        if not (loose := [step for step in steps[:-last] if not self._is_milestone(step)]):
+            return twins
+        return steps if self.keep_best else [*twins, *loose, *steps[-last:]]
+
+    def _is_milestone(self, step: Step) -> bool:
+        return bool(self.keep_every and step.number % self.keep_every == 0)
+
     def expired(self, steps: list[Step], just_saved: str) -> list[Step]:
         """Only ours expire, and only those from before the save just made."""
         ours = [step for step in steps if step.sequence is not None]
@@ -59,8 +72,7 @@ class Retention:
         kept = {
             *current[-(self.max_to_keep or len(current)) :],
             *self.best_first(current)[: self.keep_best],
-            *(step for step in current if self.keep_every and step.number % self.keep_every == 0),
-            *(step for step in current if step.is_pinned),
+            *(step for step in current if step.is_pinned or self._is_milestone(step)),
         }
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
@@ -82,7 +94,7 @@ def prune(directory: Location, run: Run, lock: Lock, expired: list[Step], durabl
     for name, chore in chores.items():
         lock.check()  # or a step may have been pinned since
         with contextlib.suppress(fs.BusyError):
-            Claim(directory.child(name), durable=durable, wait=0).run(chore)
+            Claim(directory.child(name), durable=durable, wait=0, is_step=True, checked=False).run(chore)
 
 
 def _left_unfinished(directory: Location, run: Run) -> set[str]:

@@ -8,6 +8,7 @@ they are for an hour, and saves use other names meanwhile.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -43,7 +44,8 @@ def _this_thread() -> tuple[int, int]:
 class Claim:
     """The sole right to change the checkpoint of one name: during `run`, or from `__enter__` to `__exit__`.
 
-    With `steps_aside`, someone else's files under the usual shard names make it use other names, rather than fail.
+    A manager's step goes round someone else's files under its shard names, rather than fail. `checked=False` is for a
+    caller who has seen the directory.
     """
 
     def __init__(
@@ -53,9 +55,11 @@ class Claim:
         durable: bool = True,
         overwrite: bool = True,
         wait: float | None = None,
-        steps_aside: bool = False,
+        is_step: bool = False,
+        checked: bool = True,
         verb: str = "save",
     ) -> None:
+        self._checked = checked
         self._verb = verb
         self.location = location.absolute()
         self.has_stragglers = False  # other processes may still create shards, even if this one fails
@@ -65,7 +69,7 @@ class Claim:
         self._durable = durable
         self.overwrite = overwrite
         self._wait = wait
-        self.steps_aside = steps_aside
+        self.is_step = is_step
         self._owner = _this_thread()
         self._key = (id(location.backend), location.syntax.module.normcase(self.location.path))
         self.turn = fs.Turn(self._directory.child(lock_name(location.name)))
@@ -91,7 +95,7 @@ class Claim:
             self.location.require_writable()
             if self.location.backend.guarantees.real_directories:
                 fs.create_dirs(self._directory)
-            else:
+            elif self._checked:
                 fs.require_parent(self.location)
             if self._wait is None and (holder := _holders.get(self._key)) and holder._owner == _this_thread():
                 raise FailedPreconditionError("this thread has an unfinished writer for it")
@@ -138,7 +142,10 @@ class Claim:
                     self.clear_leftovers()
                 self.ledger.hold(self._within_strays_reach())
                 if may_clear and not self.has_stragglers:
-                    self.ledger.close()
+                    # A rival that got in between would only hold shards needlessly, and a step rarely has one.
+                    may_overlap = self.is_step and self.location.is_remote
+                    release = [functools.partial(self.let_go, as_if_crashed=False)] * may_overlap
+                    parallel.together(self.location, self.ledger.close, *release)
                     is_tidy = True
         finally:
             # If the hold could not be written, the next writer must not think that this one has ended.

@@ -102,7 +102,7 @@ class NewShards:
     def _step_aside(self, strangers: list[str]) -> None:
         """Where a save of ours has been before, they are most likely its own, only without proof."""
         claim, cause = self.claim, f"no index lists {some(strangers, 3)}"
-        has_saved_here = claim.steps_aside or claim.turn.lock.was_abandoned or claim.survey.live
+        has_saved_here = claim.is_step or claim.turn.lock.was_abandoned or claim.survey.live
         if not (claim.overwrite and has_saved_here):
             raise AlreadyExistsError(f"{cause}, which is in the way; move it, or save under another name")
         warn(f"{claim.location}: {cause}, so that was left alone, and the shards have other names")

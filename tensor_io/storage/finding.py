@@ -14,37 +14,46 @@ from ..core.notices import warn, why_unexpanded
 from ..core.rereading import rereading
 from ..formats.base import Format
 from ..formats.reader import Reader
-from . import records, signs, state_file, steps
+from . import records, scanning, signs, state_file
 
 _NO_WEIGHTS = ("training_args.bin",)  # transformers leaves it beside a run's steps
 _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+(?=\.(?!gguf)\w+$)")  # GGUF has no index: each part finds the others
 _log = logger(__name__)
 
 
-def open_reader(path: PathArg | Location, *, tolerant: bool = False) -> Reader:
-    """Unless `tolerant`, a tensor that is already known to be damaged fails the whole checkpoint."""
+def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool = False) -> Reader:
+    """Unless `tolerant`, a tensor that is already known to be damaged fails the whole checkpoint.
+
+    With `lazy`, the caller will `describe` the tensors that it needs.
+    """
     location = locate(path).absolute()
 
     def attempt() -> Reader:
         with reporting("open", location):
             try:
-                return _open(location)
+                reader = _open(location)
+                reader.describe(() if lazy else None)
+                return reader
             except NotFoundError as error:
                 if why := why_unexpanded(path):
                     raise NotFoundError(f"{error.strerror}; {why}") from error
                 raise
 
     reader = rereading(attempt)
-    _log.info("opened %s: %s, %d tensors", reader.location, reader.format, len(reader.specs))
+    _log.info("opened %s: %s, %d tensors", reader.location, reader.format, len(reader.names()))
     try:
         if reader.broken and not tolerant:
             raise next(iter(reader.broken.values()))
-        for note in reader.notes:
-            warn(f"{reader.location}: {note}")
+        warn_of_notes(reader)
     except BaseException:
         reader.close()
         raise
     return reader
+
+
+def warn_of_notes(reader: Reader) -> None:
+    while reader.notes:
+        warn(f"{reader.location}: {reader.notes.pop(0)}")
 
 
 def _open(location: Location) -> Reader:
@@ -158,7 +167,7 @@ def _checkpoints_among(names: list[str]) -> list[str]:
 
 def latest_in(directory: Location, state_name: str = state_file.NAME) -> Location | None:
     """The newest checkpoint of a run, ours or TensorFlow's. None if the directory is not a run."""
-    if state_name == state_file.NAME and (run := steps.run_at(directory)):
+    if state_name == state_file.NAME and (run := scanning.run_at(directory, scanning.no_more)):
         for loss in signs.losses_after(run, run.steps[-1]):
             warn(f"{directory}: {loss}; the latest that is left is {run.steps[-1].location.name}")
         return run.steps[-1].location

@@ -12,7 +12,8 @@ from ..core.notices import why_unexpanded
 from ..runs import editing
 from ..storage import notes, records, removal, state_file
 from ..storage.finding import open_reader
-from ..storage.steps import Scanner, Step
+from ..storage.scanning import Scanner
+from ..storage.steps import Step
 from . import copying
 
 
@@ -20,7 +21,7 @@ def exists(path: PathArg) -> bool:
     """Whether a checkpoint is committed at a path that `load` takes, intact or not. An outage or a denial raises."""
     location = locate(path)
     try:
-        open_reader(location, tolerant=True).close()
+        open_reader(location, tolerant=True, lazy=True).close()
     except (NotFoundError, NotADirectoryError):
         return False
     except (DataLossError, InvalidArgumentError, LimitError) as error:

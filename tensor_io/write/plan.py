@@ -17,6 +17,7 @@ from filesystems.internal import (
     format_size,
     locate,
     logger,
+    parallel,
     parse_size,
     require_progress,
 )
@@ -47,13 +48,20 @@ class Plan:
     dask_arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
     replaces_any_file: bool = False  # under its very name, even one that is no checkpoint of ours
     run: Location | None = None  # the directory, if this is a manager's step
+    has_seen_directory: bool = False
     # Both run in the one process that commits: the first once the name is claimed, the second once it is free again.
     late_extras: Callable[[], Extras] = dict
     after_commit: Callable[[], object] = lambda: None
 
     def claim(self, wait: float | None = None) -> Claim:
-        is_a_step = self.run is not None  # and so must not fail for what a lost step has left behind
-        claim = Claim(self.location, durable=self.durable, overwrite=self.overwrite, wait=wait, steps_aside=is_a_step)
+        claim = Claim(
+            self.location,
+            durable=self.durable,
+            overwrite=self.overwrite,
+            wait=wait,
+            is_step=self.run is not None,
+            checked=not self.has_seen_directory,
+        )
         claim.replaces_any_file = self.replaces_any_file
         return claim
 
@@ -105,10 +113,11 @@ def write_alone(plan: Plan) -> list[Location]:
     format, groups = plan.format, split_into_shards(plan.tensors, plan.shard_bytes)
 
     def write(shards: NewShards) -> Encode:
-        extras = plan.all_extras()
-        shared = format.extras_for_shard(extras)
-        written = [format.write_file(shards.create(n), group, shared, meter) for n, group in enumerate(groups)]
-        return shards.record_of(written, extras)
+        def write_shards() -> list[Any]:
+            shared = format.extras_for_shard(plan.extras)
+            return [format.write_file(shards.create(n), group, shared, meter) for n, group in enumerate(groups)]
+
+        return shards.record_of(*parallel.together(plan.location, write_shards, plan.all_extras))
 
     with plan.meter(plan.tensors) as meter:
         if len(groups) > 1 or format.always_has_record:

@@ -60,6 +60,12 @@ def _stat(blob: Any) -> FileStat:
     return FileStat(blob.size, int(blob.last_modified.timestamp()) * 10**9, False, _version(blob.etag))
 
 
+def _head(blob: Any) -> Head:
+    content = {name: blob.content_settings[setting] for name, setting in _SETTINGS.items()}
+    is_append_blob = blob.blob_type == BlobType.APPENDBLOB
+    return Head.of(_stat(blob), content, blob.metadata, has_tags=bool(blob.tag_count), grows_in_place=is_append_blob)
+
+
 def _commit_options(put: Put) -> dict[str, Any]:
     content = {setting: put.content().get(name) for name, setting in _SETTINGS.items()}
     options: dict[str, Any] = {
@@ -122,12 +128,14 @@ class AzureBackend(ObjectStore):
         return driver.service_client.get_blob_client(self.bucket, key)
 
     async def head(self, driver: Any, key: str) -> Head:
-        blob = await self._blob(driver, key).get_blob_properties(**_ONCE)
-        content = {name: blob.content_settings[setting] for name, setting in _SETTINGS.items()}
-        is_append_blob = blob.blob_type == BlobType.APPENDBLOB
-        return Head.of(
-            _stat(blob), content, blob.metadata, has_tags=bool(blob.tag_count), grows_in_place=is_append_blob
-        )
+        return _head(await self._blob(driver, key).get_blob_properties(**_ONCE))
+
+    async def get_start(self, driver: Any, key: str, size: int) -> tuple[Head, bytearray]:
+        download = await self._blob(driver, key).download_blob(0, size, decompress=False, **_ONCE)
+        blob = download.properties
+        blob.size = int(blob.content_range.rpartition("/")[2])  # in place of the range's
+        await fill(memoryview(start := bytearray(min(size, blob.size))), download.chunks())
+        return _head(blob), start
 
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
         return dict(await self._blob(driver, key).get_blob_tags(**_ONCE))

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ...core.backend import FileStat
 from ...core.logs import logger
 from ...errors import (
     AbortedError,
@@ -123,6 +124,16 @@ class Publication(Change):
         """`fields` are a `Put`'s."""
         super().__init__(store, key)
         self.put = Put(key, secrets.token_hex(12), **fields)
+        self._seen: list[FileStat | None] = []
+
+    def _must_look(self) -> bool:
+        guarantees = self._store.guarantees
+        return guarantees.exclusive_create and guarantees.conditional_replace and not self.put.needs
+
+    def look_ahead(self) -> None:
+        """Makes the first look of `send_repeatable` early."""
+        with contextlib.suppress(PermissionDeniedError):
+            self._seen = [self._store.find_object(self._key)] if self._must_look() else []
 
     def _is_done(self, found: Head | None) -> bool:
         return found is not None and found.write_id == self.put.write_id
@@ -161,11 +172,10 @@ class Publication(Change):
 
     def send_repeatable(self, request: Callable[..., Any], *arguments: Any, size: int = 0) -> None:
         """A stray copy of this request would undo any later write, so it always names the version that it replaces."""
-        guarantees = self._store.guarantees
-        looks = _LOOKS if guarantees.exclusive_create and guarantees.conditional_replace and not self.put.needs else 0
+        looks = _LOOKS if self._must_look() else 0
         with contextlib.suppress(PermissionDeniedError):  # it may not look
             for _ in range(looks):
-                seen = self._store.find_object(self._key)
+                seen = self._seen.pop() if self._seen else self._store.find_object(self._key)
                 put = self.put._replace(if_absent=seen is None, if_version=seen and seen.version)
                 with contextlib.suppress(AbortedError, AlreadyExistsError):
                     return self._send_as(put, request, arguments, size)

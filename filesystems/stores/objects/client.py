@@ -155,6 +155,10 @@ class Client(Backend):
         """After UNAUTHENTICATED: whether there may now be better ones."""
         return False
 
+    async def get_start(self, driver: Any, key: str, size: int) -> tuple[Head, bytearray]:
+        """`head`, and with the same request up to `size` bytes. It may give OUT_OF_RANGE for an empty object."""
+        return await self.head(driver, key), bytearray()
+
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
         return {}
 
@@ -252,8 +256,9 @@ class Client(Backend):
 
 
 class ObjectReader(RemoteReader):
-    def __init__(self, store: Client, key: str, head: Head) -> None:
+    def __init__(self, store: Client, key: str, head: Head, start: bytes | bytearray = b"") -> None:
         self._store = store
+        self._start = memoryview(start)
         self._key = key
         self._head = head
         self.stat = head.stat
@@ -262,4 +267,7 @@ class ObjectReader(RemoteReader):
         return self._store.all_headers(self._key, self._head)
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
-        self._store.run(self._store.get, self._key, self.stat.version, offset, buffer, size=len(buffer))
+        held = self._start[offset : offset + len(buffer)]
+        buffer[: len(held)] = held
+        if rest := buffer[len(held) :]:
+            self._store.run(self._store.get, self._key, self.stat.version, offset + len(held), rest, size=len(rest))

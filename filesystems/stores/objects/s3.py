@@ -60,6 +60,15 @@ def _stat(size: int, answer: dict[str, Any]) -> FileStat:
     return FileStat(size, int(answer["LastModified"].timestamp()) * 10**9, False, strong_etag(answer["ETag"]))
 
 
+def _head(size: int, answer: dict[str, Any]) -> Head:
+    sent = answer["ResponseMetadata"]["HTTPHeaders"]
+    content = {name: sent.get(name.lower()) for name in _HEADERS}
+    content["Expires"] = answer.get("Expires") and content["Expires"]  # botocore sends only a valid date
+    metadata = {name.lower(): value for name, value in answer.get("Metadata", {}).items()}
+    has_tags = sent.get("x-amz-tagging-count", "0") != "0"  # which an older botocore does not parse
+    return Head.of(_stat(size, answer), content, metadata, has_tags=has_tags)
+
+
 def _conditions(put: Put) -> dict[str, str]:
     return {"IfNoneMatch": "*"} if put.if_absent else {"IfMatch": put.if_version} if put.if_version else {}
 
@@ -137,12 +146,14 @@ class S3Backend(ObjectStore):
             # Only a GET has a body, to say why. If it works, another request has just refreshed the token.
             (await self._call(driver, "get_object", Key=key))["Body"].close()
             answer = await self._call(driver, "head_object", Key=key)
-        sent = answer["ResponseMetadata"]["HTTPHeaders"]
-        content = {name: sent.get(name.lower()) for name in _HEADERS}
-        content["Expires"] = answer.get("Expires") and content["Expires"]  # botocore sends only a valid date
-        metadata = {name.lower(): value for name, value in answer.get("Metadata", {}).items()}
-        has_tags = sent.get("x-amz-tagging-count", "0") != "0"  # which an older botocore does not parse
-        return Head.of(_stat(answer["ContentLength"], answer), content, metadata, has_tags=has_tags)
+        return _head(answer["ContentLength"], answer)
+
+    async def get_start(self, driver: Any, key: str, size: int) -> tuple[Head, bytearray]:
+        answer = await self._call(driver, "get_object", Key=key, Range=f"bytes=0-{size - 1}")
+        async with answer["Body"]:
+            length = int(answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"])
+            await fill(memoryview(start := bytearray(min(size, length))), answer["Body"].iter_chunks(1 << 20))
+        return _head(length, answer), start
 
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
         answer = await self._call(driver, "get_object_tagging", Key=key)

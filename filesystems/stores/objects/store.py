@@ -19,12 +19,20 @@ from ...core.backend import (
     listing_of_keys,
 )
 from ...core.logs import logger
-from ...errors import InvalidArgumentError, MissingBucketError, NotFoundError, PermissionDeniedError, UnseenError
+from ...errors import (
+    InvalidArgumentError,
+    MissingBucketError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    UnseenError,
+)
 from .changes import Deletion, Publication
 from .client import Client, Head, ObjectReader, Page
 from .writer import ObjectWriter
 
 _log = logger(__name__)
+_START_BYTES = 128 << 10  # which come with the opening, so that a small file takes one request
 _Entries = tuple[dict[str, FileStat], dict[str, None]]
 
 
@@ -35,6 +43,7 @@ class ObjectStore(Client):
     """
 
     guarantees = Guarantees(atomic_upload=True, append=True, exclusive_create=True, conditional_replace=True)
+    reads_by_version = True
     marker_headers = Headers()
     lists_any_prefix = True  # S3's directory buckets list only those that end in a slash
 
@@ -128,7 +137,19 @@ class ObjectStore(Client):
         return Stamp(f"{found.length} {found.version}")
 
     def open_reader(self, path: str) -> Reader:
-        found = self._find(path)
+        try:
+            if path != "/":
+                found, start = self.run(self.get_start, path[1:], _START_BYTES)
+                if found.stat.length:
+                    return ObjectReader(self, path[1:], found, start)
+        except NotFoundError as error:
+            raise NotFoundError("no such file") from error
+        except (OutOfRangeError, PermissionDeniedError):  # it may be missing, or mark a directory
+            pass
+        return self.open_unread(path, None)
+
+    def open_unread(self, path: str, seen: FileStat | None) -> Reader:
+        found = Head(seen, None) if seen else self._find(path)
         if found is None or found.stat.is_directory:
             raise NotFoundError("no such file")
         return ObjectReader(self, path[1:], found)

@@ -64,6 +64,10 @@ class ObjectWriter(PiecewiseWriter):
     def only_over(self, seen: FileStat | None) -> None:
         self._upload = self._upload_over(seen)
 
+    def prepare(self) -> None:
+        if self._upload:
+            self._upload.publication.look_ahead()
+
     def keep_old_until_closed(self) -> None:
         self._must_keep_old = True
 

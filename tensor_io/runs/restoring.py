@@ -1,0 +1,167 @@
+"""Reading a run: its newest intact step, or each step as it comes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from filesystems.errors import AbortedError, DataLossError, NotFoundError
+from filesystems.internal import (
+    Location,
+    described,
+    logger,
+    reporting,
+)
+
+from ..core.notices import some, warn
+from ..read.loading import load
+from ..read.verifying import verify
+from ..storage import signs, state_file
+from ..storage.scanning import Scanner, no_more
+from ..storage.steps import Run, Step
+
+_log = logger(__name__)
+_VANISHED = "it was pruned or replaced while it was being read, or needs a closer look"
+Agree: TypeAlias = Callable[[Any, Callable[[list[Any]], Any]], Any]  # (mine, decide): what one decides from everyone's
+
+
+class _Candidate(NamedTuple):
+    """A step that `restore` may try, as it passes between ranks."""
+
+    number: int
+    name: str
+    version: str
+    damage: str | None
+    is_settled: bool
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        return cls(step.number, step.location.name, repr((step.record, step.version)), step.damage, step.is_settled)
+
+
+def _identity(step: Step) -> object:
+    return step.sequence or (step.record, step.version)  # a replaced record keeps its sequence
+
+
+class Restorer:
+    def __init__(self, directory: Location, scanner: Scanner) -> None:
+        self._directory, self._scanner = directory, scanner
+
+    def find(self, number: int) -> Step:
+        run = self._scanner.scan(lambda run: [step for step in run.steps if step.number == number])
+        with reporting("restore", self._directory):
+            return run.find(number)
+
+    def restore(self, step: int | None, options: dict[str, Any], agree: Agree) -> tuple[int, Any] | None:
+        is_thorough = False
+        while True:
+            faults: list[str] = []
+            for found in map(_Candidate._make, agree(None, lambda _: self._candidates(step, is_thorough))):  # noqa: B023
+                state, fault = self._try_load(found, options)
+                fault = agree(fault, lambda faults: next(filter(None, faults), None))
+                if fault is None:
+                    for each in faults:
+                        warn(f"passed over a damaged checkpoint, and restored step {found.number}: {each}")
+                    return found.number, state
+                if fault == _VANISHED:
+                    is_thorough = True
+                    break
+                _log.info("passing over step %d of %s: %s", found.number, self._directory, fault)
+                faults.append(fault)
+            else:
+                if not faults:
+                    return None
+                which = "every step is" if step is None else f"step {step} is"
+                cause = "\n  ".join([f"{which} damaged", *faults])
+                raise described(DataLossError(cause), "restore", self._directory)
+
+    def _candidates(self, number: int | None, is_thorough: bool) -> list[_Candidate]:
+        if number is not None:
+            return [_Candidate.of(self.find(number))]
+        run = self._scanner.scan(None if is_thorough else no_more)
+        if not run.steps and run.state:
+            self._refuse_to_start_afresh(run, run.state)
+        self.warn_of_later_steps(run)
+        return list(map(_Candidate.of, reversed(run.steps)))
+
+    def warn_of_later_steps(self, run: Run) -> None:
+        newest = run.steps[-1] if run.steps else None
+        outcome = f"the latest that is left is step {newest.number}" if newest else "there is no step to restore"
+        found = signs.losses_after(run, newest) + signs.strangers_after(run, newest)
+        for sign in found if newest else found + signs.checkpoint_at(self._directory):
+            warn(f"{self._directory}: {sign}; {outcome}")
+
+    def _refuse_to_start_afresh(self, run: Run, state: state_file.State) -> None:
+        with reporting("restore", self._directory):
+            latest = state_file.base_name(state.latest)
+            lost = sorted(run.orphans.intersection(run.pointed))
+            if lost or any(name.startswith(latest + ".") for name in run.listing.files):
+                raise DataLossError(f"the index of {some(lost or [latest])} is missing, and no other step is left")
+            if elsewhere := state_file.follow(self._directory, state.latest):
+                raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
+
+    def _try_load(self, step: _Candidate, options: dict[str, Any]) -> tuple[Any, str | None]:
+        """The state, or what proved that the step cannot give one."""
+        if step.is_settled:
+            return None, _VANISHED
+        if step.damage:
+            return None, step.damage
+        location = self._directory.child(step.name)
+        try:
+            return self._read(location, options), None
+        except KeyError:  # a name that was asked for
+            raise
+        except (DataLossError, NotFoundError, AbortedError) as error:
+            if self._has_changed(step):
+                return None, _VANISHED
+            if isinstance(error, AbortedError):  # no writer is the cause, so starting again would never end
+                raise
+            return None, error.message
+
+    def _read(self, step: Location, options: dict[str, Any]) -> Any:
+        # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
+        is_partial = options.get("names") is not None or not options.get("strict", True)
+        if options.get("into") is not None and is_partial and not (report := verify(step)):
+            raise DataLossError(str(report))
+        return load(step, **options)
+
+    def _has_changed(self, step: _Candidate) -> bool:
+        now = [each for each in self._scanner.scan().steps if each.location.name == step.name]
+        return not now or _Candidate.of(now[0]).version != step.version
+
+    def watch(
+        self, skip_existing: bool, interval: float, timeout: float | None, options: dict[str, Any]
+    ) -> Iterator[tuple[int, Any]]:
+        seen = set(map(_identity, self._scanner.scan().steps)) if skip_existing else set()
+        return self._watch(seen, interval, timeout, options)
+
+    def _watch(
+        self, seen: set[object], interval: float, timeout: float | None, options: dict[str, Any]
+    ) -> Iterator[tuple[int, Any]]:
+        def unseen(run: Run) -> list[Step]:
+            return [step for step in run.steps if _identity(step) not in seen]
+
+        idle_since = time.monotonic()
+        while True:
+            if steps := unseen(self._scanner.scan(unseen)):
+                yield from self._each(steps, seen, options)
+                idle_since = time.monotonic()
+            elif (left := interval if timeout is None else idle_since + timeout - time.monotonic()) > 0:
+                time.sleep(min(interval, left))
+            else:
+                return
+
+    def _each(self, steps: list[Step], seen: set[object], options: dict[str, Any]) -> Iterator[tuple[int, Any]]:
+        for step in steps:
+            now = step if step is steps[0] else self._scanner.describe(step.location.name, step.record)
+            if now is None or _identity(now) != _identity(step):  # the evaluator has taken long
+                continue
+            state, fault = self._try_load(_Candidate.of(now), options)
+            if fault == _VANISHED:  # if it is still there, only its files have changed
+                return
+            seen.add(_identity(step))
+            if fault is None:
+                yield step.number, state
+            else:
+                warn(f"passed over the damaged step {step.number}: {fault}")

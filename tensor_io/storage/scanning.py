@@ -1,0 +1,264 @@
+"""Which steps a run's directory holds, and in which order they were committed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from filesystems import internal as fs
+from filesystems.errors import (
+    AbortedError,
+    DataLossError,
+    InvalidArgumentError,
+    MissingBucketError,
+    OpError,
+    UnimplementedError,
+)
+from filesystems.internal import FileStat, Listing, Location, described, parallel, reporting
+
+from .. import formats
+from ..core import structure
+from ..core.limits import LimitError
+from ..core.rereading import rereading
+from ..formats.reader import Reader
+from . import notes, records, state_file
+from .notes import Notes
+from .steps import STEM, Run, Step, is_step_name, number_in, stem_of
+
+RECENT_STEPS = 8
+_NO_LISTING = Listing((), ())
+
+
+def _candidates(files: set[str], pointed: list[str]) -> dict[str, str]:
+    """The record's name for each checkpoint that counts as a step."""
+    names = {records.checkpoint_name(name) for name in files} | set(pointed)
+    stems = {STEM, "model.ckpt", *map(stem_of, pointed)} - {None}
+    chosen = {name for name in names if stem_of(name) in stems or name in pointed}
+    if not chosen:  # TensorFlow's run under a name of its own, without its state file
+        chosen = {name for name in names if stem_of(name) and f"{name}{formats.DEFAULT.record_suffix}" in files}
+        chosen = chosen if len(set(map(stem_of, chosen))) == 1 else set()
+    return {name: record for name in chosen if (record := _record_of(name, files))}
+
+
+def _record_of(name: str, files: set[str]) -> str | None:
+    return next((record for record in records.candidates(name) if record in files), None)
+
+
+def _in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
+    """Ours carry their order. Other people's go by the state file, before ours unless it shows them to be later."""
+    ours = [step for step in steps if step.sequence is not None]
+    follows = max(ours, key=lambda step: (step.sequence, step.number)).follows if ours else None
+    ranks = {name: rank for rank, name in enumerate(pointed)}
+
+    def place(step: Step) -> tuple[int, ...]:
+        name = step.location.name
+        if step.sequence is not None:
+            return (2, step.sequence, step.number)
+        if pointed and name == pointed[-1] != follows:
+            return (3,)
+        return (1, ranks[name]) if name in ranks else (0, step.number)
+
+    def precedes(step: Step, damaged: Step) -> bool:
+        """A damaged record cannot give its place. The state file can, and failing that the step numbers."""
+        name, other = damaged.location.name, step.location.name
+        if name in ranks and other in ranks:
+            return ranks[other] < ranks[name]
+        return step.number <= damaged.number and bool(name in ranks or ours or not pointed)
+
+    ordered = sorted((step for step in steps if not step.damage), key=place)
+    for damaged in sorted((step for step in steps if step.damage), key=place):
+        after = next((n + 1 for n in reversed(range(len(ordered))) if precedes(ordered[n], damaged)), 0)
+        ordered.insert(after, damaged)
+    return ordered
+
+
+def list_run(directory: Location) -> Listing:
+    """Empty for a run that has yet to save. A place where it never could is an error."""
+    with reporting("list", directory):
+        try:
+            return directory.backend.list_dir(directory.path)
+        except MissingBucketError:
+            raise
+        except FileNotFoundError:
+            fs.explain_link(directory)
+            return Listing((), ())
+
+
+def _orphans(files: set[str]) -> set[str]:
+    wholes = {formats.whole_of(file) for file in files if "-of-" in file}
+    unrecorded = {name for name in wholes if name and not _record_of(name, files)}
+    return unrecorded.difference(map(fs.claimed_name, files))
+
+
+class Scanner:
+    """Reads each record once, and after that only lists."""
+
+    def __init__(self, directory: Location) -> None:
+        self._directory = directory
+        self._known: dict[str, Step] = {}
+        self._absent: set[str] = set()
+        self._last_files: set[str] = set()
+
+    @property
+    def has_seen_files(self) -> bool:
+        return bool(self._last_files)
+
+    def scan(self, also: Callable[[Run], Iterable[Step]] | None = None, coming: str | None = None) -> Run:
+        """With `also`, it takes the state file's word for the order of all but the recent steps, where those bear it
+        out, and looks only at the older ones that `also` picks. `coming` is the name of a step that was just saved.
+        """
+        while True:
+            listing, state, noted = self._look(coming)
+            files, coming = set(listing.files), None
+            pointed = [state_file.base_name(path) for path in (*state.paths, state.latest)] if state else []
+            candidates = _candidates(files, pointed)
+            run = Run([], listing, state, pointed, frozenset(_orphans(files)))
+            steps = also and self._trusting(run, candidates, also)
+            found: Sequence[Step | None] = steps or self._describe_all(candidates, listing)
+            self._known = known = {step.location.name: step for step in found if step}
+            # A writer may be between two of our looks, so only what is absent twice in a row counts as absent.
+            absent, absent_before = run.orphans.union(pointed[-1:]).difference(known), self._absent
+            self._absent = set(absent)
+            # If a step went while we looked, a newer one may have come, which the listing does not show.
+            if absent <= absent_before and (all(found) or set(list_run(self._directory).files) == files):
+                ordered = steps or _in_commit_order([step for step in known.values() if not step.is_foreign], pointed)
+                foreign = frozenset(step.record for step in known.values() if step.is_foreign)
+                run = run._replace(steps=[step for step in ordered if not step.is_foreign], foreign=foreign)
+                return _with_notes(run, noted or _read_notes(self._directory)) if notes.NAME in files else run
+
+    def _look(self, coming: str | None) -> tuple[Listing, state_file.State | None, Notes | OpError | None]:
+        """What was there last time is read while the listing is on its way."""
+        directory, expected = self._directory, self._last_files if self._directory.is_remote else ()
+        early: dict[str, Callable[[], Any]] = {}
+        if state_file.NAME in expected:
+            early[state_file.NAME] = lambda: state_file.read(directory)
+        if notes.NAME in expected:
+            early[notes.NAME] = lambda: _read_notes(directory)
+        if coming and expected:
+            early[coming] = lambda: self._read_ahead(coming)
+        listing, *results = parallel.together(directory, lambda: list_run(directory), *early.values())
+        read = dict(zip(early, results, strict=True))
+        self._last_files = files = set(listing.files)
+        state = (read.get(state_file.NAME) or state_file.read(directory)) if state_file.NAME in files else None
+        return listing, state, read.get(notes.NAME)
+
+    def _read_ahead(self, name: str) -> None:
+        location = self._directory.child(name)
+        with contextlib.suppress(DataLossError, InvalidArgumentError, LimitError, AbortedError, FileNotFoundError):
+            if reader := records.open_named(location, native_only=True):
+                with reader:
+                    step = Step(number_in(name), location, reader.record.location.name, reader.record.stat)
+                    self._known[name] = _with_run(step, reader)
+
+    def _trusting(
+        self, run: Run, candidates: dict[str, str], also: Callable[[Run], Iterable[Step]]
+    ) -> list[Step] | None:
+        """The steps in their order; None if the state file is of no help."""
+        listed = [name for name in dict.fromkeys(run.pointed[:-1]) if name in candidates]
+        old, recent = listed[:-RECENT_STEPS], listed[-RECENT_STEPS:]
+        if not old or run.pointed[-1] != recent[-1]:
+            return None
+        settled = {name: self._settled(name, candidates[name], run.listing) for name in old}
+        found = self._describe_all(
+            {name: each for name, each in candidates.items() if name not in settled}, run.listing
+        )
+        if not all(step and (step.sequence is not None or step.is_foreign) for step in found):
+            return None
+        foreign = [step for step in found if step and step.is_foreign]
+        later = _in_commit_order([step for step in found if step and not step.is_foreign], run.pointed)
+        if [step.location.name for step in later[: len(recent)]] != recent:
+            return None
+        picked = (step for step in also(run._replace(steps=[*settled.values(), *later])) if step.is_settled)
+        wanted = {step.location.name: step.record for step in picked}
+        for name, step in zip(wanted, self._describe_all(wanted, run.listing), strict=True):
+            if step is None:
+                return None
+            settled[name] = step
+        steps = [*settled.values(), *later]
+        sequences = [step.sequence for step in steps if step.sequence is not None]
+        return steps + foreign if sequences == sorted(sequences) else None
+
+    def _settled(self, name: str, record: str, listing: Listing) -> Step:
+        known, version = self._known.get(name), (listing.stats or {}).get(record)
+        if known and known.record == record and (known.version is None or version in (None, known.version)):
+            return known if known.is_settled else dataclasses.replace(known, is_settled=True)
+        return Step(number_in(name), self._directory.child(name), record, None, is_settled=True)
+
+    def _describe_all(self, candidates: dict[str, str], listing: Listing) -> list[Step | None]:
+        unread = [name for name in candidates if name not in self._known or self._known[name].version is None]
+        threads = parallel.for_requests(self._directory) if len(unread) > 1 else 1
+        return parallel.mapped(lambda item: self.describe(*item, listing), list(candidates.items()), threads)
+
+    def describe(self, name: str, record: str, listing: Listing = _NO_LISTING) -> Step | None:
+        """As it is now. None if it has gone."""
+        version = (listing.stats or {}).get(record) or fs.find(self._directory.child(record))
+        known = self._known.get(name)
+        if version is None:
+            return None
+        if known and _is_same_version(known.version, version) and not known.damage:
+            return dataclasses.replace(known, version=version, is_settled=False)
+        step = Step(number_in(name), self._directory.child(name), record, version)
+        try:
+            location = step.location.sibling(records.checkpoint_name(record))
+            if reader := rereading(lambda: records.open_named(location, native_only=True)):
+                with reader:
+                    self._known[name] = step = _with_run(step, reader)
+            return step if reader else None
+        except InvalidArgumentError:
+            return dataclasses.replace(step, is_foreign=True)
+        except (DataLossError, LimitError, FileNotFoundError) as error:
+            return dataclasses.replace(step, damage=str(error))
+
+
+def _is_same_version(known: Any, found: FileStat) -> bool:
+    return found.version is not None and bool(known == found)
+
+
+def _read_notes(directory: Location) -> Notes | OpError:
+    try:
+        return notes.read(directory)
+    except (DataLossError, LimitError, UnimplementedError) as error:
+        return error
+
+
+def _with_notes(run: Run, found: Notes | OpError) -> Run:
+    if isinstance(found, OpError):
+        return run._replace(notes_fault=found)
+
+    def noted(step: Step) -> Step:
+        added, is_pinned = found.metrics.get((step.number, step.sequence), {}), step.number in found.pinned
+        return (
+            dataclasses.replace(step, metrics=step.metrics | added, is_pinned=is_pinned) if added or is_pinned else step
+        )
+
+    return run._replace(steps=list(map(noted, run.steps)))
+
+
+def _with_run(step: Step, reader: Reader) -> Step:
+    """A copy under another number is somebody's own, and not ours to prune."""
+    step, run = dataclasses.replace(step, nbytes=reader.total_bytes()), reader.extras.get("run")
+    if not isinstance(run, dict) or run.get("step") != step.number or not is_step_name(step.location.name):
+        return step
+    if type(run.get("sequence")) is not int or not isinstance(run.get("retention", {}), dict):
+        raise described(DataLossError("its place in the run is malformed"), "open", step.location)
+    return dataclasses.replace(
+        step,
+        sequence=run["sequence"],
+        metrics=structure.decode_plain(run.get("metrics")),
+        follows=run.get("follows"),
+        retention=run.get("retention"),
+        spares_state_file=bool(run.get("spares_state_file")),
+    )
+
+
+def no_more(run: Run) -> list[Step]:
+    """For `scan`, when only the recent steps matter."""
+    return []
+
+
+def run_at(location: Location, also: Callable[[Run], Iterable[Step]] | None = None) -> Run | None:
+    """None unless this is the directory of a run."""
+    run = Scanner(location).scan(also) if fs.is_directory(location) else None
+    return run if run and run.is_a_run else None

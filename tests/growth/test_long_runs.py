@@ -1,0 +1,138 @@
+"""A save or a restore looks at a few steps, however many are kept, and still gets everything right."""
+
+import os
+import random
+import shutil
+
+import pytest
+
+import tensor_io
+from filesystems import gfile
+from tensor_io import CheckpointManager
+from tensor_io.runs import pointer
+from tests.support.checkpoints import assert_same, state_at
+from tests.support.helpers import copy_tree, flip_bit, write
+from tests.support.stores import on
+
+STEPS = 100
+
+
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory):
+    manager = CheckpointManager(directory := tmp_path_factory.mktemp("run"), max_to_keep=None)
+    for step in range(STEPS):
+        manager.save(step, state_at(step), metrics={"loss": abs(step - 30)}, durable=False)
+    return directory
+
+
+@pytest.fixture
+def run(long_run, tmp_path):
+    return shutil.copytree(long_run, tmp_path / "run")
+
+
+@pytest.fixture
+def touched(monkeypatch):
+    """The names of the records that were opened or stat'ed."""
+    names = []
+
+    def noting(call):
+        return lambda path, *rest, **options: names.append(str(path)) or call(path, *rest, **options)
+
+    for name in ("stat", "lstat", "open"):
+        monkeypatch.setattr(os, name, noting(getattr(os, name)))
+
+    def taken():
+        found = [os.path.basename(name) for name in names if name.endswith(".index")]
+        names.clear()
+        return found
+
+    return taken
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("policy", [{}, {"max_to_keep": 2, "keep_every": 1}, {"max_to_keep": 1000}])
+def test_a_new_process_looks_at_a_few_steps(run, touched, policy):
+    for work in (
+        lambda manager: assert_same(manager.restore(), (STEPS - 1, state_at(STEPS - 1))),
+        lambda manager: assert_same(manager.restore(7), (7, state_at(7))),
+        lambda manager: assert_same(tensor_io.load(run), state_at(STEPS - 1)),
+        lambda manager: manager.add_metrics(3, {"late": 1}),
+        lambda manager: manager.save(STEPS, state_at(STEPS)),
+    ):
+        touched()
+        work(CheckpointManager(run, **policy))
+        assert 0 < len(set(touched())) <= 11
+    assert CheckpointManager(run).steps() == list(range(STEPS + 1))
+
+
+@pytest.mark.posix
+def test_the_best_are_found_once(run, touched):
+    manager = CheckpointManager(run, max_to_keep=2, keep_every=3, keep_best=2, best_metric="loss")
+    manager.add_metrics(50, {"loss": -1})
+    for step in range(STEPS, STEPS + 3):
+        touched()
+        manager.save(step, state_at(step), metrics={"loss": 99})
+    assert len(set(touched())) <= 11
+    assert manager.steps() == sorted({*range(0, STEPS + 3, 3), 50, STEPS + 1})
+
+
+@pytest.mark.posix
+def test_watch_catches_up_in_linear_work(run, touched):
+    assert [step for step, _ in CheckpointManager(run).watch(timeout=0)] == list(range(STEPS))
+    assert len(touched()) < 10 * STEPS
+
+
+@on("s3", "minio")
+def test_on_an_object_store(store, long_run):
+    copy_tree(long_run, store.root)
+    proxy = store.proxy()
+    assert CheckpointManager(store.root).restore()[0] == STEPS - 1
+    assert len(proxy.requests) <= 16 and sum("list-type" in request.url for request in proxy.requests) == 1
+    proxy.requests.clear()
+    CheckpointManager(store.root).save(STEPS, state_at(STEPS))
+    assert len(proxy.requests) <= 30
+
+
+def test_an_old_step_that_is_saved_again_is_the_latest_even_after_a_crash(run, monkeypatch):
+    with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
+        patches.setattr(pointer, "write", lambda *arguments: 1 // 0)
+        CheckpointManager(run).save(20, state_at(-20))
+    assert_same(CheckpointManager(run).restore(), (20, state_at(-20)))
+
+
+def test_restore_falls_back_past_all_the_recent_steps(run):
+    for step in range(STEPS - 12, STEPS):
+        flip_bit(run / f"ckpt-{step}.data-00000-of-00001", 0)
+    with pytest.warns(tensor_io.CheckpointWarning) as caught:
+        assert CheckpointManager(run).restore()[0] == STEPS - 13
+    assert len(caught) == 12
+
+
+@pytest.mark.parametrize("spoil", [lambda lines: lines[:40], lambda lines: lines[:1] + lines[:0:-1], lambda lines: []])
+def test_the_state_file_stays_a_hint(run, spoil):
+    lines = (run / "checkpoint").read_bytes().splitlines(keepends=True)
+    write(run / "checkpoint", b"".join(spoil(lines)))
+    assert CheckpointManager(run).restore()[0] == STEPS - 1
+
+
+def test_no_added_metric_of_an_unread_step_is_lost(run):
+    for step in (3, 4):
+        CheckpointManager(run).add_metrics(step, {"late": step})
+    assert [metrics["late"] for metrics in CheckpointManager(run).metrics().values() if "late" in metrics] == [3, 4]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_trusting_the_state_file_changes_no_outcome(tmp_path, seed):
+    """Against a run whose every save is by a new manager that finds no state file."""
+    draw = random.Random(seed)
+    policy = {"max_to_keep": draw.choice([2, 12]), "keep_every": 2, "keep_best": seed % 2 * 3, "best_metric": "loss"}
+    managers, plain = [CheckpointManager(tmp_path / "a", **policy) for _ in range(2)], tmp_path / "b"
+    for count in range(60):
+        step, metrics = count if draw.random() < 0.8 else draw.randrange(count + 1), {"loss": draw.random()}
+        if draw.random() < 0.2:
+            managers[0] = CheckpointManager(tmp_path / "a", **policy)
+        for manager in (draw.choice(managers), reference := CheckpointManager(plain, **policy)):
+            manager.save(step, state_at(count), metrics=metrics, durable=False)
+        gfile.remove(plain / "checkpoint")
+        assert CheckpointManager(tmp_path / "a").metrics() == reference.metrics()
+        assert_same(draw.choice(managers).restore(), (step, state_at(count)))
