@@ -41,7 +41,7 @@ from .operations.moving import copy_file, duplicate, remove_if_empty, rename, se
 from .operations.registry import locate
 from .operations.removal import TreeRemoval
 from .operations.settings import OPTIONS_VARIABLE, configure_from_text
-from .operations.trees import Tree, flat_listings, never, scan, with_stats
+from .operations.trees import Tree, always, flat_listings, never, scan, with_stats
 from .operations.trials import Trial, expect, trials_for
 from .streams.raw import Sink, Source
 from .streams.reading import RandomAccessFile, memory_region, open_if_file, open_unread, read_bytes
@@ -74,6 +74,7 @@ __all__ = [
     "Turn",
     "WritableFile",
     "WriteMode",
+    "always",
     "as_bytes",
     "as_status",
     "as_text",

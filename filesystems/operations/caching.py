@@ -57,6 +57,14 @@ class _Wanted(NamedTuple):
         )
 
 
+def _weight_map(record: Location) -> set[str]:
+    """The shards that an index in JSON lists, whose names need not follow from its own."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if record.name.endswith(".json"):
+            return {name.removeprefix("./") for name in json.loads(read_bytes(record))["weight_map"].values()}
+    return set()
+
+
 def _look(location: Location) -> _Wanted:
     found, name, top = basic.find(location), location.name, location.parent
     if found and found.is_directory:
@@ -68,7 +76,9 @@ def _look(location: Location) -> _Wanted:
     listing = basic.list_if_present(top, name.partition(".")[0])
     if not (present := set(records).intersection(listing.files)):
         return _Wanted(top, see_all(top, {name: basic.stat(location)}), name)
-    parts = [file for file in listing.files if file in present or layouts.record_of(file) in present]
+    if (listed := {shard for record in present for shard in _weight_map(top.child(record))}) - set(listing.files):
+        listing = basic.list_if_present(top)
+    parts = [file for file in listing.files if file in present or file in listed or layouts.record_of(file) in present]
     stats = trees.with_stats(top, listing._replace(files=parts))
     return _Wanted(top, see_all(top, {file: stats[file] for file in parts if file in stats}), name)
 
@@ -166,7 +176,7 @@ def _fill(entry: _Entry, location: Location, wanted: _Wanted, limit: int, progre
 
 
 def _fetch(location: Location, wanted: _Wanted, cache: Location, limit: int, progress: Progress) -> Location:
-    entry = _Entry(cache, f"{digest_of(location)}-{wanted.version or new_token()}-{wanted.size}")
+    entry = _Entry(cache, f"{digest_of(location.real())}-{wanted.version or new_token()}-{wanted.size}")
     if not entry.use():
         os.makedirs(cache.path, 0o700, exist_ok=True)
         entry.turn.run(lambda: _fill(entry, location, wanted, limit, progress))

@@ -84,17 +84,17 @@ def _compile(part: str, syntax: Syntax) -> Part:
     return Part(prefix, re.compile(regex, re.S | re.I if syntax.ignores_case else re.S))
 
 
-def glob(pattern: str, recursive: bool = False) -> list[str]:
+def glob(pattern: str, recursive: bool = False, follows: trees.Follows = trees.always) -> list[str]:
     """The paths that match, spelled as the pattern spells them."""
     pattern = as_text(pattern)
     scheme = split_scheme(pattern)[0]
     if split_chain(pattern) or scheme not in ("", *LOCAL_SCHEMES):
-        return _glob(pattern, SLASHES, recursive)
-    found = _glob(SYNTAX.spelled_like("/", pattern), SYNTAX, recursive)
+        return _glob(pattern, SLASHES, recursive, follows)
+    found = _glob(SYNTAX.spelled_like("/", pattern), SYNTAX, recursive, follows)
     return found if scheme else [SYNTAX.spelled_like(pattern, path) for path in found]
 
 
-def _glob(pattern: str, syntax: Syntax, recursive: bool) -> list[str]:
+def _glob(pattern: str, syntax: Syntax, recursive: bool, follows: trees.Follows) -> list[str]:
     root, rest = split_root(pattern)
     parts = [ANY_DEPTH if recursive and part == "**" else _compile(part, syntax) for part in rest.split("/") if part]
     if not root and parts and parts[0].regex:
@@ -103,7 +103,7 @@ def _glob(pattern: str, syntax: Syntax, recursive: bool) -> list[str]:
         return []
     if parts and parts[-1] is ANY_DEPTH and not rest.endswith("/"):
         parts.append(ANY_NAME)
-    urls = Search(syntax).expand(with_options(root, options_of(pattern)), parts)
+    urls = Search(syntax, follows).expand(with_options(root, options_of(pattern)), parts)
     return [url + "/" for url in urls] if parts and not parts[-1].regex and rest.endswith("/") else urls
 
 

@@ -13,7 +13,7 @@ from ..core.location import Location
 from ..core.paths import PathArg, hidden_name, staged_for
 from ..core.progress import Meter, Progress, require_progress
 from ..errors import FailedPreconditionError, InvalidArgumentError, MissingBucketError, OpError, StoreWarning
-from . import basic, identity, layouts
+from . import basic, identity, layouts, trees
 from .comparing import Memo
 from .layouts import Stage
 from .registry import locate
@@ -60,6 +60,9 @@ def sync(
     if disturbed:
         cause = f"{min(disturbed)} changed faster than it could be copied"
         warnings.warn(f"{there} is behind {here}, and nothing was deleted: {cause}", StoreWarning, stacklevel=2)
+    elif hiding := mirror.hiding():
+        cause = f"{hiding[0]} is an older layout of a checkpoint, and hides the new one: remove it, or sync with delete"
+        warnings.warn(f"{there}: {cause}", StoreWarning, stacklevel=2)
     copied = mirror.copied
     return SyncReport(sorted(copied), sorted(mirror.deleted), sorted(mirror.unchanged - copied))
 
@@ -103,10 +106,10 @@ class _Mirror:
         return self._source
 
     def _look_at_target(self) -> bool:
-        """Whether it exists. A link there is followed only where the source has a directory."""
+        """Whether it exists. No link there is followed: it may lead into the source, or to an older version."""
         top = self._target.top
         try:
-            self._target = Snapshot.of(top, set(self._source.directories).__contains__)
+            self._target = Snapshot.of(top, trees.never)
         except FileNotFoundError as error:
             if isinstance(error, MissingBucketError) or error.filename != str(top):
                 raise
@@ -138,7 +141,8 @@ class _Mirror:
         steady = {name for name, seen in source.files.items() if seen.is_like(first.files.get(name))}
         names, scaffolding = self._in_doubt(), set(source.scaffolding)
         self.unchanged |= source.files.keys() - set(names)
-        names = [name for name in names if not self._is_unfinished(name, scaffolding)]
+        unfinished = {name for name in names if self._is_unfinished(name, scaffolding)}
+        names = [name for name in names if name not in unfinished]
 
         self._make_room(names, target_exists)
         sending = Sending(source, self._target, steady, self._memo, self._dry_run)
@@ -153,13 +157,24 @@ class _Mirror:
             self._remove({*self._target.files, *self._target.directories} - kept)
         self._make_empty_directories()
         wait_out(sending.copied.values())
-        return sending.disturbed
+        if self._dry_run or sending.disturbed:
+            return sending.disturbed
+        return {name for name in unfinished if not self._is_unfinished(name, scaffolding)}  # its record has just gone
+
+    def hiding(self) -> list[str]:
+        """Files that only the target has, and that a reader prefers to a newer checkpoint of the same name."""
+        only_theirs = self._target.files.keys() - self._source.files.keys()
+        recorded = set(map(layouts.record_of, only_theirs))
+        wholes = {name.removesuffix(".index.json") for name in self._source.files if name.endswith(".index.json")}
+        indexes = {f"{name}.index" for name in (*wholes, *self._source.files)}
+        return sorted(only_theirs & (wholes | (indexes & recorded)))
 
     def _make_room(self, names: list[str], target_exists: bool) -> None:
         source, target, top = self._source, self._target, self._target.top
         in_the_way = (source.files.keys() & target.directories) | (target.files.keys() & source.directories)
         if in_the_way and not self._may_delete:
-            raise FailedPreconditionError(f"{min(in_the_way)} is a file on one side, and a directory on the other")
+            cause = f"{min(in_the_way)} is a file on one side (or a link), and a directory on the other"
+            raise FailedPreconditionError(f"{cause}; with delete, the source's replaces it")
         self._remove(
             in_the_way | {name for name in [*target.files, *target.directories] if _is_below(name, in_the_way)}
         )
@@ -199,9 +214,7 @@ class _Mirror:
                 basic.create_dirs(top.child(name) if name else top)
 
     def _remove(self, names: set[str]) -> None:
-        """Nothing that a link leads to, since that lies outside the target."""
-        target, top, links = self._target, self._target.top, set(self._target.links)
-        names = {name for name in names if not _is_below(name, links)}
+        target, top = self._target, self._target.top
         files = {name: target.files.pop(name).stat for name in names & target.files.keys()}
         directories = names.intersection(target.directories)
         target.directories = [name for name in target.directories if name not in directories]

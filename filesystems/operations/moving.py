@@ -97,7 +97,8 @@ def send(
 ) -> FileStat | None:
     """Copies durably, for a caller who has listed both sides and has seen `over` at the target. Gives what it made."""
     with reporting("copy", source, target):
-        made = _transfer(source, target, size, over is not None, True, over=over, on_bytes=on_bytes)
+        like = source if source.backend is target.backend else None  # or a private file would become public
+        made = _transfer(source, target, size, over is not None, True, over=over, like=like, on_bytes=on_bytes)
         return made or checks.find_in_way(target)
 
 

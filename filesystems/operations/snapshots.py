@@ -56,7 +56,6 @@ class Snapshot:
     top: Location
     files: dict[str, Seen] = dataclasses.field(default_factory=dict)
     directories: list[str] = dataclasses.field(default_factory=list)
-    links: list[str] = dataclasses.field(default_factory=list)
     scaffolding: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -65,7 +64,7 @@ class Snapshot:
         scaffolding = [name for name, found in tree.files.items() if layouts.is_scaffolding(name, found.length)]
         for name in scaffolding:
             del tree.files[name]
-        return cls(top, see_all(top, tree.files), tree.directories, tree.links, scaffolding)
+        return cls(top, see_all(top, tree.files), tree.directories, scaffolding)
 
     def require_no_dangling_link(self) -> None:
         """What it led to may only be unmounted."""

@@ -12,6 +12,7 @@ import numpy as np
 from filesystems.errors import NotFoundError
 from filesystems.internal import Meter, locate
 
+from ..core.notices import warn
 from ..read import verifying
 from ..read.catalog import Catalog, Names
 from ..read.streaming import Streams
@@ -133,6 +134,8 @@ def verify(path: str, finite: bool, as_json: bool) -> bool:
       tensorenv verify gs://bucket/run --finite --json
     """
     run = run_at(locate(path))
+    if run and run.notes_fault:
+        warn(str(run.notes_fault))
     reports = []
     first_non_finite = None
     for step, location in [(step.number, step.location) for step in run.steps] if run else [(None, locate(path))]:

@@ -151,7 +151,7 @@ class CheckpointManager(Closing):
     def unpin(self, step: int) -> None:
         """The next save prunes it, if retention does not keep it."""
         with self._editing("unpin a step of"):
-            self._annotate(step, lambda notes, it: notes.pinned.discard(it.number))
+            editing.unpin(self._directory, self._scanner, _check_step(step))
 
     def delete(self, step: int) -> None:
         """Removes a step that is not pinned, damaged or not."""
@@ -212,7 +212,7 @@ class CheckpointManager(Closing):
     def _tidy(self, just_saved: str, durable: bool) -> None:
         def find_expired(run: Run) -> list[Step]:
             if run.notes_fault:
-                warn(f"{run.notes_fault}; nothing is pruned until that file is mended or removed, as it has the pins")
+                warn(f"{run.notes_fault}; nothing is pruned meanwhile")
                 return []
             retention = Retention.of(policy := self._policy(run))
             # A step from before policies were stored may be the best of one, so it waits until one is given.

@@ -39,8 +39,8 @@ def encode(notes: Notes) -> bytes:
 
 
 def _parse(data: bytes) -> Notes:
-    content = parse_json(data, "it")
     try:
+        content = parse_json(data, "it")
         if content["version"] > _VERSION:
             raise UnimplementedError(f"it has version {content['version']}, from a later tensorenv: upgrade to read it")
         metrics = {
@@ -50,8 +50,10 @@ def _parse(data: bytes) -> Notes:
         if not all(type(number) is int for number in content["pinned"]):
             raise TypeError("a pinned step is no integer")
         return Notes(set(content["pinned"]), metrics)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DataLossError(f"it is malformed: {error!r}") from error
+    except (DataLossError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DataLossError(
+            f"it is malformed ({error}): mend it, or remove it and lose the pins and added metrics"
+        ) from error
 
 
 def read(directory: Location) -> Notes:

@@ -7,6 +7,7 @@ from filesystems.errors import AbortedError
 from filesystems.internal import FileStat, Location
 
 from .. import formats
+from ..core.notices import some, warn
 from .claim import Claim
 from .survey import Survey
 
@@ -39,5 +40,7 @@ def remove(location: Location, seen: FileStat | None = None) -> None:
         claim.clear_leftovers()
         for file in companions:
             fs.discard(file)
+        if survey.borrowed:
+            warn(f"{location}: left {some(sorted(survey.borrowed), 3)}, which by their names may be another's shards")
 
     Claim(location, verb="remove").run(work)

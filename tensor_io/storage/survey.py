@@ -55,6 +55,7 @@ class Survey:
         self.files: dict[str, FileStat] = {}  # all that has the name of a record, shard, journal or staging file
         self.live: dict[str, set[str]] = {}  # the records of a checkpoint, the winner first, and their shards
         self.damaged: set[str] = set()  # those of them that cannot say which their shards are
+        self.borrowed: set[str] = set()  # shards that they list under names which are not this checkpoint's
         self.is_name_replaceable = False  # the file of the very name is empty, or in part a checkpoint
         self._take_in(listings)
 
@@ -140,7 +141,9 @@ class Survey:
     def _shards_of(self, record: RandomAccessFile, format: WritableFormat) -> set[str] | None:
         try:
             # An index that was copied or edited may list the shards of another name, which are not ours to delete.
-            return set(filter(self.is_shard, format.listed_shards(record)))
+            listed = format.listed_shards(record)
+            self.borrowed.update(name for name in listed if not self.is_shard(name))
+            return set(filter(self.is_shard, listed))
         except _UNREADABLE:
             if not self._shards_in(format):
                 return None  # nothing shows that it ever was a record

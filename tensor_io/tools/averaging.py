@@ -14,6 +14,7 @@ from filesystems.errors import InvalidArgumentError
 from filesystems.internal import PathArg, is_path, locate, reporting, require_options
 
 from ..core.dtypes import Array, DType
+from ..core.notices import some, warn
 from ..core.rereading import rereading
 from ..core.tensors import Tensor
 from ..formats.object_graph import GRAPH_NAME
@@ -29,6 +30,7 @@ class _Mean(Change):
         self._names = {name for name in names if values.is_inexact(catalogs[-1].spec(name).dtype)}
         self._weights = [weight for weight in weights if weight]  # or a NaN that is given no weight would spread
         self._sources = []
+        self._overflowed: dict[str, None] = {}
         for catalog, weight in zip(catalogs, weights, strict=True):
             if weight:
                 keys = [catalog.key(name) for name in names if name in self._names]
@@ -55,7 +57,14 @@ class _Mean(Change):
                     total += np.multiply(run, weight, dtype=real)
                 total /= weights.sum()
                 mean = total.astype(dtype.numpy if dtype.from_ml_dtypes else first.dtype)
+                if min(self._weights) < 0 and (np.isfinite(total) & ~np.isfinite(mean)).any():
+                    self._overflowed[name] = None
             yield mean.view(dtype.storage)
+
+    def finish(self, path: str) -> list[str]:
+        if overflowed := list(self._overflowed):
+            warn(f"{path}: with these weights, values of {some(overflowed)} are too large, and became Inf or NaN")
+        return overflowed
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:

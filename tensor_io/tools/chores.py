@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 from filesystems import internal as fs
-from filesystems.errors import AlreadyExistsError, InvalidArgumentError, NotDirectoryError
+from filesystems.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError, NotDirectoryError
 from filesystems.internal import Location, Progress, described, locate, parallel, reporting
 
 from ..core.notices import warn_of_unexpanded
 from ..core.rereading import rereading
+from ..runs import editing
 from ..storage import records
 from ..storage.finding import open_reader
 from . import copying, removing
 from .selecting import Item, Kind, Selection
 
+_MOVE = "move to"
+
 
 def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
-    """Files come last, since one may point to a checkpoint."""
-    items = sorted(selection.items, key=lambda item: item.kind is Kind.FILE)
-    if not selection.is_many:
-        return [(item, copying.destination(item.location.name, target)) for item in items]
+    if selection.is_many:
+        placed = _placed_inside(selection.items, target, verb, overwrite)
+    else:
+        placed = [(item, copying.destination(item.location.name, target)) for item in selection.items]
+    for (kind, source, *_), place in placed:
+        if kind is Kind.DIRECTORY and fs.may_overlap(source, place) and fs.is_inside(place, source):
+            raise described(InvalidArgumentError(f"{source} cannot go into itself"), verb, place)
+    editing.require_unpinned(
+        (place for item, place in placed if overwrite and item.kind is not Kind.DIRECTORY), "replace"
+    )
+    return placed
+
+
+def _placed_inside(items: list[Item], target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
     warn_of_unexpanded(target)
     with reporting(verb, directory := locate(target).absolute()):
         if (found := fs.find_in_way(directory)) and not found.is_directory:
@@ -27,7 +40,10 @@ def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> li
         for item in items:
             if (first := first_of.setdefault(item.location.name, item)) is not item:
                 raise InvalidArgumentError(f"{first.location} and {item.location} would get the same name in it")
-        taken = set(fs.list_if_present(directory).files) if found and not overwrite else set()
+        listing = fs.list_if_present(directory) if found else fs.Listing((), ())
+        taken = set() if overwrite else set(listing.files)
+        if clash := set(listing.directories) & {i.location.name for i in items if i.kind is Kind.FILE or verb == _MOVE}:
+            raise FailedPreconditionError(f"it has the directory {min(clash)} already")
         for item in items:
             names = records.candidates(item.location.name) if item.kind is Kind.CHECKPOINT else [item.location.name]
             if clash := taken.intersection(names):
@@ -50,7 +66,7 @@ def copy(selection: Selection, target: str, overwrite: bool, progress: Progress)
             work = copying.copy_tree if item.kind is Kind.DIRECTORY else _copy_checkpoint
             work(item.location, place, overwrite, progress)
     files = [copying.Pair(item.location, place, item.size) for item, place in placed if item.kind is Kind.FILE]
-    if files:
+    if files:  # last, since one may point to a checkpoint
         copying.copy_files(files, overwrite, progress)
 
 
@@ -62,30 +78,28 @@ def require_removable(items: list[Item], verb: str) -> None:
                 raise InvalidArgumentError("it is the top of its store; a pattern such as * takes what it holds")
             if kind is Kind.DIRECTORY and not location.is_remote and fs.is_inside(locate("."), location):
                 raise InvalidArgumentError("it holds the working directory")
-        if kind is Kind.CHECKPOINT:
-            removing.require_removable(location)
+    editing.require_unpinned((item.location for item in items if item.kind is not Kind.DIRECTORY), verb)
 
 
 def move(selection: Selection, target: str, overwrite: bool, progress: Progress) -> None:
+    """Checkpoints leave last, or their run would rewrite a `checkpoint` file that is to move with them."""
     require_removable(selection.items, "move")
-    placed = _placed(selection, target, "move to", overwrite)
+    placed, copied = _placed(selection, target, _MOVE, overwrite), {}
     for item, place in sorted(placed, key=lambda pair: (pair[0].kind is Kind.FILE, fs.stage(pair[1].name))):
         if item.kind is Kind.CHECKPOINT:
-            removing.move(item.location, place, overwrite, progress)
+            copied[item.location] = removing.copy_for_move(item.location, place, overwrite, progress)
             continue
-        if item.kind is Kind.DIRECTORY and fs.may_overlap(item.location, place) and fs.is_inside(place, item.location):
-            raise described(InvalidArgumentError("a directory cannot move into itself"), "move", item.location, place)
         if place.backend.guarantees.real_directories:
             fs.create_dirs(place.parent)
         fs.rename(item.location, place, overwrite=overwrite, directories=True)
+    removing.remove_all(copied)
 
 
 def remove(items: list[Item]) -> None:
     require_removable(items, "remove")
-    for kind, location, *_ in items:
-        if kind is Kind.CHECKPOINT:
-            removing.remove_version(location)
-        elif kind is Kind.DIRECTORY:
-            fs.TreeRemoval().run(location)
+    removing.remove_all({item.location: None for item in items if item.kind is Kind.CHECKPOINT})
+    for item in items:
+        if item.kind is Kind.DIRECTORY:
+            fs.TreeRemoval().run(item.location)
     if files := [item.location for item in items if item.kind is Kind.FILE]:
         parallel.for_each(fs.discard, files, parallel.for_requests(files[0]))

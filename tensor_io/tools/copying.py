@@ -15,6 +15,7 @@ from .. import formats
 from ..core.notices import warn_of_unexpanded
 from ..core.rereading import rereading
 from ..formats.reader import Reader
+from ..runs import editing
 from ..storage import records
 from ..storage.claim import Claim
 from ..storage.commit import commit_copies
@@ -28,6 +29,7 @@ def copy_checkpoint(
     files, is_ours = reader.files(), reader.format in formats.WRITABLE
     sizes = parallel.mapped(fs.file_size, files, parallel.for_requests(reader.location))
     target = target.sibling(records.checkpoint_name(target.name) or target.name) if is_ours else target
+    editing.require_unpinned([target] * overwrite, "replace")
     with Meter(progress, sum(sizes), "copying") as meter:
         if is_ours and files[-1].path != reader.location.path:
             return _copy_shards(reader, target, overwrite, meter, may_link)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, InvalidArgumentError, IsDirectoryError, NotFoundError
-from filesystems.internal import FileStat, Location, PathArg, Progress, locate, reporting
+from filesystems.internal import FileStat, Location, PathArg, Progress, locate, parallel, reporting
 
 from .. import formats
 from ..core.limits import LimitError
 from ..core.notices import why_unexpanded
 from ..runs import editing
-from ..storage import notes, records, removal, state_file
+from ..storage import records, removal
 from ..storage.finding import open_reader
-from ..storage.scanning import Scanner
-from ..storage.steps import Step
 from . import copying
 
 
@@ -41,24 +41,6 @@ def named_by(path: PathArg | Location) -> Location:
     return location if location.is_root else location.sibling(records.checkpoint_name(location.name) or location.name)
 
 
-def _step_at(location: Location, scanner: Scanner) -> Step | None:
-    """None unless a run's own files speak of it."""
-    if not any(fs.find(location.sibling(name)) for name in (state_file.NAME, notes.NAME)):
-        return None
-    run = scanner.scan()
-    step = next((each for each in run.steps if each.location.name == location.name), None)
-    if step and run.notes_fault:
-        raise run.notes_fault
-    return step
-
-
-def require_removable(location: Location) -> None:
-    with reporting("remove", location):
-        location.require_writable()
-        if step := _step_at(location, Scanner(location.parent)):
-            editing.require_unpinned(step)
-
-
 def _refusal(location: Location) -> OSError:
     if (found := fs.find(location)) is None:
         why = why_unexpanded(location.url)
@@ -70,30 +52,30 @@ def _refusal(location: Location) -> OSError:
     return InvalidArgumentError("it is no checkpoint in a format that tensorenv writes; gfile.remove takes any file")
 
 
-def remove_version(location: Location, seen: FileStat | None = None) -> None:
-    with reporting("remove", location):
-        location.require_writable()
-        if location.is_root or not removal.files_of(location):
-            raise _refusal(location)
-        if step := _step_at(location, scanner := Scanner(location.parent)):
-            editing.delete(location.parent, scanner, step.number, step.location.name, seen)
-        else:
-            removal.remove(location, seen)
+def remove_all(locations: Mapping[Location, FileStat | None]) -> None:
+    """With the version of its record, a checkpoint that has been saved again since stays."""
+    for directory, group in editing.by_directory(locations):
+        with reporting("remove", group[0] if len(group) == 1 else directory):
+            steps = editing.delete_named(directory, {each.name: locations[each] for each in group})
+        others = [each for each in group if each.name not in steps]
+        parallel.for_each(lambda each: removal.remove(each, locations[each]), others, parallel.for_requests(directory))
 
 
 def remove(path: PathArg) -> None:
     """Deletes all of a checkpoint's files, the commit record first. A run forgets it, and refuses if it is pinned."""
-    remove_version(named_by(path))
+    with reporting("remove", location := named_by(path)):
+        location.require_writable()
+        if location.is_root or not removal.files_of(location):
+            raise _refusal(location)
+    remove_all({location: None})
 
 
-def move(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
-    """The source goes once the target is committed. On one disk, hard links save copying the shards."""
-    require_removable(source)
+def copy_for_move(source: Location, target: Location, overwrite: bool, progress: Progress) -> FileStat:
+    """Gives the version that may now be removed. On one disk, hard links save copying the shards."""
     with open_reader(source, tolerant=True) as reader, reporting("move", source, target):
         place, record = named_by(target), reader.record.location
-        if place.name.lower() == source.name.lower() and fs.is_same(
-            record, place.sibling(place.name + record.name[len(source.name) :])
-        ):
+        its_record = place.plus(record.name[len(source.name) :])
+        if place.name.lower() == source.name.lower() and fs.is_same(record, its_record):
             raise InvalidArgumentError("the two are the same checkpoint")
         copying.copy_checkpoint(reader, place, overwrite, progress, may_link=True)
-    remove_version(source, reader.record.stat)
+    return reader.record.stat

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from filesystems import internal as fs
@@ -27,6 +27,7 @@ class Item(NamedTuple):
     location: Location
     parts: tuple[Location, ...] = ()  # of a checkpoint
     size: int = 0  # of a file
+    by_record: Location | None = None  # if only the path of its record has selected a checkpoint
 
     def files(self) -> list[tuple[Location, int]]:
         """With their sizes. No link is followed."""
@@ -48,7 +49,8 @@ def _checkpoint(location: Location, found: FileStat | None) -> Item | None:
     files = removal.files_of(whole := location.sibling(name))
     if found and (location.path not in (file.path for file in files) or not (files[1:] or is_step_name(name))):
         return None
-    return Item(Kind.CHECKPOINT, whole, tuple(files)) if files else None
+    by_record = location if name != location.name else None
+    return Item(Kind.CHECKPOINT, whole, tuple(files), found.length if found else 0, by_record) if files else None
 
 
 def _item(location: Location, follow_links: bool) -> Item | None:
@@ -63,12 +65,24 @@ def _item(location: Location, follow_links: bool) -> Item | None:
 
 
 def matching(pattern: str, follow_links: bool) -> list[Item]:
-    """A checkpoint matches by its name, or by its record's."""
-    suffixes = {"", *(each.record_suffix or "" for each in formats.WRITABLE.values())}
-    paths = {path for suffix in suffixes for path in fs.glob(pattern + suffix, recursive=True)}
-    locations = [locate(path).absolute() for path in sorted(paths)]
-    threads = parallel.for_requests(locations[0]) if locations else 1
-    return list(filter(None, parallel.mapped(lambda each: _item(each, follow_links), locations, threads)))
+    """A checkpoint matches by its name, though no file has that."""
+
+    def found(suffix: str) -> list[Location]:
+        paths = fs.glob(pattern + suffix, True, fs.always if follow_links else fs.never)
+        return [locate(path).absolute() for path in paths]
+
+    def items(work: Callable[[Location], Item | None], locations: list[Location]) -> list[Item]:
+        return (
+            list(filter(None, parallel.mapped(work, locations, parallel.for_requests(locations[0]))))
+            if locations
+            else []
+        )
+
+    suffixes = sorted(filter(None, (each.record_suffix for each in formats.WRITABLE.values())))
+    wholes = items(lambda record: _checkpoint(record, fs.find(record)), [each for s in suffixes for each in found(s)])
+    taken = {file.url for item in wholes for file in item.parts}
+    others = items(lambda each: _item(each, follow_links), [each for each in found("") if each.url not in taken])
+    return [item._replace(by_record=None) for item in wholes] + others
 
 
 def _is_within(location: Location, directories: set[str]) -> bool:
@@ -90,6 +104,20 @@ def distinct(items: Iterable[Item]) -> list[Item]:
     ]
 
 
+def _settle_records(items: list[Item], verb: str, only_reads: bool) -> Iterator[Item]:
+    """Whoever types `*.json` does not mean the weights that one of those files lists."""
+    meant = {item.location.url for item in items if not item.by_record}
+    for item in items:
+        shards = (file for file in item.parts if formats.whole_of(file.name))
+        if not item.by_record or item.location.url in meant or all(file.url in meant for file in shards):
+            yield item
+        elif only_reads:
+            yield Item(Kind.FILE, item.by_record, size=item.size)
+        else:
+            cause = f"it is the index of {item.location.name}: name that to take all its files, or leave the index out"
+            raise described(InvalidArgumentError(cause), verb, item.by_record)
+
+
 class Selection(NamedTuple):
     items: list[Item]
     is_many: bool  # it came from several paths or a pattern, however many items there are
@@ -102,6 +130,8 @@ def select(texts: Iterable[str], verb: str, *, follow_links: bool = False, missi
     for text in texts:
         if not text:  # most likely a variable that is not set
             raise InvalidArgumentError(f"{verb}: a path is empty")
+        if not follow_links and text.rstrip("/").rpartition("/")[2] == "..":
+            raise described(InvalidArgumentError("it ends in two dots; give the directory's name"), verb, text)
         literal = _item(location := locate(text).absolute(), follow_links)
         found = [literal] if literal else matching(text, follow_links) if is_pattern(text) else []
         if not (found or missing_ok):
@@ -109,7 +139,7 @@ def select(texts: Iterable[str], verb: str, *, follow_links: bool = False, missi
             raise described(NotFoundError("; ".join(filter(None, [cause, why_unexpanded(text)]))), verb, location)
         is_many = is_many or bool(items) or not literal
         items += found
-    return Selection(distinct(items), is_many)
+    return Selection(distinct(_settle_records(items, verb, follow_links) if is_many else items), is_many)
 
 
 def is_pattern(text: str) -> bool:

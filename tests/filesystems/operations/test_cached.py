@@ -1,4 +1,5 @@
 import concurrent.futures
+import json
 import os
 from pathlib import Path
 
@@ -112,3 +113,24 @@ def test_the_limit_removes_what_was_used_longest_ago_and_nothing_of_the_users(st
     assert len(held(tmp_path)) == 3 and Path(cached(store.url("large"), tmp_path, max_size="1kB")).exists()
     with pytest.raises(errors.InvalidArgumentError, match="local disk"):
         cached(store.url("a"), store.root)
+
+
+@on("memory", "minio")
+def test_shards_under_any_names(store):
+    for name in "ab":
+        tensor_io.save(store.url(f"layer-{name}.safetensors"), {name: state_at(1)["b"]})
+    index = {"metadata": {}, "weight_map": {name: f"layer-{name}.safetensors" for name in "ab"}}
+    store.fill({"m.safetensors.index.json": json.dumps(index).encode()})
+    assert list(tensor_io.load(cached(store.url("m.safetensors")))) == ["a", "b"]
+    with pytest.warns(tensor_io.CheckpointWarning, match="left 'layer-a"):
+        tensor_io.remove(store.url("m.safetensors"))
+
+
+@on("sftp")
+def test_a_link_that_is_pointed_at_a_like_file(store):
+    store.fill({"1": b"1", "2": b"2"})
+    for name in "12":
+        os.utime(store.disk / name, (1, 1))
+        (store.disk / "latest").unlink(missing_ok=True)
+        (store.disk / "latest").symlink_to(name)
+        assert Path(cached(store.url("latest"))).read_text() == name

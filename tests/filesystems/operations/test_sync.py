@@ -195,3 +195,35 @@ def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
     assert [job.result() for job in jobs] == [None, None]
     sync(tmp_path, store.root, delete=True)
     assert contents(store.root) == contents(tmp_path)
+
+
+def test_nothing_is_written_through_a_link_in_the_target(tmp_path):
+    fill(tmp_path, {"source/v1/f": b"one", "source/v2/f": b"two", "target/other": b""})
+    symlink(tmp_path / "source/latest", tmp_path / "source/v2")
+    symlink(tmp_path / "target/latest", tmp_path / "source/v1")
+    with pytest.raises(errors.FailedPreconditionError, match=r"latest .*link"):
+        sync(tmp_path / "source", tmp_path / "target")
+    sync(tmp_path / "source", tmp_path / "target", delete=True)
+    assert contents(tmp_path / "target") == {"v1/f": b"one", "v2/f": b"two", "latest/f": b"two"}
+    assert contents(tmp_path / "source") == contents(tmp_path / "target")
+
+
+@pytest.mark.posix
+def test_a_private_file_stays_private(tmp_path):
+    fill(tmp_path, {"source/key": b"1"})
+    (tmp_path / "source/key").chmod(0o600)
+    sync(tmp_path / "source", tmp_path / "target")
+    assert (tmp_path / "target/key").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_change_of_layout(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "target"
+    tensor_io.save(source / "m.safetensors", state_at(1))
+    sync(source, target)
+    tensor_io.save(source / "m.safetensors", state_at(2), max_shard_size=64)
+    with pytest.warns(errors.StoreWarning, match=r"m\.safetensors is an older layout"):
+        sync(source, target)
+    tensor_io.save(source / "m.safetensors", state_at(3), max_shard_size=64)
+    (source / "m.safetensors.index.json").unlink()
+    sync(source, target, delete=True)
+    assert contents(target) == contents(source)

@@ -27,7 +27,7 @@ def test_rm_takes_whole_checkpoints_and_only_what_is_named(store, run):
         manager.save(step, state_at(step), max_shard_size=64)
     store.fill({"a[1]": b"1", "a1": b"2", "d/x.tmp": b"3", "d/e/y.tmp": b"4", "d/e/z": b"5"})
     before = contents(store.root)
-    paths = map(store.url, ["run/ckpt-1?", "run/ckpt-2.index", "a[1]", "d/**/*.tmp"])
+    paths = map(store.url, ["run/ckpt-1?", "run/ckpt-2", "a[1]", "d/**/*.tmp"])
     *planned, summary = run("rm", "--dry-run", *(paths := list(paths))).stdout.splitlines()
     assert contents(store.root) == before and summary.startswith("would remove 15 files")
     run("rm", *paths)
@@ -51,6 +51,9 @@ def test_a_refusal_comes_before_any_removal(tmp_path, monkeypatch):
     for path, words in refusals.items():
         assert words in error_line("rm", "a", path)
     assert "pinned" in error_line("mv", "a", "run/ckpt-1.npz", "elsewhere")
+    assert "pinned" in error_line("mv", "-f", "a", "run/ckpt-1.npz")
+    assert "two dots" in error_line("rm", "-r", "run/x/..")
+    assert "into itself" in error_line("mv", "a", "run", "run/inner")
     assert "working directory" in error_line("rm", "-r", ".")
     assert "top of its store" in error_line("rm", "-r", "memory://")
     assert contents(tmp_path) == before
@@ -61,6 +64,9 @@ def test_rm_follows_no_link(tmp_path):
     write(tmp_path / "kept/a", b"1")
     symlink(tmp_path / "link", tmp_path / "kept")
     symlink(tmp_path / "dangling", tmp_path / "nothing")
+    (tmp_path / "out").mkdir()
+    symlink(tmp_path / "out/link", tmp_path / "kept")
+    tensorenv("rm", "-rf", tmp_path / "out/**/a", tmp_path / "out/**", tmp_path / "out")
     tensorenv("rm", "-r", f"{tmp_path}/link/", tmp_path / "dangling")
     assert names(tmp_path) == ["kept"] and names(tmp_path / "kept") == ["a"]
 
@@ -115,3 +121,44 @@ def test_ls_du_and_sync(store, run, tmp_path):
     tensor_io.save(tmp_path / "run/c", state_at(1))
     [size] = report("du", tmp_path / "run/c")
     assert (size["files"], size["nbytes"]) == (2, sum(map(len, contents(tmp_path / "run").values())))
+
+
+def test_a_pattern_takes_nothing_that_it_does_not_mean(tmp_path):
+    tensor_io.save(tmp_path / "model.safetensors", state_at(1), max_shard_size=64)
+    (tmp_path / "c.txt.index").mkdir()
+    for name in ("a.txt", "b.txt.index", "config.json"):
+        write(tmp_path / name, b"{}")
+    before = names(tmp_path)
+    tensorenv("rm", "-r", tmp_path / "*.txt")
+    for paths in ([tmp_path / "*.json"], tmp_path.glob("*.json")):
+        assert "the index of model.safetensors" in error_line("rm", *paths)
+    assert names(tmp_path) == before[1:]
+    tensorenv("cp", tmp_path / "*.json", tmp_path / "c.txt.index")
+    assert names(tmp_path / "c.txt.index") == ["config.json", "model.safetensors.index.json"]
+    tensorenv("rm", *tmp_path.glob("model*"))
+    assert names(tmp_path) == ["b.txt.index", "c.txt.index", "config.json"]
+
+
+def test_a_run_moves_file_by_file_and_its_pinned_steps_are_safe(tmp_path):
+    manager = tensor_io.CheckpointManager(tmp_path / "run")
+    for step in (1, 2):
+        manager.save(step, state_at(step))
+    manager.pin(1)
+    assert "pinned" in error_line("rm", tmp_path / "run/*.data-*")
+    assert "pinned" in error_line("mv", "-f", manager.path(2), manager.path(1))
+    with pytest.raises(OSError, match="pinned"):
+        tensor_io.copy(manager.path(2), manager.path(1), overwrite=True)
+    manager.unpin(1)
+    before = contents(tmp_path / "run")
+    tensorenv("mv", tmp_path / "run/*", tmp_path / "new")
+    assert contents(tmp_path / "new") == before and names(tmp_path / "run") == []
+
+
+@on("s3", "minio")
+def test_removing_many_steps_takes_requests_in_proportion(store):
+    manager = tensor_io.CheckpointManager(store.root, max_to_keep=None)
+    for step in range(30):
+        manager.save(step, state_at(step))
+    proxy = store.proxy()
+    tensorenv("rm", store.url("ckpt-*"), **store.environment)
+    assert len(proxy.requests) < 30 * 20 and contents(store.root) == {}

@@ -133,3 +133,11 @@ def test_inspect_marks_the_best_and_the_pinned(tmp_path):
     ] == "1"
     marks = [(step["best"], step["pinned"]) for step in report("inspect", tmp_path)["steps"]]
     assert marks == [(False, False), (True, True), (False, True)]
+
+
+def test_a_pin_can_be_cleared_after_its_files_were_removed(tmp_path):
+    (manager := trained(tmp_path, [1, 2])).pin(1)
+    for file in tmp_path.glob("ckpt-1.*"):
+        file.unlink()
+    manager.unpin(1)
+    assert trained(tmp_path, [1]).pinned_steps() == []

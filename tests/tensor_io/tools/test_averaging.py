@@ -111,3 +111,9 @@ def test_killed_and_run_again(store, tmp_path):
     tensor_io.average(sources, store.url("mean"))
     assert_same(tensor_io.load(store.url("mean")), {name: np.full(300_000, 2.0) for name in "abcd"})
     assert len(names(store.root)) == 2
+
+
+def test_extrapolating_past_the_types_range_warns(tmp_path):
+    sources = saved(tmp_path, {"w": np.float16([60000])}, {"w": np.float16([0])})
+    with pytest.warns(tensor_io.CheckpointWarning, match="too large"):
+        assert tensor_io.average(sources, tmp_path / "mean", [2, -1]).overflowed == ["w"]
