@@ -47,6 +47,7 @@ class Request(NamedTuple):
     method: str
     url: str
     answered_bytes: int
+    sent_bytes: int
 
 
 class Proxy(ThreadingHTTPServer):
@@ -120,7 +121,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif fault == "late":
             status = 504
             self.server.late.append(send)
-        self.server.requests.append(Request(self.command, self.path, len(answer)))
+        self.server.requests.append(Request(self.command, self.path, len(answer), len(body)))
         if fault == "stall":
             self.server.stopping.wait(30)
         if fault in ("drop", "stall", "lose answer"):

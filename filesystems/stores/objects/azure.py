@@ -40,6 +40,7 @@ _SETTINGS = {name: name.lower().replace("-", "_") for name in CONTENT_HEADERS}
 _NAMES = "[A-Za-z_][A-Za-z0-9_]*"  # of metadata
 _NAMES_FOR_A_FILE = f"(?!(?i:hdi_isfolder|is_directory)$){_NAMES}"
 _BLOCK_ID_LENGTH = 32
+_MOST_BLOCKS = 2000  # a blob may have 50,000, but each append receives and sends their list
 _BY_ERROR_CODE: dict[str, tuple[type[OpError], str]] = {
     "BlobAlreadyExists": (AbortedError, "the blob exists"),
     "InvalidBlockList": (AbortedError, "another writer's commit has discarded this upload's blocks"),
@@ -81,6 +82,10 @@ def _commit_options(put: Put) -> dict[str, Any]:
     return options
 
 
+def _block_prefix(put: Put, id_length: int) -> str:
+    return (put.write_id * 3)[: max(0, id_length - 4)]
+
+
 class _SentOnce:
     """aiohttp sends a PUT again, unseen, when a connection drops. The refusal of that would pass for a lost race."""
 
@@ -97,6 +102,7 @@ class _SentOnce:
 
 
 class AzureBackend(ObjectStore):
+    reuses_from, reuses_only_parts = 1 << 20, True
     marker_headers = Headers(metadata={"hdi_isfolder": "true"})  # which on a Data Lake account makes a real directory
 
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
@@ -176,11 +182,11 @@ class AzureBackend(ObjectStore):
     async def append_in_place(self, driver: Any, key: str, offset: int, data: bytes) -> None:
         await self._blob(driver, key).append_block(_SentOnce(data), len(data), appendpos_condition=offset, **_ONCE)
 
-    async def _staged_blocks(self, driver: Any, key: str) -> list[bytes]:
+    async def _blocks(self, driver: Any, key: str, kind: str = "uncommitted") -> list[bytes]:
         """Their ids, from the answer itself: the SDK leaves one encoded, without a word, if it is not text."""
         answers: list[Any] = []
         try:
-            await self._blob(driver, key).get_block_list("uncommitted", raw_response_hook=answers.append, **_ONCE)
+            await self._blob(driver, key).get_block_list(kind, raw_response_hook=answers.append, **_ONCE)
             return list(map(base64.b64decode, re.findall("<Name>(.*?)</Name>", answers[-1].http_response.text())))
         except HttpResponseError as error:
             if isinstance(self.translate(error), NotFoundError | PermissionDeniedError | OtherKindError):
@@ -189,9 +195,16 @@ class AzureBackend(ObjectStore):
 
     async def begin_upload(self, driver: Any, put: Put) -> str:
         """Blocks need no session, only ids of their own: as long as any that an aborted upload has left."""
-        staged = await self._staged_blocks(driver, put.key)
-        length = len(staged[0]) if staged else _BLOCK_ID_LENGTH
-        return (put.write_id * 3)[: max(0, length - 4)]
+        staged = await self._blocks(driver, put.key)
+        return _block_prefix(put, len(staged[0]) if staged else _BLOCK_ID_LENGTH)
+
+    def begin_after(self, put: Put, old: FileStat, parts: int) -> tuple[Any, list[Any]] | None:
+        """The commit's condition proves that these were still the blob's blocks."""
+        blocks = self.run(self._blocks, put.key, "committed")
+        is_fit = all(len(block) == _BLOCK_ID_LENGTH and block.isascii() for block in blocks)
+        if not (blocks and is_fit and len(blocks) + parts <= _MOST_BLOCKS):
+            return None
+        return _block_prefix(put, _BLOCK_ID_LENGTH), [block.decode() for block in blocks]
 
     async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: bytes) -> Any:
         block = f"{upload}{number:04x}"
@@ -203,7 +216,7 @@ class AzureBackend(ObjectStore):
 
     async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None:
         """Blocks are freed only with their blob. Those beside a committed one go at its next write, or in a week."""
-        staged = await self._staged_blocks(driver, put.key)
+        staged = await self._blocks(driver, put.key)
         blob = self._blob(driver, put.key)
         if staged and all(block.startswith(upload.encode()) for block in staged) and not await blob.exists(**_ONCE):
             with contextlib.suppress(ResourceNotFoundError):

@@ -103,6 +103,8 @@ class Deletion(Change):
 class Extension(Change):
     """Bytes for the end of an object that grows in place. If an answer is lost, only they can show that it landed."""
 
+    content = None
+
     def __init__(self, store: Client, key: str, offset: int, data: bytes) -> None:
         super().__init__(store, key)
         self._arguments = (key, offset, data)

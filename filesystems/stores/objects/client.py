@@ -31,6 +31,7 @@ from ..requests import Requests
 _log = logger(__name__)
 _RECENT_WRITES = 1000
 _AT_ONCE = 8
+_CLOSED_LOGS = 4  # whose bytes are kept, for a program that opens its log for each line
 _HEADER_TEXT = re.compile("[ -~]*")
 WRITE_ID = "tensorenv"  # the metadata key that lets a writer recognise its own upload
 
@@ -82,6 +83,12 @@ class Head(NamedTuple):
         return cls(stat, ours[0] if ours else None, headers, **more)
 
 
+class Content(NamedTuple):
+    key: str
+    version: Any
+    data: bytes
+
+
 class OtherKindError(UnimplementedError):
     """An object of another kind has the name, and must go before this one can be written."""
 
@@ -96,6 +103,8 @@ class Client(Backend):
     """Each abstract method is one request with no retries, and is given the driver, which holds the session."""
 
     parts_in_any_order = True
+    reuses_from: float = math.inf  # the length from which `begin_after` is worth its requests
+    reuses_only_parts = False  # and so an object that came in one request must first be written again, in parts
     seconds_between_writes = 0.0  # to one key
 
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
@@ -103,6 +112,7 @@ class Client(Backend):
             raise InvalidArgumentError(f"the URL names no bucket, as in {protocol}://bucket/path")
         self.bucket, self._root = authority, f"{protocol}://{authority}/"
         self._unanswered: dict[str, float] = {}
+        self.closed_logs: collections.deque[Content] = collections.deque(maxlen=_CLOSED_LOGS)
         self._recent_writes: collections.OrderedDict[str, float] = collections.OrderedDict()
         self.requests = Requests(options, self.translate)
         options |= {"skip_instance_cache": True, "use_listings_cache": False}
@@ -150,6 +160,17 @@ class Client(Backend):
         """Of that version only, if one is given."""
 
     # The rest is optional.
+
+    def begin_after(self, put: Put, old: FileStat, parts: int) -> tuple[Any, list[Any]] | None:
+        """Begins an upload that has the object's present bytes, which do not travel, and takes that many more parts.
+
+        Gives it and the receipts so far; None if the store cannot.
+        """
+        return None
+
+    def after_upload(self, put: Put, upload: Any) -> None:
+        """It has been finished or cancelled."""
+        return None
 
     async def refresh_credentials(self, driver: Any, error: OpError) -> bool:
         """After UNAUTHENTICATED: whether there may now be better ones."""

@@ -6,13 +6,14 @@ import contextlib
 import json
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import gcsfs
 import yarl
 
 from ...core.backend import CONTENT_HEADERS, FileStat
+from ...core.paths import staging_name
 from ...errors import AbortedError, NotFoundError, OpError, UnauthenticatedError, UnavailableError
 from ..answers import TRANSIENT, RefusedError, classify_driver_error, empty_answer, http_error
 from ..ranges import fill
@@ -22,6 +23,7 @@ from .store import ObjectStore
 
 _CHUNK_BYTES = 256 << 10  # every chunk of a resumable upload but the last is a multiple of this
 _RESUME_INCOMPLETE = 308
+_MOST_SOURCES = 32  # of one composition
 _FIELDS = {name: name[0].lower() + name[1:].replace("-", "") for name in CONTENT_HEADERS}
 
 
@@ -37,7 +39,15 @@ def _describe(put: Put) -> tuple[dict[str, Any], dict[str, Any]]:
     return {"name": put.key, "metadata": put.metadata(8 << 10), **content}, {"ifGenerationMatch": generation}
 
 
+class _Composition(NamedTuple):
+    """In place of an upload's URL: each part is a hidden object, and they are put after this generation."""
+
+    generation: str
+    parts: dict[int, str]
+
+
 class GcsBackend(ObjectStore):
+    reuses_from = 1 << 20
     parts_in_any_order = False
     seconds_between_writes = 1.0
     _has_folders: bool | None = None  # as a bucket with a hierarchical namespace does
@@ -165,14 +175,36 @@ class GcsBackend(ObjectStore):
             if answer.status == _RESUME_INCOMPLETE and (total is not None or kept < offset + len(data)):
                 raise UnavailableError("the server kept only part of a chunk")
 
-    async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: bytes) -> Any:
+    def begin_after(self, put: Put, old: FileStat, parts: int) -> tuple[Any, list[Any]] | None:
+        return (_Composition(str(old.version), {}), [None]) if parts < _MOST_SOURCES else None
+
+    async def _compose(self, driver: Any, put: Put, composition: _Composition) -> None:
+        resource, query = _describe(put)
+        old = {"name": put.key, "objectPreconditions": {"ifGenerationMatch": composition.generation}}
+        sources = [old, *({"name": key} for _, key in sorted(composition.parts.items()))]
+        url = self._url(driver, f"o/{quote(put.key, safe='')}/compose", **query)
+        await self._json(driver, "POST", url, json={"sourceObjects": sources, "destination": resource})
+
+    def after_upload(self, put: Put, upload: Any) -> None:
+        if isinstance(upload, _Composition):
+            for key in upload.parts.values():
+                with contextlib.suppress(OpError):  # what stays is hidden, and only costs money
+                    self.run(self.delete, key, None)
+
+    async def put_part(self, driver: Any, put: Put, upload: Any, number: int, offset: int, data: bytes) -> Any:
+        if isinstance(upload, _Composition):
+            directory, slash, name = put.key.rpartition("/")
+            key = upload.parts.setdefault(number, directory + slash + staging_name(name))
+            return await self.put(driver, Put(key, put.write_id), data)
         # Sending the last chunk commits, so a short part is left for `finish_upload`.
         if len(data) % _CHUNK_BYTES:
             return data
         await self._send(driver, upload, offset, data, None)
         return b""
 
-    async def finish_upload(self, driver: Any, put: Put, upload: str, receipts: list[Any], size: int) -> None:
+    async def finish_upload(self, driver: Any, put: Put, upload: Any, receipts: list[Any], size: int) -> None:
+        if isinstance(upload, _Composition):
+            return await self._compose(driver, put, upload)
         if tail := receipts[-1]:
             await self._send(driver, upload, size - len(tail), tail, size)
             return
@@ -180,8 +212,9 @@ class GcsBackend(ObjectStore):
             if answer.status == _RESUME_INCOMPLETE:
                 raise UnavailableError("the server lacks part of the upload")
 
-    async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None:
-        await self._json(driver, "DELETE", upload)
+    async def cancel_upload(self, driver: Any, put: Put, upload: Any) -> None:
+        if not isinstance(upload, _Composition):
+            await self._json(driver, "DELETE", upload)
 
     async def delete(self, driver: Any, key: str, version: Any) -> None:
         await self._json(driver, "DELETE", self._object_url(driver, key, ifGenerationMatch=version))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -16,6 +18,7 @@ from ...core.logs import logger
 from ...errors import (
     AbortedError,
     InvalidArgumentError,
+    NotFoundError,
     OpError,
     UnauthenticatedError,
     UnimplementedError,
@@ -100,6 +103,8 @@ class _Body(io.BytesIO):
 
 
 class S3Backend(ObjectStore):
+    reuses_from = 5 << 20  # the smallest part that another may follow
+
     def connect(self, options: dict[str, Any]) -> Any:
         import fsspec.config
 
@@ -237,38 +242,53 @@ class S3Backend(ObjectStore):
             self.run(self._delete_batch, batch)
         return True
 
-    async def _copy_part(
-        self, driver: Any, source: dict[str, Any], put: Put, upload: str, number: int, size: int
-    ) -> Any:
-        parameters = {"Key": put.key, "UploadId": upload, "PartNumber": number, **source}
-        if size > _COPY_PART_BYTES:  # S3 refuses a range of a small object
-            span = f"{(number - 1) * _COPY_PART_BYTES}-{min(number * _COPY_PART_BYTES, size) - 1}"
-            parameters["CopySourceRange"] = f"bytes={span}"
-        answer = await self._call(driver, "upload_part_copy", **parameters)
+    async def _copy_part(self, driver: Any, put: Put, upload: str, number: int, source: dict[str, Any]) -> Any:
+        answer = await self._call(driver, "upload_part_copy", Key=put.key, UploadId=upload, PartNumber=number, **source)
         return _receipt(driver, number, answer.get("CopyPartResult", {}))
+
+    def _begin_with_copy(self, put: Put, key: str, found: FileStat) -> tuple[str, list[Any]]:
+        """The parts are as equal as can be, so that none is too small to be followed."""
+        size, origin = (
+            found.length,
+            {"CopySource": {"Bucket": self.bucket, "Key": key}, "CopySourceIfMatch": found.version},
+        )
+        step = math.ceil(size / math.ceil(size / _COPY_PART_BYTES))
+        spans = [{"CopySourceRange": f"bytes={at}-{min(at + step, size) - 1}"} for at in range(0, size, step)]
+        upload = self.run(self.begin_upload, put)
+        # S3 refuses a range of a small object.
+        parts = [(put, upload, n, origin | span) for n, span in enumerate(spans if spans[1:] else [{}], 1)]
+        with self._cancelling_on_failure(put, upload):
+            return upload, self.run_each(self._copy_part, parts, size=step)
+
+    @contextlib.contextmanager
+    def _cancelling_on_failure(self, put: Put, upload: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.start(self.cancel_upload, put, upload, retry=False).exception()
+            raise
+
+    def begin_after(self, put: Put, old: FileStat, parts: int) -> tuple[Any, list[Any]] | None:
+        try:
+            return self._begin_with_copy(put, put.key, old)
+        except NotFoundError as error:
+            raise AbortedError("another writer removed the file") from error
+        except (UnimplementedError, InvalidArgumentError, PermissionError) as error:
+            _log.info("rewriting %s, since the store has refused to copy it into a part: %s", put.key, error)
+            return None
 
     def copy_if(self, source: str, target: str, overwrite: bool, seen: FileStat | None) -> bool:
         """In parts, since many stores ignore CopyObject's conditions, and none ends an upload twice."""
         found: Head = self.run(self.head, source[1:])
         if not (size := found.stat.length):
             return False
-        origin = {"CopySource": {"Bucket": self.bucket, "Key": source[1:]}, "CopySourceIfMatch": found.stat.version}
         condition = {"if_absent": not overwrite, "if_version": seen and seen.version}
         publication = Publication(self, target[1:], headers=self.all_headers(source[1:], found), **condition)
         try:
-            self._copy_in_parts(origin, size, publication)
+            upload, receipts = self._begin_with_copy(publication.put, source[1:], found.stat)
+            with self._cancelling_on_failure(publication.put, upload):
+                publication.send(self.finish_upload, upload, receipts, size, size=size)
         except UnimplementedError as error:
             _log.info("copying to %s through this machine, since the store cannot copy in parts: %s", target[1:], error)
             return False
         return True
-
-    def _copy_in_parts(self, origin: dict[str, Any], size: int, publication: Publication) -> None:
-        put = publication.put
-        upload = self.run(self.begin_upload, put)
-        parts = [(origin, put, upload, number + 1, size) for number in range(-(-size // _COPY_PART_BYTES))]
-        try:
-            receipts = self.run_each(self._copy_part, parts, size=min(size, _COPY_PART_BYTES))
-            publication.send(self.finish_upload, upload, receipts, size, size=size)
-        except BaseException:
-            self.start(self.cancel_upload, put, upload, retry=False).exception()
-            raise

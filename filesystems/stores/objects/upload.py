@@ -9,10 +9,10 @@ import io
 from concurrent.futures import Future
 from typing import Any
 
-from ...core.backend import Headers
+from ...core.backend import FileStat, Headers
 from ...errors import OpError
 from .changes import Publication
-from .client import Client
+from .client import Client, Content
 
 PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 5
@@ -49,6 +49,8 @@ class Upload:
         self._size_is_known = False
         self._hold_first = False
         self._first: io.BytesIO | None = None
+        self.must_have_parts = False
+        self.content: Content | None = None  # once it is finished, if one request has taken all of it
 
     @property
     def unanswered(self) -> int:
@@ -60,6 +62,13 @@ class Upload:
     def expect(self, size: int) -> None:
         self._size_is_known = True
         self._part_bytes = PART_BYTES * max(1, -(-size // (_MOST_PARTS * PART_BYTES)))
+
+    def follow(self, old: FileStat, size: int) -> bool:
+        """Starts with the object's present bytes, if the store can keep them. `size` more are to come."""
+        if begun := self._store.begin_after(self.publication.put, old, -(-size // self._part_bytes)):
+            self._upload, receipts = begun
+            self._receipts, self._part_count, self._sent_bytes = dict(enumerate(receipts, 1)), len(receipts), old.length
+        return bool(begun)
 
     def hold_start(self, size: int) -> bool:
         """Keeps the first part back until `finish`, so that `rewrite` can change it."""
@@ -118,8 +127,9 @@ class Upload:
 
     def finish(self) -> None:
         self.is_sealed = True
-        if not self._part_count:
-            self.publication.send_repeatable(self._store.put, self._pending.getvalue(), size=self._pending.tell())
+        if not (self._part_count or self.must_have_parts):
+            self.publication.send_repeatable(self._store.put, data := self._pending.getvalue(), size=len(data))
+            self.content = Content(self.publication.put.key, self.publication.answer, data)
             return
         if self._first is not None:
             self._send(1, 0, self._first.getvalue())
@@ -130,6 +140,7 @@ class Upload:
             self._await_oldest()
         receipts, size = [receipt for _, receipt in sorted(self._receipts.items())], self._sent_bytes
         self.publication.send(self._store.finish_upload, self._upload, receipts, size, size=size)
+        self._store.after_upload(self.publication.put, self._upload)
 
     def cancel(self) -> None:
         self._pending = io.BytesIO()
@@ -139,3 +150,4 @@ class Upload:
         if upload is not None:
             with contextlib.suppress(OpError):  # unfinished parts are invisible
                 self._store.run(self._store.cancel_upload, self.publication.put, upload, retry=False)
+            self._store.after_upload(self.publication.put, upload)

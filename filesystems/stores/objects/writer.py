@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from ...core.backend import FileStat, Headers, PiecewiseWriter, WriteMode
-from ...errors import AbortedError, AlreadyExistsError, UnseenError
+from ...core.logs import logger
+from ...errors import AbortedError, AlreadyExistsError, InvalidArgumentError, UnseenError
 from ...streams.spool import Spool
 from .changes import Deletion, Extension, Publication
-from .client import Client, Head, ObjectReader, OtherKindError
+from .client import Client, Content, Head, ObjectReader, OtherKindError
 from .upload import Upload
 
+_log = logger(__name__)
 T = TypeVar("T")
 
 _CHUNK_BYTES = 16 << 20
@@ -23,6 +25,7 @@ class _Append(NamedTuple):
     change: Upload | Extension
     offset: int  # where the new bytes begin in the object
     span: range  # which of the spool's bytes they are
+    reuses: bool = False
 
 
 class ObjectWriter(PiecewiseWriter):
@@ -35,6 +38,8 @@ class ObjectWriter(PiecewiseWriter):
         self._published = 0  # of the spool's bytes
         self._upload: Upload | None = None
         self._append: _Append | None = None  # one that has failed is sent again as it was, since it may have landed
+        self._content: Content | None = None  # what we published last, which so need not be downloaded
+        self._may_reuse = True
         self._must_create = False
         self._conflicts = 0
         self._must_keep_old = False
@@ -104,7 +109,7 @@ class ObjectWriter(PiecewiseWriter):
     def flush(self) -> None:
         if self._upload:
             self._replacing_any_kind(self._upload.finish)
-            self.version, self._upload = self._upload.publication.answer, None
+            self.version, self._content, self._upload = self._upload.publication.answer, self._upload.content, None
         self._conflicts = 0
         while self._published < self._spool.size or self._must_create:
             try:
@@ -121,6 +126,13 @@ class ObjectWriter(PiecewiseWriter):
         append = self._append = self._append or self._prepare_append()
         try:
             append.change.finish()
+            self._content = append.change.content
+        except InvalidArgumentError as error:
+            if not append.reuses:
+                raise
+            _log.info("rewriting %s, since the store has refused to build on its bytes: %s", self._key, error)
+            self._append, self._may_reuse = None, False
+            return append.change.cancel()
         except (AbortedError, AlreadyExistsError):
             has_landed = append.change.unanswered and self._object_holds(append)
             self._append = None
@@ -141,19 +153,29 @@ class ObjectWriter(PiecewiseWriter):
             return _Append(Extension(self._store, self._key, length, block), length, span)
         upload = self._upload_over(old.stat if old else None)
         try:
-            if old:
-                reader = ObjectReader(self._store, self._key, old)
-                upload.use_headers(reader.stored_headers())
-                upload.expect(length + len(span))
-                chunk = memoryview(bytearray(min(length, _CHUNK_BYTES)))
-                for offset in range(0, length, _CHUNK_BYTES):
-                    upload.write(chunk[: reader.read_into(offset, chunk)])
+            reuses = old is not None and self._start_with(old, upload, len(span))
             for data in self._spool_chunks(span):
                 upload.write(memoryview(data))
         except BaseException:
             upload.cancel()
             raise
-        return _Append(upload, length, span)
+        return _Append(upload, length, span, reuses)
+
+    def _start_with(self, old: Head, upload: Upload, more: int) -> bool:
+        """True if the old bytes can stay on the store."""
+        store, length = self._store, old.stat.length
+        held = (each for each in (self._content, *store.closed_logs.copy()) if each)
+        data = next((each.data for each in held if each[:2] == (self._key, old.stat.version)), b"")
+        reader = ObjectReader(store, self._key, old, data)
+        upload.use_headers(reader.stored_headers())
+        upload.expect(length + more)
+        if self._may_reuse and length >= store.reuses_from and upload.follow(old.stat, more):
+            return True
+        upload.must_have_parts = store.reuses_only_parts and length + more >= store.reuses_from
+        chunk = memoryview(bytearray(min(length, _CHUNK_BYTES)))
+        for offset in range(0, length, _CHUNK_BYTES):
+            upload.write(chunk[: reader.read_into(offset, chunk)])
+        return False
 
     def _object_holds(self, append: _Append) -> bool:
         """Another appender may have written since ours landed, and then only the bytes can tell."""
@@ -170,10 +192,13 @@ class ObjectWriter(PiecewiseWriter):
     def close(self) -> None:
         try:
             self.flush()
+            if self._content and self._is_adding_to_anothers and len(self._content.data) < self._store.reuses_from:
+                self._store.closed_logs.append(self._content)
         finally:
             self.abort()
 
     def abort(self) -> None:
+        self._content = None
         self._spool.clear()
         for change in filter(None, (self._upload, self._append and self._append.change)):
             change.cancel()

@@ -9,6 +9,7 @@ from ..proxy import Answer, Message
 from . import PAGE_SIZE, Front, Refusal
 
 _PATH = re.compile(r"(?:/upload|/download)?/storage/v1/b/([^/]+)/(\w+)/?([^/]*)(?:/rewriteTo/b/[^/]+/o/(.+))?")
+_COMPOSE = re.compile(r"/storage/v1/b/([^/]+)/o/([^/]+)/compose")
 
 
 def as_json(value, status=200):
@@ -88,7 +89,19 @@ class Gcs(Front):
         require(collection == "storageLayout", 409, "The bucket does not support hierarchical namespace.")
         return as_json({"kind": "storage#storageLayout"})
 
+    def _compose(self, message, bucket, name):
+        """ "Objects: compose": at most 32 sources, each with its own precondition."""
+        sources = json.loads(message.body)["sourceObjects"]
+        require(len(sources) <= 32, 400, "The number of source components provided exceeds the maximum")
+        for source in sources:
+            self._check_generation(
+                bucket, source["name"], source.get("objectPreconditions", {}).get("ifGenerationMatch")
+            )
+        return self.change(message, bucket, name, message.query.get("ifGenerationMatch"))
+
     def enforce(self, message):
+        if composed := _COMPOSE.fullmatch(urlsplit(message.target).path):
+            return self._compose(message, *map(unquote, composed.groups()))
         bucket, collection, name, target = map(unquote, _PATH.fullmatch(urlsplit(message.target).path).groups(""))
         generation = message.query.get("ifGenerationMatch")
         if collection != "o":
