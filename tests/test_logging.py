@@ -83,7 +83,7 @@ def test_each_request_is_a_line_at_debug(store, log):
     log(), proxy.requests.clear()
     tensor_io.save(store.url("c"), state_at(1))
     lines = re.findall(r"^(\w+) \S+: \w+ after \d+ ms$", log(logging.DEBUG), re.M)
-    assert len(lines) == len(proxy.requests) and {"put", "head", "list_page", "delete"} <= set(lines)
+    assert len(lines) == len(proxy.requests) and {"put", "list_page", "delete"} == set(lines)
 
 
 @on("sftp", "generic", "http")
@@ -140,5 +140,5 @@ def test_the_commands_flag(store, tmp_path):
     assert re.search(r"^tensorenv: [\d:.]+ committed s3://", told.stderr, re.M) and " ms" not in told.stderr
     assert told.stdout.startswith("{")
     told = tensorenv("cat", store.url("quiet"), "-vv", **settings)
-    assert told.stdout == "data" and f"get {store.url('quiet')}: done after" in told.stderr
+    assert told.stdout == "data" and f"get_start {store.url('quiet')}: done after" in told.stderr
     assert all(line.startswith("tensorenv: ") for line in told.stderr.splitlines())

@@ -259,6 +259,10 @@ class Lock(ABC):
         """Gives ABORTED if the lock has passed to someone else."""
         return None
 
+    def note_ended(self) -> None:
+        """For a holder who has released it early, and then failed to clear up: nothing of theirs is still to come."""
+        return None
+
     @abstractmethod
     def release(self, *, leave_file: bool = False) -> None:
         """`leave_file` lets go as a crash would, so that the next writer clears up. Unless it is held, a no-op."""

@@ -227,14 +227,16 @@ class Lease(Lock):
         if not self._is_fresh():
             self.renew()
 
+    def note_ended(self) -> None:
+        _left_leases.add(self._token)
+
     def release(self, *, leave_file: bool = False) -> None:
         if self._token not in _held_leases:
             return
         backend, path = self._location.backend, self._location.path
         try:
             if leave_file:
-                _left_leases.add(self._token)
-                return
+                return self.note_ended()
             with self._renewing, contextlib.suppress(OpError), reporting("unlock", self._location):  # else it expires
                 self._released.set()
                 seen = self._made or backend.stat(path)

@@ -18,7 +18,7 @@ from ..core.paths import PathArg, as_text
 from ..core.redaction import without_credentials
 from ..errors import ClosedFileError, InvalidArgumentError, OutOfRangeError, PermissionDeniedError
 from ..streams.raw import Sink, Source
-from ..streams.reading import RandomAccessFile
+from ..streams.reading import RandomAccessFile, open_unread
 from ..streams.text import PythonText, TextReader, check_encoding, check_text_options
 from ..streams.writing import WritableFile
 from . import basic
@@ -101,9 +101,11 @@ class GFile(io.IOBase):
     def _shown(self) -> str:
         return without_credentials(self._url)
 
-    def _open(self) -> None:
+    def _open(self, wants_start: bool = True) -> None:
         if self._kind == "r":
-            self._use(io.BufferedReader(Source(RandomAccessFile(locate(self._url))), _READ_BUFFER))
+            location = locate(self._url)
+            file = (None if wants_start else open_unread(location)) or RandomAccessFile(location)
+            self._use(io.BufferedReader(Source(file), _READ_BUFFER))
         elif "+" in self._kind:
             self._use(io.BufferedRandom(Duplex(locate(self._url), _WRITE_MODES[self._kind[0]]), _WRITE_BUFFER))
         else:
@@ -143,7 +145,7 @@ class GFile(io.IOBase):
         if not allowed:
             raise PermissionDeniedError(f"{operation} {self._shown}: the file was opened with mode {self._mode!r}")
         if self._stream is None:
-            self._open()
+            self._open(wants_start=operation != "seek")
         return self._stream
 
     def _reader(self) -> Any:

@@ -26,7 +26,7 @@ from .foreign import placeholder_in
 
 RUN_BYTES = 4 << 20  # about how much a decoder should yield at a time
 _MOST_OPEN_FILES = 64
-_FEWEST_TO_LIST = 2
+_FEWEST_TO_LIST = 3
 _SMALL_ENCLOSURE = 1 << 20
 
 

@@ -142,14 +142,22 @@ class Claim:
                     self.clear_leftovers()
                 self.ledger.hold(self._within_strays_reach())
                 if may_clear and not self.has_stragglers:
-                    # A rival that got in between would only hold shards needlessly, and a step rarely has one.
-                    may_overlap = self.is_step and self.location.is_remote
-                    release = [functools.partial(self.let_go, as_if_crashed=False)] * may_overlap
-                    parallel.together(self.location, self.ledger.close, *release)
+                    self._close_ledger()
                     is_tidy = True
         finally:
             # If the hold could not be written, the next writer must not think that this one has ended.
             self.let_go(as_if_crashed=not is_tidy and self._within_strays_reach() <= self.ledger.held)
+
+    def _close_ledger(self) -> None:
+        """A step lets go in the same round trip. It rarely has a rival, who at worst would hold shards needlessly."""
+        if not (self.is_step and self.location.is_remote):
+            return self.ledger.close()
+        try:
+            parallel.together(self.location, self.ledger.close, functools.partial(self.let_go, as_if_crashed=False))
+        except BaseException:
+            if self._within_strays_reach() <= self.ledger.held:
+                self.turn.lock.note_ended()
+            raise
 
     def _look_again(self, error: BaseException | None) -> None:
         if isinstance(error, AlreadyExistsError):  # someone else has begun to write under the names that we noted

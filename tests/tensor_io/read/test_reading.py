@@ -63,7 +63,8 @@ def test_only_the_bytes_needed_are_fetched(store, name):
         for index in (np.s_[100:102], np.s_[::1000]):
             proxy.requests.clear()
             assert np.array_equal(ckpt.read("table", index), table[index])
-            assert sum(request.answered_bytes for request in proxy.requests) == 8000
+            came_with_opening = 4000 * (name.endswith(".npz") and index.start is None)  # the first row
+            assert sum(request.answered_bytes for request in proxy.requests) == 8000 - came_with_opening
     proxy.requests.clear()
     assert len(tensor_io.load(store.url(name), names=re.compile("small"))) == 300
     assert len(proxy.requests) <= most_requests + 3
