@@ -110,9 +110,13 @@ def duplicate(
     over: FileStat | None = None,
     like: Location | None = None,
     may_link: bool = True,
+    through_client: bool = True,
     on_bytes: Callable[[int], object] | None = None,
-) -> None:
-    """Copies a file that will never change, by a hard link where there are any. It replaces only the version `over`."""
+) -> bool:
+    """Copies a file that will never change, by a hard link where there are any. It replaces only the version `over`.
+
+    Without `through_client` it gives False, rather than move the bytes itself.
+    """
     with reporting("copy", source, target):
         backend, overwrite = target.backend, over is not None
         staging = target.sibling(staging_name(target.name))
@@ -123,9 +127,12 @@ def duplicate(
                 backend.rename(staging.path, target.path, overwrite)
             finally:  # renaming onto another link to the same file leaves both names
                 basic.discard(staging)
+        elif not through_client:
+            return source.backend is backend and backend.copy_if(source.path, target.path, overwrite, over)
         else:
             size = checks.require_file(source, "source path").length
             _transfer(source, target, size, overwrite, durable, over=over, like=like, on_bytes=on_bytes)
+        return True
 
 
 def rename(source: Location, target: Location, *, overwrite: bool = True, directories: bool = False) -> None:

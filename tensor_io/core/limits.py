@@ -17,6 +17,7 @@ INFLATED_VALUES = 4_000_000  # in the extras, each of which becomes a Python obj
 INFLATED_HEADER_BYTES = 1 << 21  # all array headers of an npz
 RANK = 64  # NumPy's own limit
 NESTING = 100
+TIES = 256  # names for one stored tensor, each of which a load allocates
 SHARDS = 99_999  # five digits in a file name
 SNAPPY_RATIO = 32  # the format cannot do better than 22 to 1
 DEFLATE_RATIO = 1100  # nor this one better than 1032 to 1

@@ -98,7 +98,9 @@ def _open(file: RandomAccessFile, record_of: Format | None, native_only: bool) -
     if native_only and not format.is_native:
         raise InvalidArgumentError(f"it is a {format.name} file")
     try:
-        return format.open_file(file)
+        reader = format.open_file(file)
+        reader.add_tied_names()
+        return reader
     except foreign.NotACheckpointError:
         raise _refusal(file) from None
 

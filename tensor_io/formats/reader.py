@@ -169,6 +169,28 @@ class Reader(Closing):
         record = self.record.location
         return [*(file for file in self.data_files if file.path != record.path), record]
 
+    def ties(self) -> dict[str, str]:
+        """For each further name of a tensor that is stored once, its first."""
+        ties = self.extras.get("ties", {})
+        if not isinstance(ties, dict) or not all(
+            isinstance(first, str) and first not in ties for first in ties.values()
+        ):
+            raise DataLossError("its list of tied tensors is malformed")
+        if max(collections.Counter(ties.values()).values(), default=0) >= limits.TIES:
+            raise limits.LimitError(f"a tensor has more names than the limit of {limits.TIES}")
+        return ties
+
+    def add_tied_names(self) -> None:
+        tables: tuple[dict[str, Any], ...] = (self.specs, self.extents, self.pieces, self.listed, self.broken)
+        for name, first in self.ties().items():
+            for table in tables:
+                if first in table:
+                    table.setdefault(name, table[first])
+
+    def shards_as_written(self) -> list[tuple[list[str], Any]]:
+        """For each shard that another checkpoint could list too: its tensors, and what `write_file` gave."""
+        return []
+
     def record_for_copy(self, name: str, count: int) -> bytes:
         """The record for a copy of the data files under another name and shard count."""
         raise NotImplementedError

@@ -131,6 +131,8 @@ class _SetReader(_SafetensorsReader):
         self._lacks_metadata = metadata is None and len(index) > 1
         self.extras = self._own_extras(self._metadata)
         self._crcs = self.extras.pop("shards", None)
+        self._stored = dict(self._homes)
+        self._homes |= {name: self._homes[first] for name, first in self.ties().items() if first in self._homes}
         self._headers: dict[int, Header | OpError] = {}
         self._describing, self._looks = threading.Lock(), 0
         count = len(self._crcs) if isinstance(self._crcs, list) else max(map(_shard_count, files), default=0)
@@ -188,13 +190,25 @@ class _SetReader(_SafetensorsReader):
         self._take_in(new)
 
     def _take_in(self, headers: dict[int, Header | OpError]) -> None:
-        for name, number in self._homes.items():
+        for name, number in self._stored.items():
             if isinstance(header := headers.get(number), Header) and name in header.specs:
                 self.specs[name], self.extents[name] = header.specs[name], header.extents[name]
             elif header is not None:
                 error = DataLossError("the shard does not hold it") if isinstance(header, Header) else header
                 self.broken[name] = self.lost(name, number, error)
         self._describe_packed()
+        self.add_tied_names()
+
+    def shards_as_written(self) -> list[tuple[list[str], Any]]:
+        self.describe()
+        found: list[tuple[list[str], Any]] = []
+        for _, header in sorted(self._headers.items()):
+            if isinstance(header, Header) and header.crc is not None and self.broken.keys().isdisjoint(header.specs):
+                nbytes = sum(extent.size for extent in header.extents.values())
+                found.append((list(header.specs), _Shard(list(header.specs), nbytes, header.crc)))
+            else:
+                found.append(([], None))
+        return found
 
     def record_for_copy(self, name: str, count: int) -> bytes:
         index = _parse_index(self.record.location.name, self.read_record(limits.HEADER_BYTES))

@@ -191,7 +191,7 @@ class TorchAdapter(Framework):
         if not value.numel() or _repeats_memory(value):
             return None
         local = value.detach().to_local() if hasattr(value, "device_mesh") else value
-        return local.device, local.data_ptr(), value.shape, local.stride(), value.dtype
+        return local.device, local.data_ptr(), value.shape, local.stride(), value.dtype, local.is_conj(), local.is_neg()
 
     def with_memory(self, value: Any, device: Any) -> Any:
         if value.is_meta and not hasattr(value, "device_mesh"):

@@ -35,7 +35,8 @@ from ..storage.notes import Notes
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step, run_extras, step_name
 from ..write import saving
-from ..write.plan import PLAN_OPTIONS
+from ..write.plan import PLAN_OPTIONS, Plan
+from ..write.reusing import Reuse
 from . import editing, pointer
 from .background import BackgroundJob
 from .restoring import Agree, Restorer
@@ -61,7 +62,7 @@ class CheckpointManager(Closing):
     made: the last `max_to_keep` (None for all), the `keep_best` best by `best_metric`, and multiples of `keep_every`
     stay. The run remembers that policy, and a manager that is given none of these options goes on with it. Otherwise
     it keeps the last 5, and `best_mode` is "min". With a `group`, every member makes the same calls to `save` and
-    `restore`.
+    `restore`. With `dedupe`, a step shares the shards of the one before in which nothing has changed.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class CheckpointManager(Closing):
         keep_every: int | None = _REMEMBERED,
         format: str | None = None,
         group: Any = None,
+        dedupe: bool = False,
     ) -> None:
         self._directory = locate(directory).absolute()
         with reporting("open", self._directory):
@@ -84,11 +86,14 @@ class CheckpointManager(Closing):
             fields = zip(dataclasses.fields(Retention), values, strict=True)
             given = {field.name: value for field, value in fields if value is not _REMEMBERED}
             self._given_policy = dataclasses.asdict(Retention.of(given)) if given else {}
+            if dedupe and group is not None:
+                raise InvalidArgumentError("dedupe cannot be used with group")
             self._format = formats.named(format) if format else formats.DEFAULT
         self._unexpanded = why_unexpanded(directory)
         self._group = as_group(group)
         self._scanner = Scanner(self._directory)
-        self._restorer = Restorer(self._directory, self._scanner)
+        self._reuse = Reuse() if dedupe else None
+        self._restorer = Restorer(self._directory, self._scanner, self._reuse.doubt if self._reuse else lambda: None)
         self._job: BackgroundJob | None = None
 
     def _warn_of_place(self) -> None:
@@ -184,7 +189,8 @@ class CheckpointManager(Closing):
             number, scores = _check_step(step), _check_metrics({} if metrics is None else metrics)
             self._warn_of_place()
             location = self._directory.child(step_name(number, self._format.suffix))
-            plan = saving.prepare(location, state, self._group, format=self._format.name, **save_options)
+            save_options |= {"format": self._format.name, "dedupe": self._reuse is not None}
+            plan = saving.prepare(location, state, self._group, **save_options)
             if not blocking:
                 plan.tensors, plan.dask_arrays = snapshot(plan.tensors), {}
         plan.run, plan.has_seen_directory = self._directory, self._scanner.has_seen_files
@@ -192,10 +198,16 @@ class CheckpointManager(Closing):
         plan.after_commit = lambda: self._tidy(location.name, durable)
         durable = plan.durable
         if blocking:
-            saving.write(plan, self._group)
+            self._write(plan)
         else:
             fs.connect(self._directory)
-            self._job = BackgroundJob(lambda: saving.write(plan, self._group))
+            self._job = BackgroundJob(lambda: self._write(plan))
+
+    def _write(self, plan: Plan) -> None:
+        if self._reuse is None:
+            return saving.write(plan, self._group)
+        latest = next(reversed(self._scanner.scan(no_more).intact.values()), None)
+        self._reuse.write(plan, latest.location if latest else None)
 
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)

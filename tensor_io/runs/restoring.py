@@ -45,8 +45,8 @@ def _identity(step: Step) -> object:
 
 
 class Restorer:
-    def __init__(self, directory: Location, scanner: Scanner) -> None:
-        self._directory, self._scanner = directory, scanner
+    def __init__(self, directory: Location, scanner: Scanner, on_damage: Callable[[], object]) -> None:
+        self._directory, self._scanner, self._on_damage = directory, scanner, on_damage
 
     def find(self, number: int) -> Step:
         run = self._scanner.scan(lambda run: [step for step in run.steps if step.number == number])
@@ -117,6 +117,7 @@ class Restorer:
                 return None, _VANISHED
             if isinstance(error, AbortedError):  # no writer is the cause, so starting again would never end
                 raise
+            self._on_damage()
             return None, error.message
 
     def _read(self, step: Location, options: dict[str, Any]) -> Any:

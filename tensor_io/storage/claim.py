@@ -249,12 +249,14 @@ class Claim:
         file.before_commit = self.turn.lock.check
         return file
 
-    def copy_in(self, source: Location, name: str, **options: Any) -> None:
+    def copy_in(self, source: Location, name: str, **options: Any) -> bool:
         """`options` are those of `fs.duplicate`."""
         seen = None if name in self.untouched else self.survey.files.get(name)
         self.untouched.discard(name)
         self.turn.lock.check()
-        fs.duplicate(source, self._directory.child(name), over=seen, like=self.model, durable=self._durable, **options)
+        return fs.duplicate(
+            source, self._directory.child(name), over=seen, like=self.model, durable=self._durable, **options
+        )
 
     @contextlib.contextmanager
     def racing(self) -> Iterator[None]:

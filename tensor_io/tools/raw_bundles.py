@@ -32,6 +32,7 @@ from ..formats.bundle import FORMAT as BUNDLE
 from ..formats.bundle.index import INDEX_SUFFIX, encode_index
 from ..formats.bundle.reader import BundleReader
 from ..formats.bundle.writer import write_tensors
+from ..formats.extras import FORMAT_VERSION
 from ..read import assembly
 from ..read.catalog import Catalog
 from ..storage.claim import Claim
@@ -171,7 +172,9 @@ def merge(prefixes: Sequence[PathArg], destination: PathArg, *, delete_old_dirs:
         readers = _open_parts(prefixes, allow_missing, stack)
         shards = [entries for reader in readers for entries in reader.entries()]
         files = [file for reader in readers for file in reader.data_files]
-        encode = functools.cache(lambda count: encode_index(shards, count, {}))
+        ties = {name: first for reader in readers for name, first in reader.ties().items()}
+        extras = {"ties": ties, "version": FORMAT_VERSION} if ties else {}
+        encode = functools.cache(lambda count: encode_index(shards, count, extras))
         with reporting("merge", target):
             encode(len(files))  # which refuses parts that do not fit together, before anything is written
             for file, entries in zip(files, shards, strict=True):

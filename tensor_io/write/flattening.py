@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from filesystems.errors import InvalidArgumentError
 
 from .. import formats
-from ..core import boxes, dtypes, structure
+from ..core import boxes, dtypes, limits, structure
 from ..core.boxes import Shape
 from ..core.columns import rows_of
 from ..core.dtypes import STRING, Array, DType
@@ -20,7 +20,7 @@ from ..core.structure import Path, Ref
 from ..core.tensors import BLOCK_BYTES, Tensor, in_blocks
 from ..formats import object_graph
 from ..formats.base import WritableFormat
-from ..formats.extras import Extras, extras_of_tree
+from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..frameworks import adapters, objects
 from ..frameworks.base import Part
 
@@ -128,9 +128,30 @@ def _name_as_objects(found: list[_Leaf], is_flat: bool) -> Tensor:
     return Tensor(object_graph.GRAPH_NAME, STRING, (), len(graph), np.array(graph, object))
 
 
-def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_slices: bool = False) -> Flat:
+class _Ties:
+    """Tensors that are one and the same memory. Equal values are not enough: other readers tie only what they know."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, str] = {}
+        self._names: dict[Hashable, list[str]] = {}
+
+    def is_tied(self, value: Any, tensor: Tensor) -> bool:
+        if not (tensor.nbytes and tensor.dtype.is_raw and (framework := adapters.of(value))):
+            return False
+        names = self._names.setdefault((framework.identity(value) or id(value), tensor.dtype, tensor.shape), [])
+        if len(names) == limits.TIES:
+            names.clear()
+        names.append(tensor.name)
+        if names[1:]:
+            self.found[tensor.name] = names[0]
+        return bool(names[1:])
+
+
+def flatten(
+    state: Any, format: WritableFormat, *, with_graph: bool = False, in_slices: bool = False, with_ties: bool = False
+) -> Flat:
     """`in_slices` keeps the parts of a sharded array apart, for a save by many processes."""
-    if not with_graph and (plain := _plain_arrays(state, format)) is not None:
+    if not (with_graph or with_ties) and (plain := _plain_arrays(state, format)) is not None:
         format.check_names(state)
         return Flat(plain, {}, {})
     found: list[_Leaf] = []
@@ -147,7 +168,7 @@ def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_
     structure.make_distinct([leaf.ref for leaf in found], format.reserved_names)
     format.check_names([leaf.ref.name for leaf in found])
     flat = Flat([], {}, {})
-    origins = {}
+    origins, ties = {}, _Ties()
     for path, ref, value in found:
         try:
             tensors = tensors_of(ref, value, format, in_slices)
@@ -155,7 +176,8 @@ def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_
             raise InvalidArgumentError(f"{structure.join(path)!r} {error}") from error
         for tensor in tensors:
             require_held(structure.join(path), tensor.dtype, format)
-        flat.tensors.extend(tensors)
+        if not (with_ties and ties.is_tied(value, tensors[0])):
+            flat.tensors.extend(tensors)
         origins[ref] = origin = getattr(adapters.of(value), "name", "")
         if origin == "dask" and tensors[0].nbytes:
             flat.dask_arrays[ref.name] = value
@@ -167,4 +189,6 @@ def flatten(state: Any, format: WritableFormat, *, with_graph: bool = False, in_
         for ref, origin in origins.items():
             ref.origin = origin if others and origin != flat.extras.get("framework") else None
     flat.extras.update(extras_of_tree(tree, is_flat=is_flat))
+    if ties.found:
+        flat.extras.update(ties=ties.found, version=FORMAT_VERSION)
     return flat

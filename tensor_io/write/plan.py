@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError, IsDirectoryError
@@ -33,6 +33,12 @@ from ..storage.commit import Encode, NewShards, commit_file, commit_shards
 
 _log = logger(__name__)
 PLAN_OPTIONS = ("overwrite", "durable", "max_shard_size", "compress", "progress")
+
+
+class ShardPlan(NamedTuple):
+    tensors: Sequence[Tensor]
+    # Makes that one of the shards from a file which exists, and gives what `write_file` would; None if it cannot.
+    share: Callable[[NewShards, int], Any] | None = None
 
 
 @dataclasses.dataclass
@@ -108,21 +114,33 @@ def plan_for(
     return Plan(location, chosen.with_compression() if compress else chosen, overwrite, durable, shard_bytes, progress)
 
 
-def write_alone(plan: Plan) -> list[Location]:
-    """Gives the checkpoint's files."""
-    format, groups = plan.format, split_into_shards(plan.tensors, plan.shard_bytes)
+def write_alone(plan: Plan, layout: list[ShardPlan] | None = None) -> list[Location]:
+    """Gives the checkpoint's files. The shards of a given `layout` get no metadata, as they may be reused."""
+    format = plan.format
+    groups = layout or list(map(ShardPlan, split_into_shards(plan.tensors, plan.shard_bytes)))
+
+    def write_shards(shards: NewShards) -> list[Any]:
+        def try_sharing(number: int) -> Any:
+            tensors, share = groups[number]
+            if written := share and share(shards, number):
+                meter.add(sum(tensor.nbytes for tensor in tensors))
+            return written
+
+        shared = parallel.mapped(try_sharing, range(len(groups)), parallel.for_requests(plan.location) if layout else 1)
+        extras = {} if layout else format.extras_for_shard(plan.extras)
+        return [
+            shared[n] or format.write_file(shards.create(n), each.tensors, extras, meter)
+            for n, each in enumerate(groups)
+        ]
 
     def write(shards: NewShards) -> Encode:
-        def write_shards() -> list[Any]:
-            shared = format.extras_for_shard(plan.extras)
-            return [format.write_file(shards.create(n), group, shared, meter) for n, group in enumerate(groups)]
-
-        return shards.record_of(*parallel.together(plan.location, write_shards, plan.all_extras))
+        return shards.record_of(*parallel.together(plan.location, lambda: write_shards(shards), plan.all_extras))
 
     with plan.meter(plan.tensors) as meter:
-        if len(groups) > 1 or format.always_has_record:
+        if len(groups) > 1 or format.always_has_record or groups[0].share:
             files = commit_shards(plan.claim(), format, len(groups), write)
         else:
-            files = commit_file(plan.claim(), lambda file: format.write_file(file, groups[0], plan.all_extras(), meter))
+            tensors = groups[0].tensors
+            files = commit_file(plan.claim(), lambda file: format.write_file(file, tensors, plan.all_extras(), meter))
     plan.after_commit()
     return files

@@ -41,6 +41,7 @@ def prepare(
     metadata: Mapping[Any, Any] | None = None,
     files: Files = None,
     object_graph: bool = False,
+    dedupe: bool = False,
     **options: Any,
 ) -> Plan:
     """Refuses whatever cannot be stored, before anything is written."""
@@ -49,11 +50,13 @@ def prepare(
         raise InvalidArgumentError(f"group needs the {formats.DEFAULT.name} format")
     if object_graph and not plan.format.holds_object_graph:
         raise InvalidArgumentError(f"object_graph needs the {formats.DEFAULT.name} format")
-    if group and (plan.shard_bytes or (object_graph and group.size > 1)):
-        raise InvalidArgumentError("max_shard_size and object_graph cannot be used with group")
+    if group and (plan.shard_bytes or dedupe or (object_graph and group.size > 1)):
+        raise InvalidArgumentError("max_shard_size, dedupe and object_graph cannot be used with group")
     plan.tensors, plan.extras, plan.dask_arrays = flatten(
-        state, plan.format, with_graph=object_graph, in_slices=group is not None
+        state, plan.format, with_graph=object_graph, in_slices=group is not None, with_ties=dedupe
     )
+    if dedupe:
+        plan.dask_arrays = {}  # so that this process writes them
     add_files(plan, files)
     if metadata is not None and (encoded := structure.encode_plain(metadata))["dict"]:
         plan.extras["metadata"] = encoded
@@ -87,6 +90,7 @@ def save(
     group: Any = None,
     progress: Progress = None,
     compress: bool = False,
+    dedupe: bool = False,
 ) -> None:
     """Saves any nest of arrays, plain values, modules and the like. After a crash, `path` is the old one or the new.
 
@@ -101,12 +105,14 @@ def save(
         group: a torch process group or a `tensor_io.distributed.Group`, all of whose members make this call.
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
         compress: deflates an npz.
+        dedupe: stores tied weights once. A manager that is given it also reuses what has not changed.
     """
     layout: dict[str, Any] = {
         "format": format,
         "max_shard_size": max_shard_size,
         "compress": compress,
         "object_graph": object_graph,
+        "dedupe": dedupe,
     }
     manner: dict[str, Any] = {"overwrite": overwrite, "durable": durable, "progress": progress}
     with telling(members := as_group(group), locate(path)):

@@ -64,7 +64,7 @@ def add_files(plan: Plan, files: Files) -> None:
     if why := why_no_file_names(contents):
         raise InvalidArgumentError(f"files: {why}")
     refs = {name: Ref(f".files/{name}") for name in contents}
-    structure.make_distinct(list(refs.values()), [tensor.name for tensor in plan.tensors])
+    structure.make_distinct(list(refs.values()), [*(t.name for t in plan.tensors), *plan.extras.get("ties", ())])
     plan.format.check_names([ref.name for ref in refs.values()])
     for name, ref in refs.items():
         size, data = _content(name, contents[name])

@@ -141,3 +141,11 @@ def test_converting_joins_the_slices_that_it_cannot(tmp_path):
     tensor_io.convert(prefix_of("slices_other_dtypes"), tmp_path / "c")
     for name, array in tensor_io.load(prefix_of("slices_other_dtypes")).items():
         assert bits(tf.train.load_variable(f"{tmp_path}/c", name)) == bits(array)
+
+
+def test_it_reads_a_step_that_shares_shards_and_ties_weights(tmp_path):
+    manager, frozen = tensor_io.CheckpointManager(tmp_path, max_to_keep=1, dedupe=True), np.arange(5000.0)
+    for step in range(3):
+        manager.save(step, state := {"embed": frozen, "adapter": np.full(3, step), "head": frozen})
+    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(str(tmp_path)))
+    assert_same({name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}, state)

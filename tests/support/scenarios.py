@@ -178,6 +178,26 @@ class Prune(Scenario):
         assert state_file.parse(read(f"{RUN}/checkpoint")).latest.startswith(f"ckpt-{step}")
 
 
+class Dedupe(Prune):
+    """Each step also has a tensor that never changes, in a shard that it takes from the step that it prunes."""
+
+    FROZEN = np.arange(1000.0)
+
+    def __init__(self, name):
+        super().__init__(name, {})
+
+    def save(self, step):
+        manager = tensor_io.CheckpointManager(RUN, max_to_keep=1, format=self.format, dedupe=True)
+        if step == 1:  # so that the first step has such a shard already
+            manager.save(0, state_at(0) | {"frozen": self.FROZEN})
+        manager.save(step, state_at(step) | {"frozen": self.FROZEN})
+
+    def restore(self):
+        if (state := super().restore()) is not None:
+            assert_same(state.pop("frozen"), self.FROZEN)
+        return state if state and state["step"] else None
+
+
 SHARDED = {"format": "safetensors", "max_shard_size": 100}
 SCENARIOS = {
     **{f"replace-{layout}": Replace(*LAYOUTS[layout]) for layout in LAYOUTS},
@@ -186,11 +206,13 @@ SCENARIOS = {
     "bundle-to-npz": Replace("c", {"format": "npz"}, first={}),
     "file-to-shards": Replace("c", SHARDED, first={"format": "safetensors"}),
     "shards-to-bundle": Replace("c", {}, first=SHARDED),
+    "dedupe-bundle": Dedupe("ckpt"),
+    "dedupe-safetensors": Dedupe("model.safetensors"),
     "group": Together("ckpt", {}),
     "merge": Merge("ckpt", {}),
     "merge-onto-itself": MergeOntoItself("ckpt", {}),
 }
-_QUICK = ("replace-bundle", "replace-safetensors", "prune-bundle", "shards-to-bundle")
+_QUICK = ("replace-bundle", "replace-safetensors", "prune-bundle", "dedupe-bundle", "shards-to-bundle")
 every_scenario = pytest.mark.parametrize(
     "scenario",
     [pytest.param(each, id=name, marks=[pytest.mark.full] * (name not in _QUICK)) for name, each in SCENARIOS.items()],

@@ -59,6 +59,12 @@ class BundleFormat(WritableFormat):
         return [shard_name(record.location.name.removesuffix(INDEX_SUFFIX), number, count) for number in range(count)]
 
     def encode_record(self, name: str, shards: Sequence[Sequence[Entry]], count: int, extras: Extras) -> bytes:
+        """Tied tensors each have an entry, for the same bytes."""
+        further: dict[str, list[str]] = {}
+        for tied, first in extras.get("ties", {}).items():
+            further.setdefault(first, []).append(tied)
+        if further:
+            shards = [[*each, *(e._replace(name=n) for e in each for n in further.get(e.name, ()))] for each in shards]
         return encode_index(shards, count, extras)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class _Stored(NamedTuple):
     extent: Extent
 
 
-def _check_layout(keys: list[bytes], columns: Columns, shard_count: int) -> list[int]:
+def _check_layout(keys: list[bytes], columns: Columns, shard_count: int, ties: dict[str, str]) -> list[int]:
     """Returns the rows in the order of their bytes, which is the order in which they were saved."""
     shards, offsets, sizes = columns.shards, columns.offsets, columns.sizes
     has_bytes = np.ones(len(keys), bool)
@@ -43,6 +43,10 @@ def _check_layout(keys: list[bytes], columns: Columns, shard_count: int) -> list
     before, after = filled[:-1], filled[1:]
     overlapping = np.zeros(len(keys), bool)
     overlapping[after] = (shards[before] == shards[after]) & (offsets[before] + sizes[before] > offsets[after])
+    if ties and overlapping.any():
+        first_names = np.array([ties.get(name, name) for name in messages.decode_names(keys)], object)
+        is_alike = (offsets[before] == offsets[after]) & (sizes[before] == sizes[after])
+        overlapping[after] &= ~(is_alike & (first_names[before] == first_names[after]))
     faults = {
         "lies in a shard that does not exist": (shards < 0) | (shards >= shard_count),
         "has an impossible offset or size": (offsets | sizes) >> 62 != 0,
@@ -73,7 +77,7 @@ class BundleReader(Reader):
 
         del keys[0], values[0]
         columns = decode_entries(keys, values)
-        order = _check_layout(keys, columns, count)
+        order = _check_layout(keys, columns, count, self.ties())
         places = (columns.shards, columns.offsets, columns.sizes, columns.crcs)
         extents = rows_of(Extent, zip(*(column.tolist() for column in places), strict=True))
         names = messages.decode_names(keys)
@@ -150,6 +154,11 @@ class BundleReader(Reader):
             for cut, _, extent in self._stored.get(name) or [_Stored(None, (), self.extents[name])]:
                 shards[extent.file].append(Entry(name, dtype, shape, cut, extent.offset, extent.size, extent.crc or 0))
         return shards
+
+    def shards_as_written(self) -> list[tuple[list[str], Any]]:
+        ties = self.ties()
+        shards = [[entry for entry in entries if entry.name not in ties] for entries in self.entries()]
+        return [([entry.name for entry in entries], entries) for entries in shards]
 
     def record_for_copy(self, name: str, count: int) -> bytes:
         if count == len(self.data_files):

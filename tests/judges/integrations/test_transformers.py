@@ -105,3 +105,19 @@ def test_two_machines(tmp_path):
     assert {"rng_state_0.pth", "rng_state_1.pth", "model.safetensors"} <= set(
         tensor_io.open(tmp_path / "resumed").files
     )
+
+
+def test_it_reads_a_step_that_shares_shards_and_ties_weights(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=500)).eval()
+    manager = tensor_io.CheckpointManager(tmp_path / "run", max_to_keep=1, format="safetensors", dedupe=True)
+    for step in range(3):
+        model.transformer.ln_f.bias.data += 1
+        manager.save(step, model.state_dict())
+    model.config.save_pretrained(tmp_path / "folder")
+    tensor_io.copy(manager.path(2), tmp_path / "folder/model.safetensors")
+    assert b'lm_head.weight": "model-' not in read(tmp_path / "folder/model.safetensors.index.json")
+    loaded, report = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "folder", output_loading_info=True)
+    tokens = torch.arange(8)[None]
+    assert not any(report.values()) and loaded(tokens).logits.equal(model(tokens).logits)
+    manager.restore(into=(fresh := transformers.GPT2LMHeadModel(model.config).eval()))
+    assert fresh(tokens).logits.equal(model(tokens).logits)
