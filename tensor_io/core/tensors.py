@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, call
@@ -124,8 +125,19 @@ def write_raw(file: StagedFile | None, tensors: Sequence[Tensor], meter: Meter) 
             file.append_gathered(batch.buffers, batch.size)
             meter.add(batch.size)
 
-    for batch in _batches(tensors):
-        parallel.for_each(call, [checksum, write], min(2, available_cores()) if batch.size >= 1 << 22 else 1)
+    def fetch_next() -> None:
+        coming.extend(itertools.islice(batches, 1))
+
+    batches, coming = _batches(tensors), list[_Batch]()
+    fetch_next()
+    while coming:
+        batch = coming.pop()
+        # Fetching may be a copy from a device, which belongs in the caller's thread and on its stream.
+        is_fetched = bool(batch.owners) and callable(tensors[batch.owners[-1]].data)
+        steps = [fetch_next, write, checksum] if is_fetched else [write, checksum]
+        parallel.for_each(call, steps, min(len(steps), available_cores()) if batch.size >= 1 << 22 else 1)
+        if not is_fetched:
+            fetch_next()
     return crcs
 
 

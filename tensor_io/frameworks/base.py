@@ -33,6 +33,13 @@ class Fetcher:
         return self._fetch(index)
 
 
+class Spout(NamedTuple):
+    """Takes a tensor's bytes into a device, part by part and from any thread."""
+
+    new_buffer: Callable[[int], Array]  # bytes on the host from which the device copies fastest
+    put: Callable[[int, Array], object]  # at that offset. When it returns, the buffer is free again
+
+
 class Slot(NamedTuple):
     """A box to load: straight into `memory`, or, without that, into a new array that goes to `deliver`."""
 
@@ -40,6 +47,7 @@ class Slot(NamedTuple):
     memory: Array | None = None
     deliver: Callable[[Array], object] | None = None
     home: Hashable = None  # equal for two slots that `deliver` to the same place
+    spout: Spout | None = None  # in place of `deliver`, for stored bytes that need no change
 
 
 class Target(NamedTuple):
@@ -77,6 +85,10 @@ class Framework(ABC):
 
     def device(self, given: Any) -> Any:
         """What `place` takes. It may raise anything for a device that is not there."""
+        return None
+
+    def empty_on(self, device: Any, shape: Shape, dtype: DType) -> Any:
+        """A new tensor there, if its `target` would have a spout; otherwise None."""
         return None
 
     def place(self, value: Any, device: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Hashable
 from typing import Any
@@ -15,7 +16,7 @@ from ..core import dtypes, packing
 from ..core.boxes import Box, Shape
 from ..core.dtypes import PACKED_F4, Array, DType
 from ..core.kinds import Kind
-from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
+from .base import Fetcher, Framework, Part, Slot, Spout, Target, as_numpy
 
 # torch's int4 and the like are placeholders without storage rules.
 _TORCH_TYPES = {
@@ -25,6 +26,7 @@ _TORCH_TYPES = {
 }
 if hasattr(torch, "float4_e2m1fn_x2"):
     _TORCH_TYPES[PACKED_F4] = torch.float4_e2m1fn_x2
+_SMALLEST_PINNED = 1 << 20
 _OUR_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 
 
@@ -96,10 +98,37 @@ def _local(value: Any) -> list[tuple[Box | None, Any]]:
     return [(tuple(range(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)), local)]
 
 
+def _has_pinned_copies(device: Any) -> bool:
+    return bool(device.type == "cuda")
+
+
+def _pinned(shape: Any, dtype: Any) -> Any:
+    """torch keeps pinned memory that is freed, and hands it out again."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=torch.cuda.is_available())
+
+
+def _fetch(local: Any, index: Any) -> Array:
+    part = local[index].resolve_conj().resolve_neg()
+    is_worth_pinning = _has_pinned_copies(part.device) and part.nbytes >= _SMALLEST_PINNED
+    return _as_array(_pinned(part.shape, part.dtype).copy_(part) if is_worth_pinning else part.cpu())
+
+
 def _host_values(local: Any) -> Any:
-    if _is_plain_memory(local):
-        return _as_array(local)
-    return Fetcher(lambda index: _as_array(local[index].resolve_conj().resolve_neg().cpu()))
+    return _as_array(local) if _is_plain_memory(local) else Fetcher(functools.partial(_fetch, local))
+
+
+def _spout(local: Any) -> Spout | None:
+    if not (_has_pinned_copies(local.device) and local.is_contiguous()) or local.is_conj() or local.is_neg():
+        return None
+    if local.is_cuda:  # other threads copy on the default stream, which does not wait for the caller's
+        torch.cuda.current_stream(local.device).synchronize()
+
+    def put(offset: int, data: Array) -> None:
+        with torch.inference_mode():  # the caller's mode, in which the tensor may have been made, is not this thread's
+            flat = local.as_strided((local.numel(),), (1,)).view(torch.uint8)
+            flat[offset : offset + len(data)].copy_(torch.from_numpy(data))
+
+    return Spout(lambda size: _pinned(size, torch.uint8).numpy(), put)
 
 
 def _unpacked_box(box: Box | None) -> Box | None:
@@ -183,7 +212,7 @@ class TorchAdapter(Framework):
             )
         if _is_plain_memory(local):
             return Slot(box, _as_array(local))
-        return Slot(box, deliver=lambda array: local.copy_(self.wrap(array, dtype)), home=home)
+        return Slot(box, deliver=lambda array: local.copy_(self.wrap(array, dtype)), home=home, spout=_spout(local))
 
     def identity(self, value: Any) -> Hashable:
         if value.is_meta:
@@ -205,6 +234,10 @@ class TorchAdapter(Framework):
 
     def device(self, given: Any) -> Any:
         return torch.empty(0, device=given).device
+
+    def empty_on(self, device: Any, shape: Shape, dtype: DType) -> Any:
+        can_pour = _has_pinned_copies(device) and dtype in _TORCH_TYPES and dtype is not PACKED_F4
+        return torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=device) if can_pour else None
 
     def place(self, value: Any, device: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     out: Array  # contiguous
 
 
-def _read_exactly(reader: Reader, name: str, number: int, offset: int, buffers: Sequence[Any], size: int) -> None:
+def read_exactly(reader: Reader, name: str, number: int, offset: int, buffers: Sequence[Any], size: int) -> None:
     if reader.file(number).read_scattered(offset, buffers, size) != size:
         raise reader.damage(name, number, "the file was truncated while it was being read")
 
@@ -62,7 +62,7 @@ class _Reading:
         step, crc = self._reader.record.request_bytes, 0
         for at in range(start, min(start + self._part_bytes, len(view)), step):
             piece = view[at : at + step]
-            _read_exactly(self._reader, name, number, offset + at, [piece], len(piece))
+            read_exactly(self._reader, name, number, offset + at, [piece], len(piece))
             if self._verify:  # while the piece is still in the processor's cache
                 crc = self._reader.crc.update(piece, crc)
             self._meter.add(len(piece))
@@ -79,7 +79,7 @@ class _Reading:
         if has_gaps:
             gaps = [bytearray(later.offset - each.offset - each.size) for each, later in itertools.pairwise(extents)]
             buffers = [outs[0], *itertools.chain.from_iterable(zip(gaps, outs[1:], strict=True))]
-        _read_exactly(self._reader, names[0], first.file, first.offset, buffers, size)
+        read_exactly(self._reader, names[0], first.file, first.offset, buffers, size)
         if self._verify and (stored := [extent.crc for extent in extents]).count(None) < len(stored):
             found = list(map(self._reader.crc.update, outs))
             if found != stored:
@@ -162,7 +162,7 @@ def require_enclosure(reader: Reader, name: str, run: Extent) -> None:
 
         def crc_of(part: int) -> int:
             data = np.empty(sizes[part], np.uint8)
-            _read_exactly(reader, name, run.file, run.offset + part * step, [data], len(data))
+            read_exactly(reader, name, run.file, run.offset + part * step, [data], len(data))
             return reader.crc.update(data)
 
         crc, threads = 0, min(reader.record.concurrency, _MOST_CHECKING_THREADS)
@@ -187,9 +187,9 @@ def read_spans(reader: Reader, spans: Sequence[Span]) -> None:
     (number, start, size, _), name, out, stored_as, strides = spans[0]
     lies_alike = all(n == 1 or a == b for n, a, b in zip(out.shape, out.strides, strides, strict=True))
     if len(spans) == 1 and lies_alike and out.flags.c_contiguous and out.dtype == stored_as:
-        return _read_exactly(reader, name, number, start, [out], size)
+        return read_exactly(reader, name, number, start, [out], size)
     scratch = np.empty(max(span.extent.offset + span.extent.size for span in spans) - start, np.uint8)
-    _read_exactly(reader, name, number, start, [scratch], len(scratch))
+    read_exactly(reader, name, number, start, [scratch], len(scratch))
     for extent, _, out, stored_as, strides in spans:
         out[...] = np.ndarray(out.shape, stored_as, scratch, extent.offset - start, strides)
 

@@ -13,9 +13,10 @@ from filesystems.internal import Meter, Progress, described, reporting
 from ..core import boxes, casting
 from ..core.dtypes import Array, DType
 from ..core.notices import some, warn
+from ..formats.reader import Reader
 from ..frameworks import adapters
 from ..frameworks.base import Framework, Slot
-from . import assembly
+from . import assembly, pouring
 from .advice import Attempt, advice_for
 from .assembly import Request
 from .catalog import Catalog
@@ -51,6 +52,12 @@ def _in_place_rounds(fillings: list[Filling], tied: set[int]) -> Iterator[list[R
     yield from ([request] for identity, request in requests if identity in tied)
 
 
+def _can_pour(reader: Reader, filling: Filling) -> bool:
+    box = filling.slot.box
+    is_whole = box is None or box == boxes.whole(reader.specs[filling.key].shape)
+    return filling.slot.spout is not None and is_whole and filling.key in reader.extents
+
+
 def _read(catalog: Catalog, fillings: list[Filling], tied: set[int], progress: Progress) -> None:
     reader, specs, overflowed = catalog.reader, catalog.reader.specs, dict[str, None]()
     fillings = [_through_cast(each, specs[each.key].dtype, overflowed) for each in fillings]
@@ -60,10 +67,13 @@ def _read(catalog: Catalog, fillings: list[Filling], tied: set[int], progress: P
     with Meter(progress, sum(sizes), f"loading {reader.location.name}") as meter:
         for requests in _in_place_rounds(fillings, tied):
             assembly.fill(reader, requests, catalog.verify, meter)
+        poured = {id(each): each for each in fillings if _can_pour(reader, each) and id(each) not in tied}
+        spouts = [each.slot.spout for each in poured.values() if each.slot.spout]
+        pouring.pour(reader, [each.key for each in poured.values()], spouts, catalog.verify, meter)
         staged: list[tuple[Request, Any]] = []
         staged_bytes = 0
         for number, (key, framework, slot, _) in enumerate(fillings):
-            if slot.memory is None:
+            if slot.memory is None and id(fillings[number]) not in poured:
                 out = framework.empty(shapes[number], specs[key].dtype)
                 staged.append((Request(key, slot.box, out), slot.deliver))
                 del out
@@ -95,10 +105,15 @@ def load_converted(
         value = framework.wrap(array, dtype)
         loaded[key] = value if device is None else framework.place(value, device)
 
+    assembly.require_readable(catalog.reader, [(key, None) for key in keys])  # before memory is allocated
     fillings = []
     for key, stored in zip(keys, types, strict=True):
         new = cast_to if stored.is_float and stored is not cast_to else None
-        fillings.append(Filling(key, framework, Slot(None, deliver=functools.partial(keep, key, new or stored)), new))
+        slot = Slot(None, deliver=functools.partial(keep, key, new or stored))
+        if device is not None and new is None and key in catalog.reader.extents:
+            loaded[key] = framework.empty_on(device, catalog.reader.specs[key].shape, stored)
+            slot = slot if loaded[key] is None else framework.target(loaded[key]).slots[0]
+        fillings.append(Filling(key, framework, slot, new))
     _read(catalog, fillings, set(), progress)
     return [loaded[key] for key in keys]
 
