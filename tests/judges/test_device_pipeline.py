@@ -56,7 +56,7 @@ def test_tensors_pass_through_a_few_buffers(store, buffers, name, options):
         buffers.clear()
         with torch.inference_mode():
             assert_equal(tensor_io.load(store.url(name), **how), state)
-        assert bool(buffers) != ("npz" in name) and len(buffers) <= 8 and max(buffers, default=0) <= BUFFER
+        assert bool(buffers) != ("compress" in options) and len(buffers) <= 8 and max(buffers, default=0) <= BUFFER
     assert_equal(into, state)
 
 
