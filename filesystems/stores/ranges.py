@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import itertools
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
-from ..core.backend import Reader
+from ..core.backend import Buffer, Reader, as_bytes
 from ..errors import AbortedError, NotFoundError, OpError, OutOfRangeError, ReplacedError
 
 
@@ -13,7 +17,37 @@ def replaced_while_read() -> OpError:
     return ReplacedError("the file was replaced or removed while it was being read")
 
 
-async def fill(buffer: memoryview, chunks: Any) -> None:
+@contextlib.contextmanager
+def replaced_if_gone() -> Iterator[None]:
+    try:
+        yield
+    except (AbortedError, NotFoundError, OutOfRangeError) as error:
+        raise replaced_while_read() from error
+
+
+class Scattered:
+    """Consecutive buffers, which `fill` takes for one."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._views = list(map(as_bytes, buffers))
+        self._starts = [0, *itertools.accumulate(map(len, self._views))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __setitem__(self, span: slice, chunk: bytes) -> None:
+        number, rest = bisect.bisect(self._starts, span.start) - 1, memoryview(chunk)
+        skipped = span.start - self._starts[number]
+        while rest:
+            room = self._views[number][skipped:][: len(rest)]
+            room[:], rest = rest[: len(room)], rest[len(room) :]
+            number, skipped = number + 1, 0
+
+
+Room: TypeAlias = memoryview | Scattered
+
+
+async def fill(buffer: Room, chunks: Any) -> None:
     """Copies a response body into `buffer`, which it must fit exactly."""
     count = 0
     async for chunk in chunks:
@@ -35,10 +69,8 @@ class RemoteReader(Reader):
     def read_into(self, offset: int, buffer: memoryview) -> int:
         count = max(0, min(len(buffer), self.stat.length - offset, 4 * self.request_bytes))
         if count:
-            try:
+            with replaced_if_gone():
                 self.fetch(offset, buffer[:count])
-            except (AbortedError, NotFoundError, OutOfRangeError) as error:
-                raise replaced_while_read() from error
         return count
 
     @abstractmethod

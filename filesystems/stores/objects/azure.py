@@ -28,7 +28,7 @@ from ...errors import (
     UnseenError,
 )
 from ..answers import classify_driver_error, http_error, strong_etag
-from ..ranges import fill
+from ..ranges import Room, fill
 from .client import Head, OtherKindError, Page, Put
 from .store import ObjectStore
 
@@ -169,7 +169,7 @@ class AzureBackend(ObjectStore):
         with contextlib.suppress(InvalidArgumentError):  # on a Data Lake account no name ends in a slash
             super().remove_marker(path)
 
-    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
+    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: Room) -> None:
         download = await self._blob(driver, key).download_blob(
             offset, len(buffer), etag=version, match_condition=MatchConditions.IfNotModified, decompress=False, **_ONCE
         )

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ...core.backend import Backend, FileStat, Headers
+from ...core.backend import Backend, Buffer, FileStat, Headers
 from ...core.logs import logger
 from ...errors import (
     InvalidArgumentError,
@@ -25,12 +25,13 @@ from ...errors import (
 )
 from ..answers import applying_options, classify_driver_error
 from ..drivers import PerProcess
-from ..ranges import RemoteReader
+from ..ranges import RemoteReader, Room, Scattered, replaced_if_gone
 from ..requests import Requests
 
 _log = logger(__name__)
 _RECENT_WRITES = 1000
 _AT_ONCE = 8
+_SMALL_BUFFER = 1 << 14
 _CLOSED_LOGS = 4  # whose bytes are kept, for a program that opens its log for each line
 _HEADER_TEXT = re.compile("[ -~]*")
 WRITE_ID = "tensorenv"  # the metadata key that lets a writer recognise its own upload
@@ -135,7 +136,7 @@ class Client(Backend):
         """Unless `is_flat`, all keys that go on past another slash show as one directory."""
 
     @abstractmethod
-    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
+    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: Room) -> None:
         """Fills `buffer`, which lies within the object, from that version and no other."""
 
     @abstractmethod
@@ -286,6 +287,15 @@ class ObjectReader(RemoteReader):
 
     def stored_headers(self) -> Headers:
         return self._store.all_headers(self._key, self._head)
+
+    def read_scattered(self, offset: int, buffers: Sequence[Buffer], size: int) -> int:
+        """Large buffers take their bytes straight from the response."""
+        is_one_request = len(self._start) <= offset <= self.stat.length - size and size <= self.request_bytes
+        if not (is_one_request and 1 < len(buffers) <= size // _SMALL_BUFFER):
+            return super().read_scattered(offset, buffers, size)
+        with replaced_if_gone():
+            self._store.run(self._store.get, self._key, self.stat.version, offset, Scattered(buffers), size=size)
+        return size
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
         held = self._start[offset : offset + len(buffer)]

@@ -16,7 +16,7 @@ from ...core.backend import CONTENT_HEADERS, FileStat
 from ...core.paths import staging_name
 from ...errors import AbortedError, NotFoundError, OpError, UnauthenticatedError, UnavailableError
 from ..answers import TRANSIENT, RefusedError, classify_driver_error, empty_answer, http_error
-from ..ranges import fill
+from ..ranges import Room, fill
 from .changes import Publication
 from .client import Head, Page, Put
 from .store import ObjectStore
@@ -140,7 +140,7 @@ class GcsBackend(ObjectStore):
         super().remove_dir(path)
         self._ask_folder(path[1:], "DELETE")
 
-    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
+    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: Room) -> None:
         url = self._object_url(driver, key, "download/", alt="media", ifGenerationMatch=version)
         # Accepting gzip gets an object that is stored compressed as it is stored, which is what its size counts.
         headers = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", "Accept-Encoding": "gzip"}

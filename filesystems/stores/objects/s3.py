@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import io
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
 
+import fastcrc
 import s3fs
 from botocore.exceptions import ClientError
 
@@ -33,13 +36,14 @@ from ..answers import (
     strong_etag,
     with_asked_wait,
 )
-from ..ranges import fill
+from ..ranges import Room, fill
 from .changes import Publication
 from .client import Head, Page, Put
 from .store import ObjectStore
 
 _log = logger(__name__)
 _COPY_PART_BYTES = 1 << 29  # S3 allows 5 GiB, but a long request outlasts timeouts
+_LARGE_BODY = 1 << 20
 _HEADERS = {name: name.replace("-", "") for name in (*CONTENT_HEADERS, "Expires")}  # and botocore's names for them
 
 
@@ -101,6 +105,26 @@ class _Body(io.BytesIO):
         """aiohttp calls this only to learn the size. The inherited one would copy the bytes, to make them writable."""
         return memoryview(self.getvalue())
 
+    def read(self, size: int | None = -1) -> Any:
+        """Without a copy. It is read for each checksum, and again to be sent."""
+        data = memoryview(self.getvalue())[self.tell() :][: None if size is None or size < 0 else size]
+        self.seek(len(data), io.SEEK_CUR)
+        return data or b""
+
+
+def _skip_handshake(params: dict[str, Any], **event: Any) -> None:
+    """Waiting for a 100 Continue costs a round trip, which only a large body is worth."""
+    if isinstance(body := params.get("body"), _Body) and len(body.getvalue()) < _LARGE_BODY:
+        params["headers"].pop("Expect", None)
+
+
+def _own_checksum(client: Any, settings: dict[str, Any], body: _Body) -> dict[str, str]:
+    """Without TLS, botocore would go through the body beforehand for this very header, but many times as slowly."""
+    is_due = getattr(client.meta.config, "request_checksum_calculation", None) == "when_supported"
+    if not (is_due and client.meta.endpoint_url.startswith("http:")) or any("Checksum" in name for name in settings):
+        return {}
+    return {"ChecksumCRC32": base64.b64encode(fastcrc.crc32.iso_hdlc(body.getvalue()).to_bytes(4, "big")).decode()}
+
 
 class S3Backend(ObjectStore):
     reuses_from = 5 << 20  # the smallest part that another may follow
@@ -108,6 +132,7 @@ class S3Backend(ObjectStore):
     def connect(self, options: dict[str, Any]) -> Any:
         import fsspec.config
 
+        self._tuned: weakref.WeakSet[Any] = weakref.WeakSet()
         config = fsspec.config.apply_config(s3fs.S3FileSystem, options).get("config_kwargs") or {}
         config = {"retries": {"total_max_attempts": 1, "mode": "standard"}, "max_pool_connections": 32, **config}
         return s3fs.S3FileSystem(**{**options, "config_kwargs": config})
@@ -140,6 +165,11 @@ class S3Backend(ObjectStore):
         settings = {name: value for name, value in (source_key | given).items() if name in known}
         if "Metadata" in parameters:
             parameters["Metadata"] |= settings.get("Metadata", {})
+        if "Body" in parameters:
+            if client not in self._tuned:
+                self._tuned.add(client)
+                client.meta.events.register_last("before-call.s3", _skip_handshake)
+            parameters |= _own_checksum(client, settings, parameters["Body"])
         return await getattr(client, method)(**settings | parameters, Bucket=self.bucket)
 
     async def head(self, driver: Any, key: str) -> Head:
@@ -157,7 +187,7 @@ class S3Backend(ObjectStore):
         answer = await self._call(driver, "get_object", Key=key, Range=f"bytes=0-{size - 1}")
         async with answer["Body"]:
             length = int(answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"])
-            await fill(memoryview(start := bytearray(min(size, length))), answer["Body"].iter_chunks(1 << 20))
+            await fill(memoryview(start := bytearray(min(size, length))), answer["Body"].iter_chunks(1 << 18))
         return _head(length, answer), start
 
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
@@ -175,13 +205,13 @@ class S3Backend(ObjectStore):
             answer.get("NextContinuationToken"),
         )
 
-    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: memoryview) -> None:
+    async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: Room) -> None:
         span = f"bytes={offset}-{offset + len(buffer) - 1}"
         answer = await self._call(driver, "get_object", Key=key, Range=span, IfMatch=version)
         async with answer["Body"]:
             if strong_etag(answer["ETag"]) != version:
                 raise AbortedError("the ETag changed")
-            await fill(buffer, answer["Body"].iter_chunks(1 << 20))
+            await fill(buffer, answer["Body"].iter_chunks(1 << 18))
 
     async def put(self, driver: Any, put: Put, data: bytes) -> Any:
         answer = await self._call(driver, "put_object", Body=_Body(data), **_description(put), **_conditions(put))

@@ -45,6 +45,7 @@ class Upload:
         self._sent_bytes = 0
         self._part_count = 0
         self._in_flight: collections.deque[_Part] = collections.deque()
+        self._spare: list[bytes] = []
         self._receipts: dict[int, Any] = {}
         self._size_is_known = False
         self._hold_first = False
@@ -85,7 +86,8 @@ class Upload:
     def write_some(self, data: memoryview) -> int:
         if data and self._pending.tell() == self._part_bytes:
             self._send_pending()
-            self._pending = io.BytesIO(bytes(self._part_bytes))  # growing it would fragment the heap
+            # Growing it would fragment the heap, and new memory costs as much as the copy into it.
+            self._pending = io.BytesIO(self._spare.pop() if self._spare else bytes(self._part_bytes))
         return self._pending.write(data[: self._part_bytes - self._pending.tell()])
 
     def _send_pending(self) -> None:
@@ -123,7 +125,7 @@ class Upload:
             for each in self._in_flight:
                 each.may_resend = True
             raise
-        self._in_flight.popleft()
+        self._spare = [self._in_flight.popleft().data]  # a BytesIO changes bytes in place only if nobody else has them
 
     def finish(self) -> None:
         self.is_sealed = True
@@ -143,7 +145,7 @@ class Upload:
         self._store.after_upload(self.publication.put, self._upload)
 
     def cancel(self) -> None:
-        self._pending = io.BytesIO()
+        self._pending, self._spare = io.BytesIO(), []
         while self._in_flight:
             self._in_flight.pop().receipt.cancel()
         upload, self._upload = self._upload, None
