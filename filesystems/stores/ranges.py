@@ -29,8 +29,8 @@ class Scattered:
     """Consecutive buffers, which `fill` takes for one."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self._views = list(map(as_bytes, buffers))
-        self._starts = [0, *itertools.accumulate(map(len, self._views))]
+        self.views = list(map(as_bytes, buffers))
+        self._starts = [0, *itertools.accumulate(map(len, self.views))]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -39,7 +39,7 @@ class Scattered:
         number, rest = bisect.bisect(self._starts, span.start) - 1, memoryview(chunk)
         skipped = span.start - self._starts[number]
         while rest:
-            room = self._views[number][skipped:][: len(rest)]
+            room = self.views[number][skipped:][: len(rest)]
             room[:], rest = rest[: len(room)], rest[len(room) :]
             number, skipped = number + 1, 0
 

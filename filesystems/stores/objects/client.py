@@ -226,6 +226,9 @@ class Client(Backend):
             results += [each.result() for each in started]
         return results
 
+    def read_range(self, key: str, version: Any, offset: int, room: Room) -> None:
+        self.run(self.get, key, version, offset, room, size=len(room))
+
     def find_head(self, key: str) -> Head | None:
         try:
             found: Head = self.run(self.head, key)
@@ -294,11 +297,11 @@ class ObjectReader(RemoteReader):
         if not (is_one_request and 1 < len(buffers) <= size // _SMALL_BUFFER):
             return super().read_scattered(offset, buffers, size)
         with replaced_if_gone():
-            self._store.run(self._store.get, self._key, self.stat.version, offset, Scattered(buffers), size=size)
+            self._store.read_range(self._key, self.stat.version, offset, Scattered(buffers))
         return size
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
         held = self._start[offset : offset + len(buffer)]
         buffer[: len(held)] = held
         if rest := buffer[len(held) :]:
-            self._store.run(self._store.get, self._key, self.stat.version, offset + len(held), rest, size=len(rest))
+            self._store.read_range(self._key, self.stat.version, offset + len(held), rest)

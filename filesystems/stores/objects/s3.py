@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import io
 import itertools
 import math
 import weakref
@@ -12,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import fastcrc
 import s3fs
 from botocore.exceptions import ClientError
 
@@ -36,14 +33,17 @@ from ..answers import (
     strong_etag,
     with_asked_wait,
 )
-from ..ranges import Room, fill
+from ..direct import Direct, Signed
+from ..drivers import PerProcess
+from ..ranges import Room, Scattered, fill
 from .changes import Publication
 from .client import Head, Page, Put
+from .s3_tuning import Body, NotSentError, only_signing, own_checksum, trusted_for, tune
 from .store import ObjectStore
 
 _log = logger(__name__)
 _COPY_PART_BYTES = 1 << 29  # S3 allows 5 GiB, but a long request outlasts timeouts
-_LARGE_BODY = 1 << 20
+_DIRECT_FROM = 1 << 20
 _HEADERS = {name: name.replace("-", "") for name in (*CONTENT_HEADERS, "Expires")}  # and botocore's names for them
 
 
@@ -100,39 +100,17 @@ def _receipt(driver: Any, number: int, answer: dict[str, Any]) -> dict[str, Any]
     return receipt | ({checksum: answer[checksum]} if checksum in answer else {})
 
 
-class _Body(io.BytesIO):
-    def getbuffer(self) -> memoryview:
-        """aiohttp calls this only to learn the size. The inherited one would copy the bytes, to make them writable."""
-        return memoryview(self.getvalue())
-
-    def read(self, size: int | None = -1) -> Any:
-        """Without a copy. It is read for each checksum, and again to be sent."""
-        data = memoryview(self.getvalue())[self.tell() :][: None if size is None or size < 0 else size]
-        self.seek(len(data), io.SEEK_CUR)
-        return data or b""
-
-
-def _skip_handshake(params: dict[str, Any], **event: Any) -> None:
-    """Waiting for a 100 Continue costs a round trip, which only a large body is worth."""
-    if isinstance(body := params.get("body"), _Body) and len(body.getvalue()) < _LARGE_BODY:
-        params["headers"].pop("Expect", None)
-
-
-def _own_checksum(client: Any, settings: dict[str, Any], body: _Body) -> dict[str, str]:
-    """Without TLS, botocore would go through the body beforehand for this very header, but many times as slowly."""
-    is_due = getattr(client.meta.config, "request_checksum_calculation", None) == "when_supported"
-    if not (is_due and client.meta.endpoint_url.startswith("http:")) or any("Checksum" in name for name in settings):
-        return {}
-    return {"ChecksumCRC32": base64.b64encode(fastcrc.crc32.iso_hdlc(body.getvalue()).to_bytes(4, "big")).decode()}
-
-
 class S3Backend(ObjectStore):
     reuses_from = 5 << 20  # the smallest part that another may follow
+
+    def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
+        super().__init__(protocol, authority, options)
+        self._tuned: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._direct = PerProcess(Direct)
 
     def connect(self, options: dict[str, Any]) -> Any:
         import fsspec.config
 
-        self._tuned: weakref.WeakSet[Any] = weakref.WeakSet()
         config = fsspec.config.apply_config(s3fs.S3FileSystem, options).get("config_kwargs") or {}
         config = {"retries": {"total_max_attempts": 1, "mode": "standard"}, "max_pool_connections": 32, **config}
         return s3fs.S3FileSystem(**{**options, "config_kwargs": config})
@@ -155,10 +133,16 @@ class S3Backend(ObjectStore):
             await driver.set_session(refresh=True)
         return may_help
 
-    async def _call(self, driver: Any, method: str, **parameters: Any) -> Any:
+    async def _client(self, driver: Any) -> Any:
         with applying_options():
             await driver.set_session()
-        client = await driver.get_s3(self.bucket)
+        if (client := await driver.get_s3(self.bucket)) not in self._tuned:
+            self._tuned.add(client)
+            tune(client)
+        return client
+
+    async def _call(self, driver: Any, method: str, **parameters: Any) -> Any:
+        client = await self._client(driver)
         known = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape.members
         given = driver.s3_additional_kwargs | driver.req_kw
         source_key = {f"CopySource{name}": value for name, value in given.items() if name.startswith("SSECustomer")}
@@ -166,10 +150,7 @@ class S3Backend(ObjectStore):
         if "Metadata" in parameters:
             parameters["Metadata"] |= settings.get("Metadata", {})
         if "Body" in parameters:
-            if client not in self._tuned:
-                self._tuned.add(client)
-                client.meta.events.register_last("before-call.s3", _skip_handshake)
-            parameters |= _own_checksum(client, settings, parameters["Body"])
+            parameters |= own_checksum(client, settings, parameters["Body"])
         return await getattr(client, method)(**settings | parameters, Bucket=self.bucket)
 
     async def head(self, driver: Any, key: str) -> Head:
@@ -213,8 +194,31 @@ class S3Backend(ObjectStore):
                 raise AbortedError("the ETag changed")
             await fill(buffer, answer["Body"].iter_chunks(1 << 18))
 
+    async def _sign(self, driver: Any, key: str, version: Any, span: str) -> Signed | None:
+        token = only_signing.set(True)
+        try:
+            await self._call(driver, "get_object", Key=key, Range=f"bytes={span}", IfMatch=version)
+        except NotSentError as error:
+            request = error.args[0]
+        finally:
+            only_signing.reset(token)
+        trusted = trusted_for(driver, request.url)
+        return Signed(request.url, dict(request.headers), trusted) if trusted else None
+
+    def read_range(self, key: str, version: Any, offset: int, room: Room) -> None:
+        span, direct = f"{offset}-{offset + len(room) - 1}", self._direct.get()
+        if len(room) >= _DIRECT_FROM and direct.is_ready and (request := self.run(self._sign, key, version, span)):
+            expected, seconds = (
+                {"ETag": version, "Content-Range": f"bytes {span}/"},
+                self.requests.seconds_for(len(room)),
+            )
+            views = room.views if isinstance(room, Scattered) else [room]
+            if direct.get(f"get {self._root}{key}", request, expected, views, seconds):
+                return
+        super().read_range(key, version, offset, room)
+
     async def put(self, driver: Any, put: Put, data: bytes) -> Any:
-        answer = await self._call(driver, "put_object", Body=_Body(data), **_description(put), **_conditions(put))
+        answer = await self._call(driver, "put_object", Body=Body(data), **_description(put), **_conditions(put))
         return strong_etag(answer.get("ETag", "")) or None
 
     async def begin_upload(self, driver: Any, put: Put) -> str:
@@ -224,7 +228,7 @@ class S3Backend(ObjectStore):
         return str(answer["UploadId"])
 
     async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: bytes) -> Any:
-        with _Body(data) as body:  # the request outlives the call, until a garbage collection
+        with Body(data) as body:  # the request outlives the call, until a garbage collection
             answer = await self._call(driver, "upload_part", Key=put.key, UploadId=upload, PartNumber=number, Body=body)
         return _receipt(driver, number, answer)
 
