@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 # These are about remote stores, a simulated disk, Linux's mounts and signals, or the repository.
 _NOT_ON_WINDOWS = (
     *("azure", "gcs", "s3", "sftp", "web", "outages", "throttling", "stray_requests", "strict_stores"),
-    *("crashes", "mounts", "interrupts", "docs", "packaging", "versions"),
+    *("crashes", "mounts", "interrupts", "s3_direct", "docs", "packaging", "versions"),
 )
 
 

@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from collections.abc import Collection, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError, OpError
@@ -101,6 +101,8 @@ class _SafetensorsReader(Reader):
                     self.broken[name] = error
 
     def _describe_packed(self) -> None:
+        if PACKED_F4 not in map(itemgetter(0), self.specs.values()):
+            return
         for name in [name for name, spec in self.specs.items() if spec.dtype is PACKED_F4 and name in self.extents]:
             extent, shape = self.extents.pop(name), self.specs[name].shape
             self.specs[name], self.listed[name] = raw_spec(PACKED_F4, shape), Listed(PACKED_F4.name, extent.size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import json
 import re
@@ -29,6 +30,9 @@ EXTRAS_KEY = "tensorenv"
 _HEADER_CRC_KEY = "tensorenv.header_crc32c"
 _DATA_CRC_KEY = "tensorenv.crc32c"
 _OUR_KEYS = (EXTRAS_KEY, _HEADER_CRC_KEY, _DATA_CRC_KEY)
+_OUR_ENTRY = re.compile(
+    r',"([^"\\\x00-\x1f]*+)":\{"dtype":"(\w++","shape":\[[0-9,]*+\]),"data_offsets":\[([0-9]{1,18}),([0-9]{1,18})\]\}'
+)
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # for which the safetensors library refuses the whole header
 # No other writer leaves these spaces. So a file that another tool saved with a copy of our metadata, whose checksums
 # are stale, can be told from one of ours that is damaged.
@@ -146,6 +150,45 @@ def _parse_entries(entries: list[Any]) -> tuple[list[Spec], Array, Array]:
     return specs, starts, sizes
 
 
+class _Parsed(NamedTuple):
+    metadata: Any
+    names: list[str]
+    specs: list[Spec]
+    offsets: Array
+    sizes: Array
+
+
+def _parse_any(text: bytes, may_repeat: bool) -> _Parsed:
+    entries = parse_json(text, "its header", object_pairs_hook=_refuse_repeats if may_repeat else None)
+    metadata = entries.pop(METADATA, None) or {}
+    try:
+        return _Parsed(metadata, list(entries), *_parse_entries(list(entries.values())))
+    except DataLossError:
+        for name, entry in entries.items():  # again, one by one, to name the culprit
+            try:
+                _parse_entries([entry])
+            except DataLossError as error:
+                raise DataLossError(f"tensor {name!r}: {error}") from error
+        raise
+
+
+def _parse_ours(text: bytes) -> _Parsed | None:
+    """As `HeaderWriter` spells it, at a third of the cost of a dict and two lists for each tensor. None if in doubt."""
+    with contextlib.suppress(ValueError, DataLossError):
+        start, *parts = _OUR_ENTRY.split(text.decode())
+        names, kinds, starts, stops, between = (parts[field::5] for field in range(5))
+        head = parse_json(start + "".join(between[-1:]), "its header")
+        if any(between[:-1]) or list(head) != [METADATA] or len({METADATA, *names}) <= len(names):
+            return None
+        known = {kind: _spec(kind.partition('"')[0], tuple(json.loads(kind.rpartition(":")[2]))) for kind in set(kinds)}
+        specs = list(map(known.__getitem__, kinds))
+        offsets, ends = (np.fromiter(map(int, edges), np.int64, len(names)) for edges in (starts, stops))
+        sizes = np.fromiter(map(attrgetter("nbytes"), specs), np.int64, len(specs))
+        if (ends - offsets == sizes).all() and (sizes >= 0).all():
+            return _Parsed(head[METADATA], names, specs, offsets, sizes)
+    return None
+
+
 def read_header(file: RandomAccessFile, number: int) -> Header:
     """`number` is the file's place among the shards. The caller compares `file_size` with the real size."""
     size = int.from_bytes(file.read(0, 8), "little")
@@ -155,22 +198,10 @@ def read_header(file: RandomAccessFile, number: int) -> Header:
         raise limits.LimitError(f"its header of {size} bytes is above the limit of {limits.HEADER_BYTES}")
     text = bytes(file.read(8, size))
     crc = _own_crc(text)
-    entries = parse_json(text, "its header", object_pairs_hook=_refuse_repeats if crc is None else None)
-    metadata = entries.pop(METADATA, None) or {}
+    metadata, names, specs, offsets, lengths = (crc is not None and _parse_ours(text)) or _parse_any(text, crc is None)
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise DataLossError("its metadata is not all text")
-
-    try:
-        specs, offsets, lengths = _parse_entries(list(entries.values()))
-    except DataLossError:
-        for name, entry in entries.items():  # again, one by one, to name the culprit
-            try:
-                _parse_entries([entry])
-            except DataLossError as error:
-                raise DataLossError(f"tensor {name!r}: {error}") from error
-        raise
-    names, sizes = list(entries), lengths.tolist()
-    del entries  # or each garbage collection from here on goes through them
+    sizes = lengths.tolist()
     order = np.lexsort((lengths, offsets))
     if (misplaced := offsets[order] != np.cumsum(lengths[order]) - lengths[order]).any():
         raise DataLossError(f"tensor {names[order[misplaced.argmax()]]!r} overlaps another, or follows a gap")
@@ -192,7 +223,7 @@ def _data_crcs(digits: str, specs: list[Spec]) -> list[int]:
     try:
         if len(digits) != 8 * len(specs):
             raise ValueError
-        order = np.argsort([-spec.dtype.itemsize for spec in specs], kind="stable")
+        order = np.argsort(-np.fromiter(map(attrgetter("dtype.itemsize"), specs), np.int64), kind="stable")
         crcs[order] = np.frombuffer(bytes.fromhex(digits), ">u4")
     except ValueError as error:
         raise DataLossError("its list of checksums is malformed") from error

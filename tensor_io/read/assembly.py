@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from operator import call
+from operator import call, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from filesystems.internal import SILENT, Meter, as_bytes, described, parallel
 
 from ..core import boxes, dtypes
 from ..core.boxes import Box
-from ..core.columns import rows_of
+from ..core.columns import columns
 from ..core.dtypes import Array
 from ..formats.reader import Piece, Reader
 from .extents import (
@@ -114,6 +114,16 @@ def require_readable(reader: Reader, wanted: Iterable[tuple[str, Box | None]]) -
     parallel.for_each(lambda check: reader.require_backed(check[0], check[1].found), checks, threads)
 
 
+def require_whole(reader: Reader, names: Sequence[str]) -> None:
+    """`require_readable`, with less work for each of many tensors in one file."""
+    extents: list[Any] = list(map(reader.extents.get, names))
+    have_values = all(dtype.has_values for dtype in set(map(itemgetter(0), reader.specs.values())))
+    if len(reader.data_files) == 1 and have_values and not reader.unreadable and all(extents):
+        last = max(filter(itemgetter(2), extents), default=None)
+        names = [names[extents.index(last)]] if last else []
+    require_readable(reader, zip(names, itertools.repeat(None)))
+
+
 def require_enclosures(reader: Reader, name: str) -> None:
     """Checks the longer runs that have a tensor's checksums, however little of them is wanted."""
     for piece in reader.pieces.get(name, ()):
@@ -193,7 +203,8 @@ def fill(
                 meter.add(target.nbytes)
             else:
                 tasks.append([functools.partial(_sift, reader, name, piece, wanted, target, verify, meter)])
-    read_extents(reader, jobs, verify, meter)
+    extents, names, outs = columns(jobs, 0, 1, 2)
+    read_extents(reader, extents, names, outs, verify, meter)
     if views:
         groups = interleaved(views, reader.record.request_bytes)
         tasks.append(functools.partial(read_spans, reader, group) for group in groups)
@@ -205,10 +216,10 @@ def fill(
 def fill_new(reader: Reader, names: Sequence[str], arrays: Sequence[Array], verify: bool, meter: Meter) -> None:
     """`fill` for whole tensors and arrays that are contiguous and native-endian, with less work for each."""
     extents: list[Any] = list(map(reader.extents.get, names))
-    if None in extents:
+    if not all(extents):
         fill(reader, map(Request, names, itertools.repeat(None), arrays), verify, meter)
     else:
-        read_extents(reader, rows_of(Job, zip(extents, names, arrays, strict=True)), verify, meter)
+        read_extents(reader, extents, names, arrays, verify, meter)
 
 
 def mapped(reader: Reader, name: str, verify: bool, maps: dict[int, memoryview | None], writable: bool) -> Array | None:

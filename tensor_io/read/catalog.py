@@ -7,6 +7,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError
@@ -163,6 +164,8 @@ class Catalog(Closing):
         """Leaves out, with a warning, what has no array form."""
         self.describe(self.keys[name] for name in names if name in self.keys)
         specs, unreadable = self.reader.specs, self.reader.unreadable
+        if all(dtype.has_values for dtype in set(map(itemgetter(0), specs.values()))):
+            return names
         opaque = {key: s.dtype for key, s in specs.items() if not s.dtype.has_values and key not in unreadable}
         if not opaque or not (left_out := [name for name in names if self.keys.get(name) in opaque]):
             return names
@@ -216,7 +219,7 @@ class Catalog(Closing):
             from .dask import lazy_array
 
             return [lazy_array(reader, key, self.verify) for key in keys]
-        assembly.require_readable(reader, zip(keys, itertools.repeat(None)))
+        assembly.require_whole(reader, keys)
         if self._maps is None:
             arrays = unread = framework.empty_all(shapes, types)
         else:

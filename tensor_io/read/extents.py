@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter, call
+from operator import call, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,11 +68,12 @@ class _Reading:
             self._meter.add(len(piece))
         crcs[start // self._part_bytes] = crc
 
-    def add_small(self, jobs: list[Job], has_gaps: bool) -> None:
-        self._tasks.append(functools.partial(self._read_merged, jobs, has_gaps))
+    def add_small(self, extents: Sequence[Extent], names: Sequence[str], outs: Sequence[Array], has_gaps: bool) -> None:
+        self._tasks.append(functools.partial(self._read_merged, extents, names, outs, has_gaps))
 
-    def _read_merged(self, jobs: list[Job], has_gaps: bool) -> None:
-        extents, names, outs = columns(jobs, 0, 1, 2)
+    def _read_merged(
+        self, extents: Sequence[Extent], names: Sequence[str], outs: Sequence[Array], has_gaps: bool
+    ) -> None:
         first, last = extents[0], extents[-1]
         size = last.offset + last.size - first.offset
         buffers: Sequence[Any] = outs
@@ -80,7 +81,7 @@ class _Reading:
             gaps = [bytearray(later.offset - each.offset - each.size) for each, later in itertools.pairwise(extents)]
             buffers = [outs[0], *itertools.chain.from_iterable(zip(gaps, outs[1:], strict=True))]
         read_exactly(self._reader, names[0], first.file, first.offset, buffers, size)
-        if self._verify and (stored := [extent.crc for extent in extents]).count(None) < len(stored):
+        if self._verify and (stored := columns(extents, 3)[0]).count(None) < len(stored):
             found = list(map(self._reader.crc.update, outs))
             if found != stored:
                 for extent, name, crc in zip(extents, names, found, strict=True):
@@ -100,14 +101,14 @@ class _Reading:
         return joined
 
 
-def _requests(extents: list[Extent], store: RandomAccessFile) -> Iterator[tuple[slice, bool]]:
+def _requests(places: Array, store: RandomAccessFile) -> Iterator[tuple[slice, bool]]:
     """Runs of sorted extents that one request can read, and whether each has gaps."""
-    files, starts, sizes = np.array(columns(extents, 0, 1, 2), np.int64)
+    files, starts, sizes = places
     ends = starts + sizes
     gaps = starts[1:] - ends[:-1]
     breaks = np.flatnonzero((files[1:] != files[:-1]) | (gaps < 0) | (gaps > store.skip_bytes)) + 1
     most_buffers = store.request_bytes // _BYTES_PER_BUFFER
-    for at, stop in itertools.pairwise([0, *breaks.tolist(), len(extents)]):
+    for at, stop in itertools.pairwise([0, *breaks.tolist(), len(files)]):
         while at < stop:
             fitting = int(ends[at:stop].searchsorted(starts[at] + store.request_bytes, "right"))
             count = max(1, min(fitting, most_buffers))
@@ -116,18 +117,23 @@ def _requests(extents: list[Extent], store: RandomAccessFile) -> Iterator[tuple[
             yield slice(at, at := at + count), has_gaps
 
 
-def read_extents(reader: Reader, jobs: list[Job], verify: bool, meter: Meter) -> None:
-    store = reader.record
-    reading = _Reading(reader, verify, meter)
-    jobs = sorted([job for job in jobs if job.extent.size], key=attrgetter("extent"))
-    extents = [job.extent for job in jobs]
-    for run, has_gaps in _requests(extents, store):
-        if extents[run.start].size > store.request_bytes:
-            reading.add_large(jobs[run.start])
+def read_extents(
+    reader: Reader, extents: Sequence[Extent], names: Sequence[str], outs: Sequence[Array], verify: bool, meter: Meter
+) -> None:
+    """Each into a contiguous array."""
+    store, reading = reader.record, _Reading(reader, verify, meter)
+    places = np.array([np.fromiter(map(itemgetter(field), extents), np.int64, len(extents)) for field in range(3)])
+    order = np.lexsort(places[::-1])
+    if not np.array_equal(order := order[places[2, order] > 0], np.arange(len(extents))):
+        places, rows = places[:, order], order.tolist()
+        extents, names, outs = [extents[row] for row in rows], [names[row] for row in rows], [outs[row] for row in rows]
+    for run, has_gaps in _requests(places, store):
+        if extents[first := run.start].size > store.request_bytes:
+            reading.add_large(Job(extents[first], names[first], outs[first]))
         else:
-            reading.add_small(jobs[run], has_gaps)
+            reading.add_small(extents[run], names[run], outs[run], has_gaps)
     # On a local disk, tiny tensors are all Python, where a second thread only fights for the interpreter.
-    are_tiny = sum([extent.size for extent in extents]) <= len(jobs) << 14
+    are_tiny = places[2].sum() <= len(extents) << 14
     threads = 1 if are_tiny and not store.location.is_remote else store.concurrency
     for (extent, name, _), crc in reading.run(threads):
         if verify:

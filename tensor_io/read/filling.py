@@ -93,19 +93,19 @@ def load_converted(
     catalog: Catalog, keys: Sequence[str], cast_to: DType | None, placing: Placing, progress: Progress = None
 ) -> list[Any]:
     """As `catalog.load`, with floats cast and all placed, and only a few tensors in their stored form at a time."""
-    framework, types = catalog.framework, [catalog.reader.specs[key].dtype for key in keys]
+    framework = catalog.framework
     with reporting("load", catalog.path):
         device = placing.device(framework)
     if cast_to is None and device is None:
         return catalog.load(keys, progress)
-    catalog.require_types(keys, types)
+    catalog.require_types(keys, types := [catalog.reader.specs[key].dtype for key in keys])
     loaded: dict[str, Any] = {}
 
     def keep(key: str, dtype: DType, array: Array) -> None:
         value = framework.wrap(array, dtype)
         loaded[key] = value if device is None else framework.place(value, device)
 
-    assembly.require_readable(catalog.reader, [(key, None) for key in keys])  # before memory is allocated
+    assembly.require_whole(catalog.reader, keys)  # before memory is allocated
     fillings = []
     for key, stored in zip(keys, types, strict=True):
         new = cast_to if stored.is_float and stored is not cast_to else None
