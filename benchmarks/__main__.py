@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import checkpoints, files, memory, plugin, pytorch_files, remote, report, runtime, sharded
+from . import checkpoints, files, memory, plugin, pytorch_files, remote, report, runs, runtime, sharded
 
 SUITES = {
     suite.__name__: suite
@@ -15,7 +15,10 @@ SUITES = {
         checkpoints.pause,
         pytorch_files.pytorch,
         remote.minio,
+        remote.round_trips,
         remote.small_files,
+        runs.long_run,
+        runs.dedupe,
         plugin.tf_data,
         sharded.torch_ranks,
         runtime.eager,

@@ -70,13 +70,13 @@ def _race(label, scratch, workload, targets, left_out=()):
 
 
 def large(scratch):
-    targets = {"load": 0.5, "load, cold cache": None, "save": 1.0, "save durably": 0.8}
+    targets = {"load": 0.5, "load, cold cache": None, "save": 1.0, "save durably": 1.0}
     return _race("498 MB", scratch, workloads.gpt2, targets)
 
 
 def small(scratch):
     # Orbax takes tens of seconds for each of these.
-    return _race("20,000 x 1 KiB", scratch, workloads.many, {"load": 1.0, "save": 1.0}, left_out=["Orbax"])
+    return _race("20,000 x 1 KiB", scratch, workloads.many, {"load": 0.6, "save": 0.6}, left_out=["Orbax"])
 
 
 PAUSE = "498 MB: the pause of a non-blocking save"
