@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from filesystems import internal as fs
@@ -98,6 +98,7 @@ class Scanner:
     def __init__(self, directory: Location) -> None:
         self._directory = directory
         self._known: dict[str, Step] = {}
+        self._last_versions: dict[str, Hashable] = {}  # of the records, as of the last scan
         self._absent: set[str] = set()
         self._last_files: set[str] = set()
 
@@ -118,6 +119,7 @@ class Scanner:
             steps = also and self._trusting(run, candidates, also)
             found: Sequence[Step | None] = steps or self._describe_all(candidates, listing)
             self._known = known = {step.location.name: step for step in found if step}
+            self._last_versions = {name: step.version for name, step in known.items()}
             # A writer may be between two of our looks, so only what is absent twice in a row counts as absent.
             absent, absent_before = run.orphans.union(pointed[-1:]).difference(known), self._absent
             self._absent = set(absent)
@@ -160,6 +162,8 @@ class Scanner:
         old, recent = listed[:-RECENT_STEPS], listed[-RECENT_STEPS:]
         if not old or run.pointed[-1] != recent[-1]:
             return None
+        if run.listing.stats is None:
+            self._forget_newer(listed, candidates)
         settled = {name: self._settled(name, candidates[name], run.listing) for name in old}
         found = self._describe_all(
             {name: each for name, each in candidates.items() if name not in settled}, run.listing
@@ -179,6 +183,14 @@ class Scanner:
         steps = [*settled.values(), *later]
         sequences = [step.sequence for step in steps if step.sequence is not None]
         return steps + foreign if sequences == sorted(sequences) else None
+
+    def _forget_newer(self, listed: list[str], candidates: dict[str, str]) -> None:
+        """A step that is saved again moves to the end. So all that precede an unchanged one are unchanged too."""
+        for place, name in enumerate(reversed(listed)):
+            if (seen := self._last_versions.get(name)) and seen == fs.find(self._directory.child(candidates[name])):
+                return
+            if place >= RECENT_STEPS:  # the recent ones are looked at anyway
+                self._known.pop(name, None)
 
     def _settled(self, name: str, record: str, listing: Listing) -> Step:
         known, version = self._known.get(name), (listing.stats or {}).get(record)

@@ -136,3 +136,19 @@ def test_trusting_the_state_file_changes_no_outcome(tmp_path, seed):
         gfile.remove(plain / "checkpoint")
         assert CheckpointManager(tmp_path / "a").metrics() == reference.metrics()
         assert_same(draw.choice(managers).restore(), (step, state_at(count)))
+
+
+def test_a_manager_forgets_the_metrics_of_steps_that_another_has_saved_again(tmp_path):
+    old, new = CheckpointManager(tmp_path, max_to_keep=20, keep_best=1, best_metric="loss"), CheckpointManager(tmp_path)
+    for manager, best in ((old, 3), (new, 0)):
+        for step in range(20):
+            manager.save(step, state_at(step), metrics={"loss": abs(step - best)}, durable=False)
+    old.save(20, state_at(20), metrics={"loss": 99})
+    assert CheckpointManager(tmp_path).best_step() == 0
+
+
+def test_watch_sees_every_step_of_a_long_rollback(run):
+    watched = CheckpointManager(run).watch(skip_existing=True, timeout=0)
+    for step in range(80, STEPS):
+        CheckpointManager(run).save(step, state_at(-step), durable=False)
+    assert [step for step, _ in watched] == list(range(80, STEPS))
