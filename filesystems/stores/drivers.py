@@ -28,6 +28,8 @@ def _close(made: list[Any]) -> None:
     """adlfs's finalizer holds its driver, and so would never run. Each waits for the loop, where we may be now."""
 
     def run_finalizers() -> None:
+        if getattr(made[0], "storage_options", {}).get("credential"):
+            made[0].credential = None  # or adlfs would close the user's, which other clients share
         for finalizer in _finalizers(made[0]):
             with contextlib.suppress(Exception):
                 finalizer()

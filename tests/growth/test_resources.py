@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 import time
 import tracemalloc
 import weakref
@@ -15,6 +16,7 @@ import filesystems
 import tensor_io
 from filesystems import gfile
 from filesystems.internal import locate
+from filesystems.stores.drivers import PerProcess
 from tests.support.helpers import environment, python, read, write
 from tests.support.proxy import Answer, Server
 from tests.support.stores import OBJECT_STORES, on
@@ -111,3 +113,21 @@ def test_a_missing_name_is_not_compared_with_every_other(tmp_path):
             calls[count] = len(counted)
             assert found == 7 and for_get < 10 and ckpt.get("layer.1.weight") == 0
     assert calls[30_000] < 1.5 * calls[3000]
+
+
+def test_a_released_driver_leaves_the_users_credential_open():
+    adlfs, closed = pytest.importorskip("adlfs"), []
+
+    class Credential:
+        async def get_token(self, *scopes, **options):
+            raise AssertionError("nothing is requested")
+
+        async def close(self):
+            closed.append(self)
+
+    options = {"account_name": "a", "account_host": "127.0.0.1:9", "credential": Credential(), "anon": False}
+    driver = weakref.ref(PerProcess(lambda: adlfs.AzureBlobFileSystem(**options, skip_instance_cache=True)).get())
+    for thread in [each for each in threading.enumerate() if each.name == "tensorenv-closing"]:
+        thread.join()
+    gc.collect()
+    assert driver() is None and not closed
