@@ -20,7 +20,6 @@ from ..core.logs import logger
 
 _log = logger(__name__)
 _REST_SECONDS = 60  # after a failure
-_LONGEST_SILENCE = 15
 _LONGEST_IDLE = 5  # servers soon close a connection that is not used
 _STEP = 1 << 20
 
@@ -29,6 +28,8 @@ class Signed(NamedTuple):
     url: str
     headers: Mapping[str, str | bytes]
     trusted: str  # the file of the certificates that the driver trusts
+    connect_timeout: float | None
+    read_timeout: float | None
 
 
 class _Idle(NamedTuple):
@@ -73,9 +74,12 @@ class Direct:
         url, started = urlsplit(request.url), time.monotonic()
         with contextlib.ExitStack() as on_failure:
             try:
-                connection = self._connection(url[:2], request.trusted, min(seconds, _LONGEST_SILENCE))
+                connection = self._connection(
+                    url[:2], request.trusted, min(seconds, request.connect_timeout or seconds)
+                )
                 on_failure.callback(connection.close)
                 connection.request("GET", url.path + (url.query and f"?{url.query}"), headers=request.headers)
+                connection.sock.settimeout(min(seconds, request.read_timeout or seconds))
                 response = on_failure.enter_context(connection.getresponse())
                 is_as_asked = all(response.getheader(name, "").startswith(text) for name, text in expected.items())
                 if not (response.status == 206 and is_as_asked and response.length == sum(map(len, views))):

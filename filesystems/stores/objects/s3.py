@@ -44,6 +44,7 @@ from .store import ObjectStore
 _log = logger(__name__)
 _COPY_PART_BYTES = 1 << 29  # S3 allows 5 GiB, but a long request outlasts timeouts
 _DIRECT_FROM = 1 << 20
+_CONNECTIONS = 32
 _HEADERS = {name: name.replace("-", "") for name in (*CONTENT_HEADERS, "Expires")}  # and botocore's names for them
 
 
@@ -112,8 +113,8 @@ class S3Backend(ObjectStore):
         import fsspec.config
 
         config = fsspec.config.apply_config(s3fs.S3FileSystem, options).get("config_kwargs") or {}
-        config = {"retries": {"total_max_attempts": 1, "mode": "standard"}, "max_pool_connections": 32, **config}
-        return s3fs.S3FileSystem(**{**options, "config_kwargs": config})
+        ours = {"retries": {"total_max_attempts": 1, "mode": "standard"}, "max_pool_connections": _CONNECTIONS}
+        return s3fs.S3FileSystem(**{**options, "config_kwargs": ours | config})
 
     def translate(self, error: BaseException) -> OpError:
         if not isinstance(error, ClientError):
@@ -202,8 +203,10 @@ class S3Backend(ObjectStore):
             request = error.args[0]
         finally:
             only_signing.reset(token)
-        trusted = trusted_for(driver, request.url)
-        return Signed(request.url, dict(request.headers), trusted) if trusted else None
+        config, trusted = (await self._client(driver)).meta.config, trusted_for(driver, request.url)
+        if not trusted or config.max_pool_connections < _CONNECTIONS:  # a lower limit is the user's
+            return None
+        return Signed(request.url, dict(request.headers), trusted, config.connect_timeout, config.read_timeout)
 
     def read_range(self, key: str, version: Any, offset: int, room: Room) -> None:
         span, direct = f"{offset}-{offset + len(room) - 1}", self._direct.get()

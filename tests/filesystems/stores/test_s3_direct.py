@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import logging
 import os
+import socket
 import ssl
 
 import pytest
@@ -61,6 +62,24 @@ def test_a_proxy_is_not_passed_by(store, outcomes):
     store.configure(store.options | {"config_kwargs": {"proxies": {"http": f"http://127.0.0.1:{proxy.port}"}}})
     assert read(store.url("a")) == DATA and not outcomes
     assert sum(request.answered_bytes for request in proxy.requests) == len(DATA)
+
+
+def test_a_limit_on_connections_is_not_passed_by(store, outcomes):
+    store.configure(store.options | {"config_kwargs": {"max_pool_connections": 2}})
+    assert read(store.url("a")) == DATA and not outcomes
+
+
+def test_the_users_timeouts_hold(store, monkeypatch):
+    store.configure(store.options | {"config_kwargs": {"connect_timeout": 3.5, "read_timeout": 4.5}})
+    timeouts, get, settimeout = [], Direct.get, socket.socket.settimeout
+
+    def noting(*arguments):
+        with monkeypatch.context() as patches:
+            patches.setattr(socket.socket, "settimeout", lambda *given: timeouts.append(given[1]) or settimeout(*given))
+            return get(*arguments)
+
+    monkeypatch.setattr(Direct, "get", noting)
+    assert read(store.url("a")) == DATA and timeouts == [3.5, 4.5]
 
 
 def self_signed(path):
