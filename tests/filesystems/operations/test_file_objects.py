@@ -12,7 +12,6 @@ import sys
 import tarfile
 import zipfile
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -339,6 +338,7 @@ def test_csv_as_its_manual_opens_it(store):
 
 @on(*STORES)
 def test_h5py_writes_updates_and_reads(store):
+    h5py = pytest.importorskip("h5py")
     with gfile.GFile(store.url("f"), "w+b") as file, h5py.File(file, "w") as made:
         made["a"] = ARRAY
         made.create_dataset("chunked", data=ARRAY, compression="gzip")
