@@ -99,7 +99,7 @@ def _open(file: RandomAccessFile, record_of: Format | None, native_only: bool) -
         raise InvalidArgumentError(f"it is a {format.name} file")
     try:
         reader = format.open_file(file)
-        reader.add_tied_names()
+        reader.name_as_saved()
         return reader
     except foreign.NotACheckpointError:
         raise _refusal(file) from None

@@ -180,12 +180,22 @@ class Reader(Closing):
             raise limits.LimitError(f"a tensor has more names than the limit of {limits.TIES}")
         return ties
 
-    def add_tied_names(self) -> None:
+    def saved_order(self) -> Iterable[str]:
+        """The names, where their order is not that of their bytes."""
+        order = self.extras.get("order", [])
+        if not (isinstance(order, list) and all(isinstance(name, str) for name in order)):
+            raise DataLossError("its order of tensors is malformed")
+        return order
+
+    def name_as_saved(self) -> None:
+        """Adds the further names of tied tensors, and puts all in their order."""
         tables: tuple[dict[str, Any], ...] = (self.specs, self.extents, self.pieces, self.listed, self.broken)
         for name, first in self.ties().items():
             for table in tables:
                 if first in table:
                     table.setdefault(name, table[first])
+        if order := self.saved_order():
+            self.specs = {name: self.specs[name] for name in order if name in self.specs} | self.specs
 
     def shards_as_written(self) -> list[tuple[list[str], Any]]:
         """For each shard that another checkpoint could list too: its tensors, and what `write_file` gave."""

@@ -135,6 +135,7 @@ class _SetReader(_SafetensorsReader):
         self._crcs = self.extras.pop("shards", None)
         self._stored = dict(self._homes)
         self._homes |= {name: self._homes[first] for name, first in self.ties().items() if first in self._homes}
+        self._homes = {name: self._homes[name] for name in super().saved_order() if name in self._homes} | self._homes
         self._headers: dict[int, Header | OpError] = {}
         self._describing, self._looks = threading.Lock(), 0
         count = len(self._crcs) if isinstance(self._crcs, list) else max(map(_shard_count, files), default=0)
@@ -146,6 +147,9 @@ class _SetReader(_SafetensorsReader):
             self._read_headers(range(len(files))[:1])
 
     def names(self) -> Collection[str]:
+        return self._homes
+
+    def saved_order(self) -> Iterable[str]:
         return self._homes
 
     def describe(self, names: Iterable[str] | None = None) -> None:
@@ -199,7 +203,7 @@ class _SetReader(_SafetensorsReader):
                 error = DataLossError("the shard does not hold it") if isinstance(header, Header) else header
                 self.broken[name] = self.lost(name, number, error)
         self._describe_packed()
-        self.add_tied_names()
+        self.name_as_saved()
 
     def shards_as_written(self) -> list[tuple[list[str], Any]]:
         self.describe()

@@ -189,6 +189,8 @@ def flatten(
         for ref, origin in origins.items():
             ref.origin = origin if others and origin != flat.extras.get("framework") else None
     flat.extras.update(extras_of_tree(tree, is_flat=is_flat))
+    if with_ties:
+        flat.extras["order"] = [leaf.ref.name for leaf in found]
     if ties.found:
         flat.extras.update(ties=ties.found, version=FORMAT_VERSION)
     return flat

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ from .plan import Plan, ShardPlan, write_alone
 _log = logger(__name__)
 _HASH = "xxh3_128"
 _SMALL_TENSOR = 4096  # such as a count or a rate, which may change only now and then
+_MINOR_SHARE = 20  # the smaller tensors that make up this share, such as adapters, are the likeliest to thaw
 _FROZEN_SHARDS = 8  # so that one tensor which thaws takes only its own shard along
 _SMALLEST_FROZEN_SHARD = 16 << 20
 _MOST_REUSED = 256  # a smaller share of the whole is written again, and so merges with others
@@ -39,6 +42,12 @@ def _digest(tensor: Tensor) -> str:
 
 def _own_shards(tensors: list[Tensor], limit: int | None) -> list[ShardPlan]:
     return list(map(ShardPlan, split_into_shards(tensors, limit))) if tensors else []
+
+
+def _least_major_size(tensors: list[Tensor], total: int) -> float:
+    sizes = sorted(tensor.nbytes for tensor in tensors)
+    major = (size for size, sum in zip(sizes, itertools.accumulate(sizes), strict=True) if sum * _MINOR_SHARE > total)
+    return max(next(major, math.inf), _SMALL_TENSOR)
 
 
 class Reuse:
@@ -66,6 +75,8 @@ class Reuse:
                 files = write_alone(plan, shards or _own_shards(plan.tensors, plan.shard_bytes))
             except ReplacedError:
                 files = write_alone(plan, _own_shards(plan.tensors, plan.shard_bytes))
+        if self._refusals >= _TRIES:
+            warn(f"{plan.run}: this store can neither link nor copy a file, so dedupe only stores tied weights once")
         self._remember(files)
 
     def _remember(self, files: list[Location]) -> None:
@@ -98,9 +109,10 @@ class Reuse:
         self, tensors: list[Tensor], unchanged: set[str], total: int, limit: int | None
     ) -> Iterator[ShardPlan]:
         frozen = [tensor for tensor in tensors if tensor.name in unchanged]
+        major_from = _least_major_size(frozen, total)
         frozen_limit = min(limit or total, max(total // _FROZEN_SHARDS, _SMALLEST_FROZEN_SHARD))
-        yield from _own_shards([tensor for tensor in frozen if tensor.nbytes > _SMALL_TENSOR], frozen_limit)
-        yield from _own_shards([tensor for tensor in frozen if tensor.nbytes <= _SMALL_TENSOR], limit)
+        for least, above in ((major_from, math.inf), (_SMALL_TENSOR, major_from), (0, _SMALL_TENSOR)):
+            yield from _own_shards([tensor for tensor in frozen if least <= tensor.nbytes < above], frozen_limit)
         yield from _own_shards([tensor for tensor in tensors if tensor.name not in unchanged], limit)
 
     def _is_sound(self, base: Reader, number: int, names: Sequence[str]) -> bool:

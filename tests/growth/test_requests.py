@@ -16,7 +16,7 @@ from filesystems.core import parallel
 from filesystems.stores.requests import Requests
 from tensor_io.read import streaming
 from tests.support.checkpoints import assert_same, state_at
-from tests.support.helpers import copy_tree, flip_bit, read
+from tests.support.helpers import copy_tree, flip_bit, read, write
 from tests.support.stores import OBJECT_STORES, on
 
 on_s3 = on("s3", "minio")
@@ -155,3 +155,12 @@ def test_a_lost_shard_fails_only_its_own_tensors(store):
     ):
         with pytest.raises(errors.NotFoundError, match="'w/b' is lost"):
             load(url)
+
+
+@on_s3
+def test_another_tools_set_keeps_the_order_of_its_index(store):
+    homes = {name: f"model-0000{number}-of-00002.safetensors" for name, number in (("z", 2), ("a", 1))}
+    for name, file in homes.items():
+        tensor_io.save(store.url(file), {name: np.ones(2)})
+    write(store.url("model.safetensors.index.json"), json.dumps({"metadata": {}, "weight_map": homes}).encode())
+    assert list(tensor_io.load(store.root)) == ["z", "a"]

@@ -87,6 +87,7 @@ class BundleReader(Reader):
             order = [row for row in order if row not in taken]
         self.specs = {names[row]: columns.specs[row] for row in order}
         self.extents = {names[row]: extents[row] for row in order}
+        self.name_as_saved()
         if not (self.big_endian or taken) and all(spec.dtype.is_raw for spec in columns.kinds):
             return
         for name, spec in self.specs.items():

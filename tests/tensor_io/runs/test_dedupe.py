@@ -34,13 +34,14 @@ def largest_shard(store, step):
 
 @on(*ONE_OF_EACH, "s3", "gcs", "azure")
 @sharded
-def test_ten_saves_cost_about_two(store, format, tmp_path):
+def test_ten_saves_cost_about_two(store, format, tmp_path, recwarn):
     proxy = store.proxy() if store.kind in ("s3", "minio", "gcs") else None
     for step in range(10):
         if step in (0, 5):  # a restart
             manager = CheckpointManager(store.root, max_to_keep=None, format=format, dedupe=True)
         manager.save(step, lora(step), metadata={"at": str(step)}, blocking=step % 2 == 0)
         manager.wait()
+    assert any("neither link nor copy" in str(each.message) for each in recwarn) == (store.kind in ("azure", "memory"))
     if proxy:
         assert sum(request.sent_bytes for request in proxy.requests) < 2.2 * SIZE
         assert sum(request.answered_bytes for request in proxy.requests) < 2.2 * SIZE
@@ -72,6 +73,26 @@ def test_every_kind_of_change_is_saved(tmp_path, format):
         for _ in range(2):
             manager.save(step, state, max_shard_size=[None, 100][step % 2])
             assert_same(manager.restore(), (step, state))
+            assert list(manager.restore()[1]) == list(state)
+
+
+@on("local", "s3")
+@sharded
+def test_the_order_of_the_names_is_kept(store, format, tmp_path):
+    manager = CheckpointManager(store.root, format=format, dedupe=True)
+    for step in range(3):
+        state = {"z": np.full(3, step), "tied": BASE["layer5"], "small": np.ones(2), **BASE, "a": np.full(3, step)}
+        manager.save(step, state)
+    tensor_io.convert(store.root, tmp_path / "converted")
+    for read in (tensor_io.load, tensor_io.open):
+        assert list(read(store.root)) == list(read(tmp_path / "converted")) == list(state)
+
+
+def test_adapters_that_start_late_take_no_large_tensor_along(tmp_path):
+    manager = CheckpointManager(tmp_path, max_to_keep=None, dedupe=True)
+    for step in range(10):
+        manager.save(step, {"base": BASE, "a": np.full(1250, max(step, 1), float), "b": np.full(1250, step, float)})
+    assert on_disk(tmp_path) < 2.2 * SIZE
 
 
 def test_a_change_that_keeps_the_crc_is_seen(tmp_path):
