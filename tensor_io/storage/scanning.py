@@ -33,9 +33,9 @@ _NO_LISTING = Listing((), ())
 
 def _candidates(files: set[str], pointed: list[str]) -> dict[str, str]:
     """The record's name for each checkpoint that counts as a step."""
-    names = {records.checkpoint_name(name) for name in files} | set(pointed)
+    names = {records.checkpoint_name(name) for name in files}
     stems = {STEM, "model.ckpt", *map(stem_of, pointed)} - {None}
-    chosen = {name for name in names if stem_of(name) in stems or name in pointed}
+    chosen = {name for name in names if stem_of(name) in stems} | set(pointed)
     if not chosen:  # TensorFlow's run under a name of its own, without its state file
         chosen = {name for name in names if stem_of(name) and f"{name}{formats.DEFAULT.record_suffix}" in files}
         chosen = chosen if len(set(map(stem_of, chosen))) == 1 else set()
