@@ -41,14 +41,14 @@ def _require_equal(wanted, found):
     assert bytes(found) == wanted
 
 
-def trials(port, way):
+def trials(port, way, settings=None):
     state, options = workloads.gpt2(), servers.s3_options(port)
     client, directory = servers.raw_client("s3", options), f"{servers.BUCKET}/{os.getpid()}"
     if way.startswith("m"):
         import filesystems
         import tensor_io
 
-        filesystems.configure("s3", **options)
+        filesystems.configure("s3", **options, **settings or {})
         url = f"s3://{directory}/{way}"
         save, load = lambda: tensor_io.save(url, state), lambda: tensor_io.load(url)
         check = functools.partial(workloads.require_loaded, state=state)
@@ -79,6 +79,11 @@ def minio(scratch):
             {"save": 1.2, "load": 1.1}, {name: (trials, port, way) for name, way in ways.items()}, FEW_ROUNDS
         ):
             yield row._replace(work=f"498 MB, MinIO + 30 ms: {row.work}")
+        # Over HTTPS neither signs a body. MinIO is on HTTP, where that takes a setting.
+        unsigned = {"config_kwargs": {"s3": {"payload_signing_enabled": False}}}
+        pair = {"tensorenv": (trials, port, "m", unsigned), "obstore": (trials, port, "unsigned")}
+        for row in race({"save": 1.2}, pair, FEW_ROUNDS):
+            yield row._replace(work="498 MB, MinIO + 30 ms: save, both unsigned")
 
 
 def small_file_trials(port, way):
