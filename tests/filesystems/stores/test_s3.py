@@ -26,7 +26,7 @@ FAILED_200 = {"empty": b"", "spaces": b'<?xml version="1.0"?>\n  ', "error": fro
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch):
     monkeypatch.setattr(upload, "PART_BYTES", 5 * MIB)
-    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 5 * MIB)
+    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 10 * MIB)  # a part may be half of this, and S3 wants 5 MiB
 
 
 @on("s3")

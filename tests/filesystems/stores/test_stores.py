@@ -173,11 +173,12 @@ def test_moving_a_file_onto_another_spelling_of_itself_keeps_it(store):
 
 @on("s3", "minio")
 def test_a_copy_too_large_for_one_request(store, monkeypatch):
-    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 5 * MIB)
+    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 10 * MIB)  # a part may be half of this, and S3 wants 5 MiB
     write(store.url("f"), LARGE)
     proxy = store.proxy()
     gfile.copy(store.url("f"), store.url("g"))
     assert sum(request.answered_bytes for request in proxy.requests) < 10_000
+    assert sum("partNumber" in request.url for request in proxy.requests) == 2
     assert read(store.url("g")) == LARGE
 
 
