@@ -39,7 +39,7 @@ from ..write.plan import PLAN_OPTIONS, Plan
 from ..write.reusing import Reuse
 from . import editing, pointer
 from .background import BackgroundJob
-from .restoring import Agree, Restorer
+from .restoring import Agree, Restorer, load_step
 from .retention import Retention, best_of, prune, remembered_options
 
 _SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
@@ -64,6 +64,8 @@ class CheckpointManager(Closing):
     it keeps the last 5, and `best_mode` is "min". With a `group`, every member makes the same calls to `save` and
     `restore`. With `dedupe`, a step shares the shards of the one before in which nothing has changed.
     """
+
+    _read = staticmethod(load_step)  # the Trainer's callback writes a step's files out instead
 
     def __init__(
         self,
@@ -93,7 +95,8 @@ class CheckpointManager(Closing):
         self._group = as_group(group)
         self._scanner = Scanner(self._directory)
         self._reuse = Reuse() if dedupe else None
-        self._restorer = Restorer(self._directory, self._scanner, self._reuse.doubt if self._reuse else lambda: None)
+        on_damage = self._reuse.doubt if self._reuse else lambda: None
+        self._restorer = Restorer(self._directory, self._scanner, self._read, on_damage)
         self._job: BackgroundJob | None = None
 
     def _warn_of_place(self) -> None:

@@ -44,9 +44,23 @@ def _identity(step: Step) -> object:
     return step.sequence or (step.record, step.version)  # a replaced record keeps its sequence
 
 
+def load_step(step: Location, options: dict[str, Any]) -> Any:
+    # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
+    is_partial = options.get("names") is not None or not options.get("strict", True)
+    if options.get("into") is not None and is_partial and not (report := verify(step)):
+        raise DataLossError(str(report))
+    return load(step, **options)
+
+
 class Restorer:
-    def __init__(self, directory: Location, scanner: Scanner, on_damage: Callable[[], object]) -> None:
-        self._directory, self._scanner, self._on_damage = directory, scanner, on_damage
+    def __init__(
+        self,
+        directory: Location,
+        scanner: Scanner,
+        read: Callable[[Location, dict[str, Any]], Any],
+        on_damage: Callable[[], object],
+    ) -> None:
+        self._directory, self._scanner, self._read, self._on_damage = directory, scanner, read, on_damage
 
     def find(self, number: int) -> Step:
         run = self._scanner.scan(lambda run: [step for step in run.steps if step.number == number])
@@ -119,13 +133,6 @@ class Restorer:
                 raise
             self._on_damage()
             return None, error.message
-
-    def _read(self, step: Location, options: dict[str, Any]) -> Any:
-        # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
-        is_partial = options.get("names") is not None or not options.get("strict", True)
-        if options.get("into") is not None and is_partial and not (report := verify(step)):
-            raise DataLossError(str(report))
-        return load(step, **options)
 
     def _has_changed(self, step: _Candidate) -> bool:
         now = [each for each in self._scanner.scan().steps if each.location.name == step.name]
