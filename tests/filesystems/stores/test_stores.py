@@ -116,14 +116,22 @@ def test_another_clients_write_shows_at_once(store):
 
 @on(*OBJECT_STORES, "http")
 def test_an_object_replaced_during_a_read_is_an_error(store):
-    store.fill({"f": b"a" * 100})
+    store.fill({"f": b"a" * MIB})  # more than comes with the opening
     with RandomAccessFile(locate(store.url("f"))) as file:
         assert file.read(0, 10) == b"a" * 10
-        store.fill({"f": b"b" * 100})
+        store.fill({"f": b"b" * MIB})
         if store.kind == "http":  # whose only token here is a time in seconds
             os.utime(store.disk / "f", (1, 1))
         with pytest.raises(errors.AbortedError, match="replaced"):
-            file.read(10, 10)
+            file.read(MIB - 10, 10)
+
+
+@on("s3", "azure")
+def test_a_small_object_keeps_the_version_that_was_opened(store):
+    store.fill({"f": b"a" * 100})
+    with RandomAccessFile(locate(store.url("f"))) as file:
+        store.fill({"f": b"b" * 100})
+        assert file.read(0, 200) == b"a" * 100
 
 
 @on(*OBJECT_STORES)

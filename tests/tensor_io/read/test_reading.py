@@ -60,11 +60,10 @@ def test_only_the_bytes_needed_are_fetched(store, name):
         assert (
             len(proxy.requests) <= most_requests and sum(request.answered_bytes for request in proxy.requests) < 400_000
         )
-        for index in (np.s_[100:102], np.s_[::1000]):
+        for index in (np.s_[100:102], np.s_[100::1000]):  # past what comes with the opening
             proxy.requests.clear()
             assert np.array_equal(ckpt.read("table", index), table[index])
-            came_with_opening = 4000 * (name.endswith(".npz") and index.start is None)  # the first row
-            assert sum(request.answered_bytes for request in proxy.requests) == 8000 - came_with_opening
+            assert sum(request.answered_bytes for request in proxy.requests) == 8000
     proxy.requests.clear()
     assert len(tensor_io.load(store.url(name), names=re.compile("small"))) == 300
     assert len(proxy.requests) <= most_requests + 3
