@@ -98,6 +98,15 @@ def test_the_c_style_calls_on_a_lacking_type(mixed):
         env.TF_TensorData(ok(env.TFE_TensorHandleResolve, restored))
 
 
+def test_operations_move_the_bits_of_a_lacking_type(mixed, tmp_path):
+    handle = ok(env.TFE_NewTensorHandle, env.TF_NewTensor(env.TF_FLOAT4_E2M1FN, [3], 1, b"\1\2\3", 3))
+    ok(env.TFE_OpAddInput, identity := operation("Identity"), handle)
+    save = operation("SaveV2", str(tmp_path / "again"), ["new"], [""])
+    ok(env.TFE_OpAddInputList, save, ok(env.TFE_Execute, identity), 1)
+    ok(env.TFE_Execute, save)
+    assert read(tmp_path / "again.data-00000-of-00001") == b"\1\2\3"
+
+
 def refusals(tmp_path, package, version):
     """What a save, a load and an `into=` say, beside a stand-in for a framework that has only a version."""
     (tmp_path / f"{package}.py").write_text(f"__version__ = {version!r}\nclass Array: shape = ()")

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from filesystems.errors import InvalidArgumentError
-from tensor_io.internal import Array, as_numpy
+from tensor_io.internal import Array
 
 from ..core.datatypes import TF_DataType, from_enum, to_enum
 from ..core.values import Owner, Value, value_of
@@ -49,7 +49,9 @@ class Dense(Tensor):
 
     @classmethod
     def of_value(cls, value: Value, device: str = HOST) -> Dense:
-        return cls(as_numpy(value.array, value.dtype), to_enum(value.dtype), device, value.owner)
+        dtype = to_enum(value.dtype)
+        array = value.array.view(numpy_type(dtype)) if value.dtype.from_ml_dtypes else value.array
+        return cls(array, dtype, device, value.owner)
 
     @classmethod
     def of(cls, values: Any, dtype: TF_DataType | None = None) -> Dense:
@@ -64,7 +66,10 @@ class Dense(Tensor):
 
 @functools.cache
 def numpy_type(dtype: TF_DataType) -> np.dtype[Any]:
-    return from_enum(dtype).numpy if from_enum(dtype).has_values else np.dtype(object)
+    """One that the installed ml_dtypes lacks is held as opaque bytes, which can be moved but not computed with."""
+    if (stored := from_enum(dtype)).needs_upgrade:
+        return np.dtype((np.void, stored.itemsize))
+    return stored.numpy if stored.has_values else np.dtype(object)
 
 
 def name_of(dtype: int) -> str:
