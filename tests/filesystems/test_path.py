@@ -26,6 +26,8 @@ def opened(path, mode, text):
 
 
 def relative(paths, root):
+    if isinstance(root, pathlib.Path):  # a recent one gives a path once for each way in which two `**` match it
+        paths = set(paths)
     return sorted(path.relative_to(root).as_posix() for path in paths)
 
 
