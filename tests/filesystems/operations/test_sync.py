@@ -15,7 +15,7 @@ from tests.support.stores import ONE_OF_EACH, STRICT, on
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
-FILES = {"a": b"1", "empty": b"", "d/b [1]*": b"22", "d/e/é": b"333", ".hidden": b"4"}
+FILES = {"a": b"1", "empty": b"", "d/b [1]" + "*" * (os.name != "nt"): b"22", "d/e/é": b"333", ".hidden": b"4"}
 
 
 def fill(top, files):
