@@ -7,21 +7,17 @@ import pytest
 import tensor_io
 from tests.support import command
 from tests.support.checkpoints import assert_same, state_at
-from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import contents, names, symlink, write
 from tests.support.stores import on
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 anywhere = on("local", "s3", "minio", "sftp")
-
-
-@pytest.fixture
-def run(store):
-    return functools.partial(command.tensorenv, **store.environment)
+run = command.in_this_process
+error_line, report = (functools.partial(each, run=run) for each in (command.error_line, command.report))
 
 
 @anywhere
-def test_rm_takes_whole_checkpoints_and_only_what_is_named(store, run):
+def test_rm_takes_whole_checkpoints_and_only_what_is_named(store):
     manager = tensor_io.CheckpointManager(store.url("run"))
     for step in (1, 10, 11, 2):
         manager.save(step, state_at(step), max_shard_size=64)
@@ -30,7 +26,7 @@ def test_rm_takes_whole_checkpoints_and_only_what_is_named(store, run):
     paths = map(store.url, ["run/ckpt-1?", "run/ckpt-2", "a[1]", "d/**/*.tmp"])
     *planned, summary = run("rm", "--dry-run", *(paths := list(paths))).stdout.splitlines()
     assert contents(store.root) == before and summary.startswith("would remove 15 files")
-    run("rm", *paths)
+    command.tensorenv("rm", *paths, **store.environment)
     gone = before.keys() - contents(store.root).keys()
     assert sorted(line.removeprefix("remove  ").replace("\\", "/") for line in planned) == sorted(
         store.url(name).replace("\\", "/") for name in gone
@@ -66,14 +62,14 @@ def test_rm_follows_no_link(tmp_path):
     symlink(tmp_path / "dangling", tmp_path / "nothing")
     (tmp_path / "out").mkdir()
     symlink(tmp_path / "out/link", tmp_path / "kept")
-    tensorenv("rm", "-rf", tmp_path / "out/**/a", tmp_path / "out/**", tmp_path / "out")
-    tensorenv("rm", "-r", f"{tmp_path}/link/", tmp_path / "dangling")
+    run("rm", "-rf", tmp_path / "out/**/a", tmp_path / "out/**", tmp_path / "out")
+    run("rm", "-r", f"{tmp_path}/link/", tmp_path / "dangling")
     assert names(tmp_path) == ["kept"] and names(tmp_path / "kept") == ["a"]
 
 
 @anywhere
 @pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
-def test_mv_takes_whole_checkpoints(store, run, tmp_path, name):
+def test_mv_takes_whole_checkpoints(store, tmp_path, name):
     tensor_io.save(tmp_path / name, state_at(1), max_shard_size=64)
     run("mv", tmp_path / name, store.url("d") + "/")
     run("mv", store.url(f"d/{name}"), new := store.url(f"e/new-{name}"))
@@ -89,7 +85,7 @@ def test_mv_takes_whole_checkpoints(store, run, tmp_path, name):
 
 
 @anywhere
-def test_patterns_in_cp_and_mv(store, run, tmp_path):
+def test_patterns_in_cp_and_mv(store, tmp_path):
     store.fill({"a/1.json": b"1", "a/b/2.json": b"2", "a/3.txt": b"3", "c/1.json": b"4"})
     tensor_io.save(store.url("a/ckpt-1"), state_at(1))
     assert "the same name" in run("cp", store.url("*/1.json"), tmp_path / "out", code=2).stderr
@@ -102,9 +98,9 @@ def test_patterns_in_cp_and_mv(store, run, tmp_path):
 
 
 @anywhere
-def test_ls_du_and_sync(store, run, tmp_path):
+def test_ls_du_and_sync(store, tmp_path):
     store.fill({"a/1": bytes(1000), "a/b/2": bytes(500), "c": b"1"})
-    listed = report("ls", "-r", store.root, **store.environment)
+    listed = report("ls", "-r", store.root)
     assert {each["name"]: each["length"] for each in listed} == {"a": 0, "a/1": 1000, "a/b": 0, "a/b/2": 500, "c": 1}
     assert [line.split()[:4] for line in run("du", store.url("*")).stdout.splitlines()] == [
         ["1.5", "kB", "2", "files"],
@@ -116,7 +112,7 @@ def test_ls_du_and_sync(store, run, tmp_path):
     assert planned == ["copy    1", "copy    b/2", "delete  old", "would copy 2 files and delete 1; 0 unchanged"]
     run("sync", store.url("missing"), tmp_path, "--delete", code=2)
     assert names(tmp_path) == ["old"]
-    done = report("sync", store.url("a"), tmp_path, "--delete", **store.environment)
+    done = report("sync", store.url("a"), tmp_path, "--delete")
     assert done == {"copied": ["1", "b/2"], "deleted": ["old"], "unchanged": []}
     tensor_io.save(tmp_path / "run/c", state_at(1))
     [size] = report("du", tmp_path / "run/c")
@@ -129,13 +125,13 @@ def test_a_pattern_takes_nothing_that_it_does_not_mean(tmp_path):
     for name in ("a.txt", "b.txt.index", "config.json"):
         write(tmp_path / name, b"{}")
     before = names(tmp_path)
-    tensorenv("rm", "-r", tmp_path / "*.txt")
+    run("rm", "-r", tmp_path / "*.txt")
     for paths in ([tmp_path / "*.json"], tmp_path.glob("*.json")):
         assert "the index of model.safetensors" in error_line("rm", *paths)
     assert names(tmp_path) == before[1:]
-    tensorenv("cp", tmp_path / "*.json", tmp_path / "c.txt.index")
+    run("cp", tmp_path / "*.json", tmp_path / "c.txt.index")
     assert names(tmp_path / "c.txt.index") == ["config.json", "model.safetensors.index.json"]
-    tensorenv("rm", *tmp_path.glob("model*"))
+    run("rm", *tmp_path.glob("model*"))
     assert names(tmp_path) == ["b.txt.index", "c.txt.index", "config.json"]
 
 
@@ -150,7 +146,7 @@ def test_a_run_moves_file_by_file_and_its_pinned_steps_are_safe(tmp_path):
         tensor_io.copy(manager.path(2), manager.path(1), overwrite=True)
     manager.unpin(1)
     before = contents(tmp_path / "run")
-    tensorenv("mv", tmp_path / "run/*", tmp_path / "new")
+    run("mv", tmp_path / "run/*", tmp_path / "new")
     assert contents(tmp_path / "new") == before and names(tmp_path / "run") == []
 
 
@@ -160,5 +156,5 @@ def test_removing_many_steps_takes_requests_in_proportion(store):
     for step in range(30):
         manager.save(step, state_at(step))
     proxy = store.proxy()
-    tensorenv("rm", store.url("ckpt-*"), **store.environment)
+    run("rm", store.url("ckpt-*"))
     assert len(proxy.requests) < 30 * 20 and contents(store.root) == {}
