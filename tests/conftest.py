@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -47,6 +48,22 @@ def pytest_collection_modifyitems(config, items):
         quick = sampling.quick(items)
         config.hook.pytest_deselected(items=[item for item in items if (item in quick) != _is_quick(config)])
         items[:] = [item for item in items if (item in quick) == _is_quick(config)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the frameworks' modules and all the cases
+
+
+@pytest.fixture
+def one_core():
+    """For sweeps that start thousands of short threads, which wait less if they need not wake another core."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    if cores:
+        os.sched_setaffinity(0, [cores[worker % len(cores)]])
+    yield
+    if cores:
+        os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture(scope="session", autouse=True)

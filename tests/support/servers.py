@@ -123,6 +123,11 @@ def gcs():
         yield port
 
 
+def empty_gcs(port):
+    """The emulator writes out its list of all objects at each change, so what earlier tests left slows the next."""
+    urllib.request.urlopen(f"http://127.0.0.1:{port}/wipe?keep-buckets=true").close()
+
+
 @contextlib.contextmanager
 def azurite():
     command = [TOOLS / "azurite/node_modules/.bin/azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", "{port}"]

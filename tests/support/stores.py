@@ -101,6 +101,7 @@ class Store:
             self.port = self.front.port if self.front else server(kind)
             self.configure(self.options_at(self.port))
             if self.emulator == "gcs":
+                servers.empty_gcs(server("gcs"))
                 self.pace(_GCS_PACE if self.front else 0)
         elif kind in ("sftp", "openssh", *LIMITED_SFTP):
             if kind == "rclone":

@@ -21,7 +21,7 @@ SUITE_FAILURES = (AssertionError, errors.OpError, tensor_io.CheckpointWarning)
 
 
 @pytest.fixture(autouse=True)
-def _unregister():
+def _unregister(one_core):
     yield
     serve(None)
 

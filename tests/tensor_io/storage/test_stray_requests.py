@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*old files were not removed")
 
 
 @pytest.fixture(autouse=True)
-def clock(monkeypatch):
+def clock(monkeypatch, one_core):
     """Without waits and helper threads, each request has a number that is the same in every run."""
     clock, for_each = Clock(), parallel.for_each
     for module in (locks, journal):
