@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import itertools
 import os
 import secrets
 import shutil
@@ -283,6 +284,40 @@ def test_readers_never_miss_a_file_that_two_writers_replace(tmp_path):
                 time.sleep(0.005)
                 assert file.read(0, 9) == b"whole"
     assert [writer.exception() for writer in writers] == [None, None] and names(tmp_path) == ["f"]
+
+
+def test_a_look_finds_a_file_wherever_the_steps_of_two_replacements_fall(tmp_path, monkeypatch):
+    def exists_after_the_steps_due(name):
+        look = next(looks)
+        while due and due[0][0] <= look:
+            due.pop(0)[1]()
+        return exists(name)
+
+    path, aside, exists = tmp_path / "f", tmp_path / ".f.tensorenv-replaced", os.path.exists
+    begin, finish = lambda: path.rename(aside), lambda: path.write_bytes(b"whole")
+    steps = [finish, aside.unlink, begin, finish, aside.unlink]
+    finish()
+    monkeypatch.setattr(os.path, "exists", exists_after_the_steps_due)
+    for moments in itertools.combinations_with_replacement(range(5), 5):
+        begin()
+        looks, due = itertools.count(), list(zip(moments, steps, strict=True))
+        assert gfile.stat(path).length == 5, moments
+        for _, step in due:
+            step()
+
+
+def test_an_old_file_that_cannot_come_back_is_tried_once(tmp_path, monkeypatch):
+    def refuse(source, target):
+        tries.append(target)
+        raise ctypes.WinError(19)  # the medium is write-protected
+
+    tries = []
+    write(tmp_path / ".f.tensorenv-replaced", b"old")
+    monkeypatch.setattr(windows, "_PATIENCE", 0.01)
+    monkeypatch.setattr(os, "rename", refuse)
+    with pytest.raises(errors.NotFoundError):
+        gfile.stat(tmp_path / "f")
+    assert tries == [str(tmp_path / "f")]
 
 
 def test_a_read_only_file_can_be_deleted(tmp_path):

@@ -133,17 +133,16 @@ def _aside(path: str) -> str:
 
 
 def _await_replacement(path: str) -> bool:
-    """Whether a file was between the two steps of a replacement. If its writer has stopped, the old one comes back."""
-    ends, aside, was_between = time.monotonic() + _PATIENCE, _aside(path), False
+    """Waits for a replacement's second step. If its writer stopped, the old file comes back; False if it cannot."""
+    ends, aside = time.monotonic() + _PATIENCE, _aside(path)
     while os.path.exists(aside) and not os.path.exists(path):
-        was_between = True
         if time.monotonic() > ends:
             _log.info("putting back %s, whose replacement did not finish", path)
             with contextlib.suppress(OSError):
                 os.rename(aside, path)
             return os.path.exists(path)
         time.sleep(0.002)
-    return was_between
+    return True
 
 
 def _look_up(call: Callable[[], T], path: str) -> T:
@@ -151,8 +150,8 @@ def _look_up(call: Callable[[], T], path: str) -> T:
         try:
             return _as_posix_fails(call, path)
         except FileNotFoundError:
-            # A replacement may end, and another begin, between any two of these.
-            if not (_await_replacement(path) or os.path.exists(path) or _await_replacement(path)):
+            # A replacement may end, and another begin, between any two looks: either name is a sign of the file.
+            if not (any(map(os.path.exists, (_aside(path), path) * 2)) and _await_replacement(path)):
                 raise
     return _as_posix_fails(call, path)
 
@@ -169,7 +168,7 @@ class Windows(Posix):
             entries = {entry.name: entry for entry in _as_posix_fails(lambda: list(os.scandir(path)), path)}
             replaced = [name[1:].removesuffix(_ASIDE) for name in entries if name.endswith(_ASIDE)]
             missed = [ntpath.join(path, name) for name in replaced if name not in entries]
-            if not [file for file in missed if _await_replacement(file) or os.path.exists(file)]:
+            if not [file for file in missed if _await_replacement(file)]:
                 break
         for name in entries.keys() & replaced:
             with contextlib.suppress(OSError):
