@@ -320,6 +320,25 @@ def test_an_old_file_that_cannot_come_back_is_tried_once(tmp_path, monkeypatch):
     assert tries == [str(tmp_path / "f")]
 
 
+def test_a_deleter_that_comes_second_leaves_the_next_file_of_that_name(tmp_path, monkeypatch):
+    def rename_too_late(*arguments, **options):
+        monkeypatch.undo()
+        gfile.remove(path)
+        try:
+            windows.Kernel32.rename(*arguments, **options)
+        finally:
+            path.write_bytes(b"next")
+
+    def refuse(*arguments):
+        raise ctypes.WinError(87)  # as a volume without NTFS does
+
+    write(path := tmp_path / "f", b"first")
+    monkeypatch.setattr(windows.Kernel32, "delete_as_posix", refuse)
+    monkeypatch.setattr(windows.Kernel32, "rename", rename_too_late)
+    gfile.remove(path)
+    assert names(tmp_path) == ["f"] and read(path) == b"next"
+
+
 def test_a_read_only_file_can_be_deleted(tmp_path):
     write(tmp_path / "f", b"")
     os.chmod(tmp_path / "f", 0o444)

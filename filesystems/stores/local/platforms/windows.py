@@ -276,8 +276,11 @@ class Windows(Posix):
         # That needs NTFS, and no mapping. Otherwise the file stays until its last reader closes it: so, out of the way.
         with kernel.opened(path, DELETE, flags | DELETE_ON_CLOSE) as descriptor:
             for directory in (tempfile.gettempdir(), ntpath.dirname(path)):  # the first, if it is on the same volume
-                with contextlib.suppress(OSError):
+                try:
                     return kernel.rename(descriptor, ntpath.join(directory, f".deleted-{new_token()}"), as_posix=False)
+                except OSError as error:
+                    if _code(error) == _NO_SUCH_FILE:  # another deleter was first, and the name may be a new file's
+                        return
 
     def link(self, source: str, target: str) -> None:
         _create(lambda: os.link(source, target), source, target)
