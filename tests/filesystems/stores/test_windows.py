@@ -320,6 +320,15 @@ def test_an_old_file_that_cannot_come_back_is_tried_once(tmp_path, monkeypatch):
     assert tries == [str(tmp_path / "f")]
 
 
+@pytest.mark.parametrize("others", [[], ["f"]])
+def test_a_name_that_only_ends_like_an_old_file_is_listed_at_the_first_look(tmp_path, monkeypatch, others):
+    for name in (files := [*others, "xf.tensorenv-replaced"]):
+        write(tmp_path / name, b"")
+    looks, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: looks.append(path) or scandir(path))
+    assert sorted(gfile.listdir(tmp_path)) == files and len(looks) == 1
+
+
 def test_a_deleter_that_comes_second_leaves_the_next_file_of_that_name(tmp_path, monkeypatch):
     def rename_too_late(*arguments, **options):
         monkeypatch.undo()

@@ -166,7 +166,8 @@ class Windows(Posix):
     def scan(self, path: str) -> Any:
         for _ in range(_MOST_LOOKS):
             entries = {entry.name: entry for entry in _as_posix_fails(lambda: list(os.scandir(path)), path)}
-            replaced = [name[1:].removesuffix(_ASIDE) for name in entries if name.endswith(_ASIDE)]
+            stems = (name[1:].removesuffix(_ASIDE) for name in entries if name.endswith(_ASIDE))
+            replaced = [name for name in stems if _aside(name) in entries]
             missed = [ntpath.join(path, name) for name in replaced if name not in entries]
             if not [file for file in missed if _await_replacement(file)]:
                 break
