@@ -31,7 +31,7 @@ _HEADER_CRC_KEY = "tensorenv.header_crc32c"
 _DATA_CRC_KEY = "tensorenv.crc32c"
 _OUR_KEYS = (EXTRAS_KEY, _HEADER_CRC_KEY, _DATA_CRC_KEY)
 _OUR_ENTRY = re.compile(
-    r',"([^"\\\x00-\x1f]*+)":\{"dtype":"(\w++","shape":\[[0-9,]*+\]),"data_offsets":\[([0-9]{1,18}),([0-9]{1,18})\]\}'
+    r',"([^"\\\x00-\x1f]*+)":\{"dtype":"(\w++","shape":\[[0-9,]*+\]),"data_offsets":\[([0-9]{1,18},[0-9]{1,18})\]\}'
 )
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # for which the safetensors library refuses the whole header
 # No other writer leaves these spaces. So a file that another tool saved with a copy of our metadata, whose checksums
@@ -176,13 +176,13 @@ def _parse_ours(text: bytes) -> _Parsed | None:
     """As `HeaderWriter` spells it, at a third of the cost of a dict and two lists for each tensor. None if in doubt."""
     with contextlib.suppress(ValueError, DataLossError):
         start, *parts = _OUR_ENTRY.split(text.decode())
-        names, kinds, starts, stops, between = (parts[field::5] for field in range(5))
+        names, kinds, spans, between = (parts[field::4] for field in range(4))
         head = parse_json(start + "".join(between[-1:]), "its header")
         if any(between[:-1]) or list(head) != [METADATA] or len({METADATA, *names}) <= len(names):
             return None
         known = {kind: _spec(kind.partition('"')[0], tuple(json.loads(kind.rpartition(":")[2]))) for kind in set(kinds)}
         specs = list(map(known.__getitem__, kinds))
-        offsets, ends = (np.fromiter(map(int, edges), np.int64, len(names)) for edges in (starts, stops))
+        offsets, ends = np.fromstring(",".join(spans), np.int64, sep=",").reshape(-1, 2).T
         sizes = np.fromiter(map(attrgetter("nbytes"), specs), np.int64, len(specs))
         if (ends - offsets == sizes).all() and (sizes >= 0).all():
             return _Parsed(head[METADATA], names, specs, offsets, sizes)
