@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from . import libraries, workloads
-from .harness import Trial, race
+from .harness import Figure, Trial, race
 
 CONTENDERS = {
     "tensorenv bundle": (libraries.tensorenv, "m"),
@@ -71,7 +71,9 @@ def _race(label, scratch, workload, targets, left_out=()):
 
 def large(scratch):
     targets = {"load": 0.5, "load, cold cache": None, "save": 1.0, "save durably": 1.0}
-    return _race("498 MB", scratch, workloads.gpt2, targets)
+    rows = list(_race("498 MB", scratch, workloads.gpt2, targets))
+    over_limit = max(rows[0].ours.values()) / rows[0].seconds["limit"]
+    return [*rows, Figure(f"{rows[0].work}, against the limit", over_limit, "x", 1.15)]
 
 
 def small(scratch):

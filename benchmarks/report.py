@@ -34,7 +34,7 @@ def tables(results):
 
 
 def chart(results, path):
-    """One panel for each race of checkpoint libraries on a local disk."""
+    """One panel for each race that has a limit."""
     import matplotlib.pyplot as plt
 
     rows = [each for each in results if isinstance(each, Row) and "limit" in each.seconds]
