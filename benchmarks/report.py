@@ -45,6 +45,7 @@ def chart(results, path):
         names = sorted(row.seconds, key=row.seconds.get, reverse=True)
         colours = ["#1f6fc4" if name in row.ours else "#ddd" if name == "limit" else "#999" for name in names]
         axes.bar_label(axes.barh(names, [row.seconds[name] for name in names], color=colours), fmt="%.3g s", padding=3)
-        axes.set(title=row.work, xticks=[], xmargin=0.2)
+        axes.set_title(row.work, fontsize="medium", loc="right")
+        axes.set(xticks=[], xmargin=0.2)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=90)
