@@ -79,7 +79,7 @@ def minio(scratch):
             {"save": 1.2, "load": 1.1}, {name: (trials, port, way) for name, way in ways.items()}, FEW_ROUNDS
         ):
             yield row._replace(work=f"498 MB, MinIO + 30 ms: {row.work}")
-        # Over HTTPS neither signs a body. MinIO is on HTTP, where that takes a setting.
+        # Over HTTPS botocore signs no body. MinIO is on HTTP, where that takes a setting.
         unsigned = {"config_kwargs": {"s3": {"payload_signing_enabled": False}}}
         pair = {"tensorenv": (trials, port, "m", unsigned), "obstore": (trials, port, "unsigned")}
         for row in race({"save": 1.2}, pair, FEW_ROUNDS):
