@@ -43,7 +43,7 @@ class Context(ABC):
         return self
 
     def look_up(self, name: str) -> Definition:
-        return self.functions.get(name) or operations.SHADOWS.get(name) or operations.look_up(name)
+        return self.functions.get(name) or operations.look_up(name)
 
     def device_named(self, name: str) -> str:
         """The full name of one that it has."""

@@ -110,7 +110,6 @@ for _name in ("PartitionedCall", "StatefulPartitionedCall"):
                 *(TFE_AttrDef(name, "string", b"") for name in ("config", "config_proto", "executor_type")),
             ],
             body=_call_by_name,
-            may_be_shadowed=True,
             is_stateful=_name.startswith("Stateful"),
         )
     )

@@ -37,7 +37,6 @@ class Definition:
     body: Callable[..., list[Tensor]] | None = None
     function: Any = None  # the one that it runs, if it is a function's
     is_stateful: bool = False  # so that no optimizer folds, drops or moves it
-    may_be_shadowed: bool = False  # see SHADOWS
     is_quiet: bool = False  # it overflows or divides by zero without a warning
     needs_site: bool = False  # its kernel's first argument is where it runs
     lacks: Collection[int] = ()  # types that its definition allows, and for which TensorFlow has no CPU kernel either
@@ -209,8 +208,6 @@ def _bind(
 
 _bind_again = functools.lru_cache(maxsize=4096)(_bind)
 DEFINITIONS: dict[str, Definition] = {}
-# A program may have registered its own "Add" before one was built in. Its own calls still get that one.
-SHADOWS: dict[str, Definition] = {}
 
 
 def _why_malformed(definition: Definition) -> str | None:
@@ -233,8 +230,7 @@ def _why_malformed(definition: Definition) -> str | None:
 def define(definition: Definition) -> None:
     if why := _why_malformed(definition):
         raise InvalidArgumentError(f"register {definition.name}: {why}")
-    may_shadow = definition.outputs is None and getattr(DEFINITIONS.get(definition.name), "may_be_shadowed", False)
-    if (SHADOWS if may_shadow else DEFINITIONS).setdefault(definition.name, definition) is not definition:
+    if DEFINITIONS.setdefault(definition.name, definition) is not definition:
         raise AlreadyExistsError(f"register {definition.name}: an operation of that name exists")
 
 

@@ -11,7 +11,7 @@ from filesystems.errors import AlreadyExistsError, FailedPreconditionError, Inva
 from . import shapes
 from .context import Context
 from .devices import CustomTensor
-from .operations import SHADOWS, Call
+from .operations import Call
 from .tensors import COMPLEX, FLOATS, RESOURCE, Shape, Tensor, name_of
 
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -169,7 +169,7 @@ class TapeContext(Context):
         if not self.tape.follows(inputs):
             return self.inner.execute(call, inputs, device)
         name = call.definition.name
-        factory = None if SHADOWS.get(name) is call.definition else _factories.get(name)
+        factory = _factories.get(name)
         if call.definition.body and not factory:  # node by node, on the device that the whole would have gone to
             home = next((each.device for each in inputs if isinstance(each, CustomTensor)), "")
             return call.definition.body(self, call, inputs, device or home)

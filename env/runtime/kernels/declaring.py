@@ -46,4 +46,4 @@ def operation(
     """
     (name, *inputs), outputs = map(str.split, signature.split("->"))
     takes, gives = list(map(_argument, inputs)), list(map(_argument, outputs))
-    define(Definition(name, takes, gives, attrs, kernel, shapes, may_be_shadowed=True, is_quiet=True, **options))
+    define(Definition(name, takes, gives, attrs, kernel, shapes, is_quiet=True, **options))

@@ -172,14 +172,10 @@ def test_a_shared_type_attribute_is_compared():
     assert "'T' is float32, but input 'y' gives int32" in message
 
 
-def test_a_programs_own_operation_keeps_a_name_that_is_now_built_in():
-    code = """
-        from tests.support.eager import *
-        checked(env.TFE_RegisterOp, "Neg", [env.TFE_InputDef("x")], [], lambda x: [x + 100])
-        tape, taped = watching(ctx := new_context(), x := as_handle(1.0))
-        print(listed([run(ctx, "Neg", x), *gradients(tape, ctx, [run(taped, "Sub", 0.0, x)], [x])]))
-    """
-    assert python(code, env=environment()).stdout == "[101.0, -1.0]\n"
+@pytest.mark.parametrize("name", ["Neg", "PartitionedCall"])
+def test_the_name_of_a_built_in_operation_is_refused(name):
+    assert name in fails(env.TF_ALREADY_EXISTS, env.TFE_RegisterOp, name, [env.TFE_InputDef("x")], [], lambda x: [x])
+    assert_same(values_of(*ok(env.TFE_Execute, operation("Neg", MATRIX))), -MATRIX)
 
 
 def test_a_program_that_only_uses_files_imports_no_runtime(tmp_path):

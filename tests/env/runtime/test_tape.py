@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import env
-from env.runtime import operations, tape
+from env.runtime import tape
 from filesystems import errors
 from tests.support.c_calls import Several, fails, ok, values_of
 from tests.support.eager import (
@@ -21,6 +21,7 @@ from tests.support.eager import (
     watching,
 )
 
+BUILT_IN_GRADIENTS = set(tape._factories)  # taken before any test registers its own
 RANDOM = np.random.default_rng(0)
 MATRIX, OTHER, ROW = (RANDOM.uniform(0.5, 2, shape) for shape in ((2, 3), (2, 3), (3,)))
 SIGNED = MATRIX * [[1, -1, 1], [-1, 1, 1]]
@@ -65,8 +66,7 @@ def through_a_function(model):
 
 
 def test_every_built_in_gradient_has_a_case():
-    built_in = {name for name in tape._factories if getattr(operations.DEFINITIONS.get(name), "may_be_shadowed", False)}
-    assert built_in == {name for name, _, _ in CASES} | WITHOUT_FLOW
+    assert {name for name, _, _ in CASES} | WITHOUT_FLOW == BUILT_IN_GRADIENTS
 
 
 @pytest.mark.parametrize("as_function", [False, True])
