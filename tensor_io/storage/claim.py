@@ -108,8 +108,6 @@ class Claim:
             self.location = survey.location
             self.ledger = ledger = Ledger(self.location, survey.journals, self.turn.lock, self._durable)
             ledger.owned = set(filter(survey.is_shard, ledger.owned))
-            if self.turn.lock.was_abandoned and not ledger.journals:
-                ledger.owned = survey.begun_shards()
             if self.turn.lock.was_abandoned:
                 self._drop_unfinished_uploads()
             survey.read_records()

@@ -100,16 +100,6 @@ class Survey:
     def _shards_in(self, format: WritableFormat) -> set[str]:
         return set(filter(self._patterns[format].fullmatch, self.files))
 
-    def begun_shards(self) -> set[str]:
-        """Those of a format that a save was staging files for. A release without journals left no other proof."""
-        staged = [staged_for(file) or "" for file in self.staging_files]
-        return {
-            shard
-            for format, pattern in self._patterns.items()
-            if any(pattern.fullmatch(file) or self.record_formats.get(file) is format for file in staged)
-            for shard in self._shards_in(format)
-        }
-
     def adopt_unlisted_shards(self) -> None:
         """A damaged record cannot list its shards. For a removal, that the user has named it must do as proof."""
         for record in self.damaged:

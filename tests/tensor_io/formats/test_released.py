@@ -41,7 +41,7 @@ def test_a_run_keeps_its_order_and_metrics(run):
     assert_same(manager.restore(), (4, state_at(4)))
 
 
-@pytest.mark.parametrize("run", ["bundle", "npz", "killed"])
+@pytest.mark.parametrize("run", ["bundle", "npz"])
 def test_a_run_goes_on_and_loses_no_step_until_it_is_given_a_policy(tmp_path, run):
     copy_tree(VERSION_1 / f"run-{run}", str(tmp_path))
     for step in range(5, 12):
@@ -49,6 +49,17 @@ def test_a_run_goes_on_and_loses_no_step_until_it_is_given_a_policy(tmp_path, ru
     assert tensor_io.CheckpointManager(tmp_path).steps() == [2, 900, 4, 7, 8, 9, 10, 11]
     tensor_io.CheckpointManager(tmp_path, max_to_keep=1, keep_best=1, best_metric="loss").save(12, state_at(12))
     assert {name.partition(".")[0] for name in names(tmp_path)} == {"checkpoint", "ckpt-2", "ckpt-12"}
+
+
+def test_a_killed_run_goes_on_beside_the_shard_that_no_journal_lists(tmp_path):
+    copy_tree(VERSION_1 / "run-killed", str(tmp_path))
+    run = tensor_io.CheckpointManager(tmp_path, max_to_keep=1)
+    with pytest.warns(tensor_io.CheckpointWarning, match="no index lists 'ckpt-5.data-00000-of-00001'"):
+        run.save(5, state_at(5))
+    assert_same(run.restore(), (5, state_at(5)))
+    run.save(6, state_at(6))
+    assert_same(run.restore(), (6, state_at(6)))
+    assert names(tmp_path) == ["checkpoint", "ckpt-5.data-00000-of-00001", "ckpt-6.data-00000-of-00001", "ckpt-6.index"]
 
 
 @pytest.mark.full

@@ -276,6 +276,8 @@ def test_it_removes_only_what_it_made(tmp_path):
     foreign = set(names(tmp_path)) - {"ckpt-1.index", "ckpt-1.data-00000-of-00001"}
     for name in (".ckpt-5.lock", "ckpt-5.data-00000-of-00001", ".ckpt-5.index.tmp-0123456789abcdef"):
         write(tmp_path / name, b"")
+    journal = '{"name": "ckpt-5", "shards": ["ckpt-5.data-00000-of-00001"], "writer": "", "until": 0}'
+    write(tmp_path / ".ckpt-5.lock-0123456789abcdef", journal)
     before = names(tmp_path)
     with pytest.warns(CheckpointWarning, match="index of ckpt-8 is missing"):
         CheckpointManager(tmp_path, max_to_keep=1).restore()

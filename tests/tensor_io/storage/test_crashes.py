@@ -238,6 +238,11 @@ def own_by_name(self, *_):
     return set(filter(self.is_shard, self.files))
 
 
+def own_after_a_takeover(claim):
+    """In place of a method that runs only when the lock was found abandoned."""
+    claim.ledger.owned |= own_by_name(claim.survey)
+
+
 def cut_power(name):
     return lambda: assert_survives_power_cuts(SCENARIOS[name], True, 1, reboots=2)
 
@@ -249,12 +254,7 @@ def interrupt(name):
 MENDS = {
     "a journal names the shards": (journal.Ledger, "_write", lambda *_: None, cut_power("replace-bundle")),
     "a shard's name is no proof": (survey.Survey, "_shards_of", own_by_name, cut_power("replace-safetensors-shards")),
-    "a lock is no proof": (
-        survey.Survey,
-        "begun_shards",
-        own_by_name,
-        cut_power("prune-bundle"),
-    ),
+    "a lock is no proof": (Claim, "_drop_unfinished_uploads", own_after_a_takeover, cut_power("prune-bundle")),
     "a file of the name is looked at": (survey.Survey, "_whole_file", lambda *_: set(), cut_power("replace-bundle")),
     "a claim is let go of twice": (Claim, "run", run_once, interrupt("replace-npz")),
     "a turn is let go of twice": (locks.Turn, "run", take_turn_once, interrupt("prune-npz")),
