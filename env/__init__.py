@@ -1,6 +1,6 @@
 """TensorFlow's C-style calls, with their names and argument order. A call that takes a status takes it last."""
 
-import sys
+from filesystems.internal import publish_classes
 
 from .calls.attrs import *
 from .calls.checkpoints import *
@@ -77,4 +77,4 @@ __all__ = [
     "TP_OptimizerRegistrationParams",
 ]  # fmt: skip
 
-sys.modules[f"{__name__}._types"] = sys.modules[__name__]  # where the first release's pickles look for TF_DataType
+publish_classes(__name__)

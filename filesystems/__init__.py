@@ -1,9 +1,8 @@
 """One filesystem layer, with TensorFlow's status codes, over local disk and every fsspec store."""
 
-import sys
-
 from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
+from .core.exports import publish_classes
 from .operations.atomic import atomic_write
 from .operations.caching import cached
 from .operations.mirroring import SyncReport, sync
@@ -30,4 +29,4 @@ __all__ = [
     "sync",
 ]
 
-sys.modules[f"{__name__}.backend"] = sys.modules[__name__]  # where the first release's pickles look for these names
+publish_classes(__name__)

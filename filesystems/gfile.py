@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .core.backend import FileStat
+from .core.exports import publish_classes
 from .core.paths import (
     PathArg,
     as_text,
@@ -166,3 +167,6 @@ def get_registered_schemes() -> list[str]:
     import fsspec
 
     return sorted({"", "file", "ram", *fsspec.available_protocols(), *registered_schemes()})
+
+
+publish_classes(__name__)

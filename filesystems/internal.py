@@ -6,6 +6,7 @@ They import types and helpers by name, and call whatever touches a store as `fs.
 from .core import parallel
 from .core.backend import FileStat, Listing, Lock, WriteMode, as_bytes
 from .core.checks import explain_link, find_in_way, require_parent
+from .core.exports import publish_classes
 from .core.failures import FailsWith, as_status, classify, described, reporting, require_options, require_type
 from .core.lifecycle import Closing, available_cores, finalize, is_forked_worker, settle_at_exit
 from .core.location import Location
@@ -125,6 +126,7 @@ __all__ = [
     "parallel",
     "parse_size",
     "printable",
+    "publish_classes",
     "python_library",
     "read_bytes",
     "remove_if_empty",

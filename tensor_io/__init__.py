@@ -1,6 +1,6 @@
 """Tensor checkpoints that are TensorFlow-compatible and crash-safe, on local disk and any fsspec store."""
 
-import sys
+from filesystems.internal import publish_classes
 
 from . import distributed, integrations
 from .core.kinds import register_type
@@ -50,5 +50,4 @@ __all__ = [
     "verify",
 ]
 
-for _old in ("catalog", "converting", "notices", "verifying"):  # where the first release's pickles look for these names
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[__name__]
+publish_classes(__name__)

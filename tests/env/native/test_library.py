@@ -48,9 +48,10 @@ def test_it_exports_just_what_the_header_declares_and_python_has_the_same_number
     library = native.our_flags()[1].removeprefix("-L") + "/libtensorenv.so"
     exported = set(re.findall(r" T (\w+)", run("nm", "-D", library)))
     assert exported == set(re.findall(r"^\w[\w *]*\b(TF_\w+)\(", HEADER, re.M))
-    calls = {name: getattr(env, name).__module__ for name in env.__all__ if re.fullmatch(r"TF_\w*[a-z]\w*", name)}
-    of_the_runtime = {f"env.calls.{each}" for each in ("attrs", "devices", "functions", "optimizers")}  # Python only
-    assert {name for name, module in calls.items() if module not in of_the_runtime} <= set(re.findall(r"\w+", HEADER))
+    of_the_runtime = (env.calls.attrs, env.calls.devices, env.calls.functions, env.calls.optimizers)
+    python_only = {name for module in of_the_runtime for name in module.__all__}
+    calls = {name for name in env.__all__ if re.fullmatch(r"TF_\w*[a-z]\w*", name)}
+    assert calls - python_only <= set(re.findall(r"\w+", HEADER))
     declared = {name: int(number) for name, number in re.findall(r"(TF_\w+) = (\d+)", HEADER)}
     assert declared == {**env.TF_DataType.__members__, "TF_COMPLEX": env.TF_COMPLEX}
     codes = re.findall(r"TF_\w+", re.search(r"enum TF_Code {(.*?)}", HEADER, re.S)[1])
