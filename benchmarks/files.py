@@ -82,7 +82,7 @@ def startup(scratch):
     tensor_io.save(path := f"{scratch}/listed", workloads.gpt2())
     commands = {
         "tensorenv": ["-c", f"import tensor_io; print(tensor_io.list_variables({path!r}))"],
-        "tensorenv inspect": ["-m", "tensor_io.cli", "inspect", path],
+        "tensorenv inspect": ["-m", "tensor_io", "inspect", path],
         "TensorFlow": ["-c", f"import tensorflow as tf; print(tf.train.list_variables({path!r}))"],
     }
     contenders = {name: (startup_trials, sys.executable, *rest) for name, rest in commands.items()}

@@ -51,7 +51,7 @@ def pytorch(scratch):
     )
     commands = {
         "tensorenv": ["-c", f"import tensor_io; print(list(tensor_io.open({path!r})))"],
-        "tensorenv inspect": ["-m", "tensor_io.cli", "inspect", path],
+        "tensorenv inspect": ["-m", "tensor_io", "inspect", path],
         "torch.load": ["-c", f"import torch; print(list(torch.load({path!r})))"],
         "torch.load, mapped": ["-c", f"import torch; print(list(torch.load({path!r}, mmap=True)))"],
     }

@@ -1,5 +1,6 @@
 """TensorFlow's C-style calls, with their names and argument order. A call that takes a status takes it last."""
 
+from filesystems import __version__ as __version__
 from filesystems.internal import publish_classes
 
 from .calls.attrs import *

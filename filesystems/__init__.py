@@ -9,6 +9,7 @@ from .operations.mirroring import SyncReport, sync
 from .operations.registry import configure, register
 from .path import Path
 
+__version__ = "0.2.0"
 __all__ = [
     "Backend",
     "FileStat",

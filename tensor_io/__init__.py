@@ -1,5 +1,6 @@
 """Tensor checkpoints that are TensorFlow-compatible and crash-safe, on local disk and any fsspec store."""
 
+from filesystems import __version__ as __version__
 from filesystems.internal import publish_classes
 
 from . import distributed, integrations

@@ -13,7 +13,7 @@ from tests.support import servers
 from tests.support.helpers import ROOT, environment, python, run
 from tests.support.stores import on
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = ROOT / "docs/recipes.md"  # each of which judges/test_recipes.py runs by itself
 
 

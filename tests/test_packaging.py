@@ -1,12 +1,20 @@
+import importlib
+import re
 import shutil
 import sys
 import zipfile
 
 import pytest
 
+from tests.support.floors import PROJECT
 from tests.support.helpers import ROOT, environment, python, run
 
 PACKAGES = ("filesystems", "tensor_io", "env")
+
+
+def test_one_version_stands_everywhere():
+    [newest, *_] = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)
+    assert {newest, *(importlib.import_module(name).__version__ for name in PACKAGES)} == {PROJECT["version"]}
 
 
 def test_a_users_own_env_module_does_no_harm(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
+from filesystems import __version__
 from filesystems.errors import Code, OpError, StoreWarning
 
 from ..core.limits import LimitError
@@ -75,7 +76,7 @@ class _Commands(click.Group):
     commands=[options.verbose(command) for command in _COMMANDS],
 )
 @options.verbose
-@click.version_option(package_name="tensorenv", message="%(package)s %(version)s")
+@click.version_option(__version__, message="tensorenv %(version)s")
 def tensorenv() -> None:
     """Look at, check, convert, copy and remove checkpoints and files, on any store.
 

@@ -14,7 +14,7 @@ from tensor_io.cli.app import main
 
 from .helpers import environment
 
-COMMAND = [sys.executable, "-m", "tensor_io.cli"]
+COMMAND = [sys.executable, "-m", "tensor_io"]
 
 
 def tensorenv(*arguments, code=0, **settings):

@@ -3,7 +3,6 @@ import os
 import re
 import signal
 import subprocess
-from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -39,7 +38,7 @@ def test_help_has_examples(command):
 
 
 def test_version():
-    assert tensorenv("--version").stdout == f"tensorenv {version('tensorenv')}\n"
+    assert tensorenv("--version").stdout == f"tensorenv {tensor_io.__version__}\n"
 
 
 @pytest.mark.parametrize(
