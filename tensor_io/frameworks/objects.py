@@ -31,7 +31,7 @@ class _Stateful(Holder):
 
 
 class _StatefulContainer(Holder):
-    """The first release stored such a dataclass or dict by its items, and so it still is if they are all of it."""
+    """A dataclass or container with the two methods. If its items are all of it, it goes by them, in place."""
 
     fit = Fit.CLOSED
     turn = Turn.USUAL

@@ -305,7 +305,7 @@ def test_only_what_is_new_has_the_new_version(path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", FORMAT_NAMES)
-def test_the_first_release_reads_what_is_not_new_and_refuses_the_rest(tmp_path, name):
+def test_a_reader_of_version_1_reads_what_is_not_new_and_refuses_the_rest(tmp_path, name):
     archive = subprocess.run(["git", "archive", "851e013", "filesystems", "tensor_io"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the history")
