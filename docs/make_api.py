@@ -95,5 +95,11 @@ def section(module):
         yield from ("", textwrap.fill(f"Also: {', '.join(bare)}.", 120, break_long_words=False).replace("\0", " "))
 
 
-sys.modules |= {host: Anything(host, (), {}) for host in HOSTS}
-print(HEAD, *(line for name in MODULES for line in section(importlib.import_module(name))), sep="\n")
+def public_modules():
+    """Imports them, with stand-ins for their hosts that stay in this process."""
+    sys.modules |= {host: Anything(host, (), {}) for host in HOSTS}
+    return list(map(importlib.import_module, MODULES))
+
+
+if __name__ == "__main__":
+    print(HEAD, *(line for module in public_modules() for line in section(module)), sep="\n")

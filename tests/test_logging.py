@@ -11,11 +11,10 @@ import pytest
 import filesystems
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
-from tensor_io.storage.claim import Claim
 from tests.support.checkpoints import state_at
 from tests.support.command import tensorenv
 from tests.support.helpers import flip_bit, python, read, write
+from tests.support.internals import Claim, locate
 from tests.support.stores import on
 
 
@@ -37,7 +36,7 @@ def test_it_is_silent_unless_asked(tmp_path):
     code = "import tensor_io; [tensor_io.CheckpointManager('run', max_to_keep=1).save(n, {}) for n in range(2)]"
     assert python(code, cwd=tmp_path).stderr == ""
     asking = "import logging; logging.basicConfig(level=logging.INFO); "
-    assert "INFO:tensor_io.storage.claim:committed" in python(asking + code, cwd=tmp_path).stderr
+    assert f"INFO:{Claim.__module__}:committed" in python(asking + code, cwd=tmp_path).stderr
 
 
 def test_commits_pruning_and_a_fallback(tmp_path, log):

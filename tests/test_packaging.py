@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from docs.make_api import MODULES
 from tests.support.floors import PROJECT
 from tests.support.helpers import ROOT, environment, python, run
 
@@ -20,7 +21,7 @@ def test_one_version_stands_everywhere():
 def test_a_users_own_env_module_does_no_harm(tmp_path):
     (tmp_path / "env.py").write_text("MINE = True")
     code = """
-        import env, numpy, tensor_io, tensor_io.cli
+        import env, numpy, tensor_io, tensor_io.__main__
         tensor_io.save("c", {"x": numpy.arange(3)})
         print(env.MINE, tensor_io.load("c")["x"])
     """
@@ -46,3 +47,13 @@ def test_an_install_runs_the_quickstart_outside_the_checkout(tmp_path, source):
     run(tmp_path / "venv/bin/python", "-c", "import tensor_io; tensor_io.save('c', {})", **outside)
     assert "wrote" in run(tmp_path / "venv/bin/tensorenv", "inspect", "c", "--html", "c.html", **outside)
     assert not {"tensorflow", "protobuf"} & set(run(pip, "list").split())
+
+
+def test_the_tests_reach_inner_modules_only_through_one_table():
+    """By text, so that the programs which the tests give to other processes count too."""
+    imported = set()
+    for file in (ROOT / "tests").rglob("*.py"):
+        text = file.read_text(encoding="utf-8")
+        imported.update(re.findall(r"(?:^|[;\"]) *(?:from|import) ((?:filesystems|tensor_io|env)\.[\w.]+)", text, re.M))
+    assert "filesystems.errors" in imported
+    assert imported - {*MODULES, "filesystems.integrations"} == set()

@@ -11,12 +11,12 @@ import pytest
 import env
 import tensor_io
 from filesystems import errors
-from tensor_io.frameworks import adapters
 from tests.support import floors
 from tests.support.c_calls import fails, ok, operation, tensor
 from tests.support.checkpoints import assert_same
 from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import ROOT, environment, flip_bit, python, read
+from tests.support.internals import adapters
 
 PLAIN = np.arange(3.0)
 LACKED = r"tensor 'new' is of type float4_e2m1fn, which ml_dtypes 0\.4\.\d lacks: upgrade ml_dtypes to 0\.5"

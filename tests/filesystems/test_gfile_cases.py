@@ -5,8 +5,8 @@ import copy
 import pytest
 
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
 from tests.support import recorded
+from tests.support.internals import locate
 from tests.support.stores import READ_ONLY, WRITABLE, on
 
 CASES = recorded.load_cases("gfile_cases.json")

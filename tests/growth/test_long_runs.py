@@ -9,9 +9,9 @@ import pytest
 import tensor_io
 from filesystems import gfile
 from tensor_io import CheckpointManager
-from tensor_io.runs import pointer
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.helpers import copy_tree, flip_bit, write
+from tests.support.internals import pointer
 from tests.support.stores import on
 
 STEPS = 100

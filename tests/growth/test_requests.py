@@ -12,11 +12,9 @@ import pytest
 import filesystems
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.core import parallel
-from filesystems.stores.requests import Requests
-from tensor_io.read import streaming
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.helpers import copy_tree, flip_bit, read, write
+from tests.support.internals import Requests, parallel, streaming
 from tests.support.stores import OBJECT_STORES, on
 
 on_s3 = on("s3", "minio")

@@ -15,9 +15,8 @@ import pytest
 import filesystems
 import tensor_io
 from filesystems import gfile
-from filesystems.internal import locate
-from filesystems.stores.drivers import PerProcess
 from tests.support.helpers import environment, python, read, write
+from tests.support.internals import PerProcess, locate
 from tests.support.proxy import Answer, Server
 from tests.support.stores import OBJECT_STORES, on
 

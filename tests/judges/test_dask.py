@@ -10,9 +10,9 @@ from dask.distributed import Client
 
 import tensor_io
 from filesystems import errors
-from tensor_io.write import shards
 from tests.support.checkpoints import assert_same, layouts, prefix_of, state_at
 from tests.support.helpers import flip_bit, names
+from tests.support.internals import shards
 from tests.support.stores import on
 
 VALUES = np.arange(600.0).reshape(20, 30)

@@ -7,12 +7,9 @@ import torch
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import tensors
-from tensor_io.formats import reader
-from tensor_io.frameworks import torch as adapter
-from tensor_io.read import pouring
 from tests.support.checkpoints import layouts
 from tests.support.helpers import flip_bit
+from tests.support.internals import format_reader, pouring, tensors, torch_adapter
 from tests.support.stores import on
 
 BUFFER = 1 << 16
@@ -21,15 +18,15 @@ BUFFER = 1 << 16
 @pytest.fixture(autouse=True)
 def buffers(monkeypatch):
     """The sizes of the pinned buffers that were asked for."""
-    sizes, pinned = [], adapter._pinned
+    sizes, pinned = [], torch_adapter._pinned
 
     def noting(shape, dtype):
         sizes.append((buffer := pinned(shape, dtype)).nbytes)
         return buffer
 
-    monkeypatch.setattr(adapter, "_is_plain_memory", lambda tensor: False)
-    monkeypatch.setattr(adapter, "_has_pinned_copies", lambda device: True)
-    monkeypatch.setattr(adapter, "_pinned", noting)
+    monkeypatch.setattr(torch_adapter, "_is_plain_memory", lambda tensor: False)
+    monkeypatch.setattr(torch_adapter, "_has_pinned_copies", lambda device: True)
+    monkeypatch.setattr(torch_adapter, "_pinned", noting)
     monkeypatch.setattr(pouring, "BUFFER_BYTES", BUFFER)
     return sizes
 
@@ -79,7 +76,12 @@ def test_damage_is_found(tmp_path, offset, name):
 
 def test_a_read_overlaps_a_copy(tmp_path, monkeypatch):
     tensor_io.save(tmp_path / "c", state := {"w": torch.randn(BUFFER)})
-    copying, read_meanwhile, spout, file = threading.Event(), threading.Event(), adapter._spout, reader.Reader.file
+    copying, read_meanwhile, spout, file = (
+        threading.Event(),
+        threading.Event(),
+        torch_adapter._spout,
+        format_reader.Reader.file,
+    )
 
     def slow_spout(local):
         def put(offset, data):
@@ -95,13 +97,13 @@ def test_a_read_overlaps_a_copy(tmp_path, monkeypatch):
             read_meanwhile.set()
         return file(self, number)
 
-    monkeypatch.setattr(adapter, "_spout", slow_spout)
-    monkeypatch.setattr(reader.Reader, "file", noting)
+    monkeypatch.setattr(torch_adapter, "_spout", slow_spout)
+    monkeypatch.setattr(format_reader.Reader, "file", noting)
     assert_equal(tensor_io.load(tmp_path / "c", framework="torch", device="cpu"), state)
 
 
 def test_a_save_fetches_the_next_blocks_while_it_writes(tmp_path, monkeypatch, buffers):
-    threads, fetch, third_block = [], adapter._fetch, threading.Event()
+    threads, fetch, third_block = [], torch_adapter._fetch, threading.Event()
 
     def noting(local, index):
         threads.append(threading.current_thread())
@@ -112,7 +114,7 @@ def test_a_save_fetches_the_next_blocks_while_it_writes(tmp_path, monkeypatch, b
     def progress(done, total):
         assert not done or third_block.wait(30)
 
-    monkeypatch.setattr(adapter, "_fetch", noting)
+    monkeypatch.setattr(torch_adapter, "_fetch", noting)
     tensor_io.save(tmp_path / "c", state := {"w": torch.randn(10 << 20)}, progress=progress)
     assert set(threads) == {threading.main_thread()} and buffers == [tensors.BLOCK_BYTES] * 5
     assert_equal(tensor_io.load(tmp_path / "c", framework="torch"), state)

@@ -10,11 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 import env
 import tensor_io
-from tensor_io.core import dtypes
 from tensor_io.distributed import Group, MemoryStore
-from tensor_io.frameworks import adapters
 from tests.support.c_calls import ok
 from tests.support.checkpoints import FORMAT_NAMES
+from tests.support.internals import adapters, dtypes
 from tests.support.stores import on
 
 MESH = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))

@@ -180,7 +180,7 @@ def test_registering(tmp_path):
         import filesystems
         from filesystems import errors
         from filesystems.integrations import tensorflow as plugin
-        from filesystems.stores.memory import MemoryBackend
+        from tests.support.internals import MemoryBackend
 
         assert plugin.register(["s3"]) == plugin.register("s3://") == ["s3"]
         assert "sftp" not in tf.io.gfile.get_registered_schemes()

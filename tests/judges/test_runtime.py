@@ -16,12 +16,12 @@ from tensorflow.python.framework import op_def_registry
 
 import env
 import tensor_io
-from env.runtime.operations import DEFINITIONS
 from filesystems import errors
 from tests.support import eager
 from tests.support.c_calls import Several, ok, values_of
 from tests.support.eager import as_handle, checked, type_of
 from tests.support.helpers import ROOT, copy_tree, example
+from tests.support.internals import DEFINITIONS
 from tests.support.stores import on
 
 BUILT_IN = {name: each for name, each in DEFINITIONS.items() if op_def_registry.get(name)}

@@ -10,16 +10,15 @@ import transformers
 
 import tensor_io
 from filesystems import errors
-from filesystems.stores import hub
-from tensor_io.formats.safetensors_header import CODES
 from tests.support.checkpoints import assert_same, sample
 from tests.support.helpers import flip_bit, names
+from tests.support.internals import SAFETENSORS_CODES, hub
 from tests.support.stores import on
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-@pytest.mark.parametrize("dtype", [name for name, code in CODES.items() if code != "F4"])
+@pytest.mark.parametrize("dtype", [name for name, code in SAFETENSORS_CODES.items() if code != "F4"])
 def test_every_dtype_both_ways(tmp_path, dtype):
     state = {"odd": sample("uint8", (3,)), "x": sample(dtype), "empty": sample(dtype, (0, 2)), "é\n": sample(dtype, ())}
     tensor_io.save(tmp_path / "ours.safetensors", state)

@@ -6,9 +6,9 @@ import tensorflow as tf
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import dtypes
 from tests.support.checkpoints import assert_same, prefix_of, sample, state_at
 from tests.support.helpers import names, read
+from tests.support.internals import dtypes
 
 TYPES = [dtype.name for dtype in dtypes.BY_NUMBER.values() if dtype.has_values]
 

@@ -5,9 +5,9 @@ import torch
 import env
 import tensor_io
 from filesystems import errors, gfile
-from tensor_io.frameworks import adapters
 from tests.support.c_calls import fails, ok
 from tests.support.checkpoints import FORMAT_NAMES
+from tests.support.internals import adapters
 from tests.support.stores import on
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torch.bool, torch.complex64]

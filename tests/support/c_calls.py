@@ -3,7 +3,8 @@
 import numpy as np
 
 import env
-from tensor_io.core import dtypes
+
+from .internals import dtypes
 
 
 def outcome(call, *arguments):

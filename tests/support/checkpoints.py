@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensor_io.core import dtypes
 from tensor_io.distributed import Group
 
 from .helpers import DATA
+from .internals import dtypes
 
 CASES = sorted((DATA / "checkpoints").iterdir())
 _PUBLIC = os.environ.get("TENSORENV_PUBLIC_CHECKPOINTS")

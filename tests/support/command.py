@@ -10,9 +10,8 @@ from unittest import mock
 
 import pytest
 
-from tensor_io.cli.app import main
-
 from .helpers import environment
+from .internals import main
 
 COMMAND = [sys.executable, "-m", "tensor_io"]
 

@@ -4,9 +4,9 @@ import numpy as np
 
 import env
 from filesystems import errors
-from tensor_io.core import dtypes
 
 from .c_calls import Several, handle, ok, tensor, values_of
+from .internals import dtypes
 
 PARALLEL = "/job:localhost/replica:0/task:0/device:CUSTOM:0"
 

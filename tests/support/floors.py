@@ -23,7 +23,7 @@ def floors(requirements):
 def check():
     from packaging.version import Version
 
-    from tensor_io.frameworks.adapters import OLDEST
+    from tests.support.internals import OLDEST
 
     wanted = floors(FOR_USERS) | {name: OLDEST[name] for name in ("jax", "dask")}
     wanted["tensorflow-cpu"] = OLDEST["tensorflow"]

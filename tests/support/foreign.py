@@ -13,10 +13,10 @@ import numpy as np
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import structure
 
 from .checkpoints import assert_same
 from .helpers import environment, python
+from .internals import structure
 
 FRAMEWORKS = ("torch", "jax", "flax", "orbax", "keras", "tensorflow", "onnx", "msgpack", "google.protobuf")
 

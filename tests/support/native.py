@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from filesystems.internal import python_library
-
 from .command import tensorenv
 from .helpers import ROOT, run
+from .internals import python_library
 
 SOURCES = Path(__file__).with_name("c")
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"

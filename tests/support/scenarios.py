@@ -11,14 +11,11 @@ import pytest
 
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
 from tensor_io.distributed import Group, MemoryStore
-from tensor_io.storage import state_file
-from tensor_io.storage.finding import open_reader
-from tensor_io.tools import copying, raw_bundles
 
 from .checkpoints import LAYOUTS, assert_same, state_at
 from .helpers import names, read, write
+from .internals import copying, locate, open_reader, raw_bundles, state_file
 
 RUN = "sim://disk/new/run"
 TORCHS_STATE = {"step": 0}  # what the torch file beside a bundle gives, until the bundle exists

@@ -14,16 +14,10 @@ import threading
 
 import filesystems
 from filesystems import FileStat, Guarantees, Listing, WriteMode, errors
-from filesystems.core.backend import Lock
 
-_SYNCING_MODULES = (
-    "tensor_io.storage.claim",
-    "tensor_io.storage.commit",
-    "tensor_io.storage.journal",
-    "tensor_io.runs.pointer",
-    "tensor_io.write.shards",
-    "filesystems.streams.writing",
-)
+from .internals import HOMES, Lock
+
+_SYNCING_MODULES = [HOMES[name] for name in ("claim", "commit", "journal", "pointer", "shards", "writing")]
 _versions = itertools.count(1)
 
 

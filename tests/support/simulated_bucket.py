@@ -12,10 +12,8 @@ import time
 import types
 
 from filesystems import FileStat, errors
-from filesystems.stores.answers import http_error
-from filesystems.stores.objects.client import Head, Page
-from filesystems.stores.objects.store import ObjectStore
 
+from .internals import Head, ObjectStore, Page, http_error
 from .simulated import serve
 
 _generations = itertools.count(1)

@@ -18,7 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 import filesystems
 from filesystems import gfile
 
-from . import servers
+from . import internals, servers
 from .fronts import azure, gcs, s3
 from .helpers import environment, write
 from .proxy import Proxy
@@ -128,8 +128,8 @@ class Store:
             gfile.makedirs(self.root)
 
     def pace(self, seconds):
-        for owner in ("filesystems.stores.objects.gcs.GcsBackend", "tests.support.fronts.gcs.Gcs"):
-            self.cleanup.enter_context(mock.patch(f"{owner}.seconds_between_writes", seconds))
+        for owner in (internals.GcsBackend, gcs.Gcs):
+            self.cleanup.enter_context(mock.patch.object(owner, "seconds_between_writes", seconds))
 
     def configure(self, options):
         self.options = options

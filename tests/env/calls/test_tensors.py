@@ -4,10 +4,10 @@ import pytest
 import env
 import tensor_io
 from filesystems import errors
-from tensor_io.core import dtypes
 from tests.support.c_calls import fails, handle, ok, tensor, values_of
 from tests.support.checkpoints import assert_same, prefix_of, sample
 from tests.support.helpers import flip_bit, names
+from tests.support.internals import dtypes
 from tests.support.stores import on
 
 LOADABLE = [dtype.name for dtype in dtypes.BY_NUMBER.values() if dtype.has_values]

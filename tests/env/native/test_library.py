@@ -1,6 +1,7 @@
 """The C library, from real C programs."""
 
 import collections
+import inspect
 import re
 import shutil
 import subprocess
@@ -10,12 +11,11 @@ import pytest
 
 import env
 import tensor_io
-from tensor_io.core import dtypes
-from tensor_io.tools import c_library
 from tests.support import native
 from tests.support.checkpoints import assert_same, sample
 from tests.support.command import COMMAND, error_line, tensorenv
 from tests.support.helpers import ROOT, environment, names, python, read, run
+from tests.support.internals import attr_calls, c_library, device_calls, dtypes, function_calls, optimizer_calls
 from tests.support.stores import on
 
 pytestmark = pytest.mark.posix
@@ -48,8 +48,12 @@ def test_it_exports_just_what_the_header_declares_and_python_has_the_same_number
     library = native.our_flags()[1].removeprefix("-L") + "/libtensorenv.so"
     exported = set(re.findall(r" T (\w+)", run("nm", "-D", library)))
     assert exported == set(re.findall(r"^\w[\w *]*\b(TF_\w+)\(", HEADER, re.M))
-    of_the_runtime = (env.calls.attrs, env.calls.devices, env.calls.functions, env.calls.optimizers)
-    python_only = {name for module in of_the_runtime for name in module.__all__}
+    of_the_runtime = (attr_calls, device_calls, function_calls, optimizer_calls)
+    python_only = {
+        name
+        for module in of_the_runtime
+        for name in re.findall(r"^(?:def |class )?(TF_\w+)", inspect.getsource(module), re.M)
+    }
     calls = {name for name in env.__all__ if re.fullmatch(r"TF_\w*[a-z]\w*", name)}
     assert calls - python_only <= set(re.findall(r"\w+", HEADER))
     declared = {name: int(number) for name, number in re.findall(r"(TF_\w+) = (\d+)", HEADER)}
@@ -131,8 +135,7 @@ def test_a_setting_that_is_wrong_is_a_status(tmp_path):
 
 IN_PYTHON = """
 import ctypes, signal, sys, filesystems
-from filesystems.stores.memory import MemoryBackend
-from tensor_io.tools import c_library
+from tests.support.internals import MemoryBackend, c_library
 
 class Faulty(MemoryBackend):
     def stat(self, path):
@@ -171,8 +174,7 @@ def test_loaded_into_python_it_uses_that_one(tmp_path, kind):
 
 SIGNALLED_WRITE = """
 import ctypes, signal, sys, filesystems
-from filesystems.streams.writing import WritableFile
-from tensor_io.tools import c_library
+from tests.support.internals import WritableFile, c_library
 
 def signalled(self, data, append_some=WritableFile.append_some):
     count = append_some(self, data)
@@ -205,8 +207,7 @@ def test_a_signal_handler_that_raises_never_doubles_a_write(tmp_path, signals, c
 
 MIXED_SIGNALS = """
 import ctypes, signal, filesystems
-from filesystems.stores.memory import MemoryBackend
-from tensor_io.tools import c_library
+from tests.support.internals import MemoryBackend, c_library
 
 class Signalled(MemoryBackend):
     def stat(self, path):

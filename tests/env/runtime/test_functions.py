@@ -4,10 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import env
-from env.runtime import graph_defs
-from env.runtime.protos import text_field
 from filesystems import errors
-from tensor_io.formats import wire
 from tests.support.c_calls import Several, fails, ok, outcome
 from tests.support.eager import (
     as_handle,
@@ -23,6 +20,7 @@ from tests.support.eager import (
     variable,
     watching,
 )
+from tests.support.internals import graph_defs, text_field, wire
 
 ANY = (env.TF_DOUBLE, None)
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import env
-from env.runtime import tape
 from filesystems import errors
 from tests.support.c_calls import Several, fails, ok, values_of
 from tests.support.eager import (
@@ -20,6 +19,7 @@ from tests.support.eager import (
     variable,
     watching,
 )
+from tests.support.internals import tape
 
 BUILT_IN_GRADIENTS = set(tape._factories)  # taken before any test registers its own
 RANDOM = np.random.default_rng(0)

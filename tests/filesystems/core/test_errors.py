@@ -7,9 +7,8 @@ import pytest
 
 import filesystems
 from filesystems import errors, gfile
-from filesystems.core.failures import classify
-from filesystems.operations.registry import locate
 from tests.support.helpers import DATA, environment, python, symlink
+from tests.support.internals import classify, locate
 from tests.support.stores import on
 
 RECORDED = json.loads((DATA / "errno_to_code.json").read_text())

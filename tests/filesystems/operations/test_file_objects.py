@@ -18,13 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import filesystems
-from filesystems import errors, gfile
-from filesystems.core.backend import WriteMode
-from filesystems.operations.registry import locate
-from filesystems.stores.local.platforms import posix, windows
-from filesystems.streams.reading import RandomAccessFile
-from filesystems.streams.writing import WritableFile
+from filesystems import WriteMode, errors, gfile
 from tests.support.helpers import names, read, symlink, write
+from tests.support.internals import RandomAccessFile, WritableFile, locate, posix, windows
 from tests.support.stores import on
 
 ARRAY = np.arange(50_000.0).reshape(100, -1)

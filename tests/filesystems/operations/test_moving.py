@@ -6,9 +6,9 @@ import pytest
 
 import filesystems
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
 from tests.support import servers
 from tests.support.helpers import names, read, symlink, write
+from tests.support.internals import locate
 from tests.support.stores import OtherFileSystem, on
 
 WITH_LINKS = ("local", "generic", "sftp", "openssh")

@@ -9,11 +9,9 @@ from azure.storage.blob import BlobClient
 import filesystems
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
-from filesystems.stores.objects import upload
-from tensor_io.storage.claim import Claim
 from tests.support import servers
 from tests.support.helpers import read, write
+from tests.support.internals import Claim, locate, upload
 from tests.support.proxy import Answer, Message
 from tests.support.stores import on, server
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import filesystems
-from filesystems.stores.local.platforms import posix
 from tests.support.helpers import read
+from tests.support.internals import posix
 
 pytestmark = pytest.mark.posix
 F_FULLFSYNC = 51  # sys/fcntl.h

@@ -10,11 +10,9 @@ import pytest
 
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
-from filesystems.stores.local import disk
-from tensor_io.tools.store_check import check_store
 from tests.support.checkpoints import assert_same, layouts, state_at
 from tests.support.helpers import names, read, write
+from tests.support.internals import check_store, disk, locate
 
 KERNELS_ENOTSUPP = 524
 

@@ -6,14 +6,11 @@ import numpy as np
 import pytest
 
 import tensor_io
-from filesystems import errors, gfile
-from filesystems.core.backend import Headers, WriteMode
-from filesystems.operations.registry import locate
-from filesystems.stores.objects import upload
-from filesystems.streams.reading import RandomAccessFile
+from filesystems import WriteMode, errors, gfile
 from tests.support import servers
 from tests.support.command import error_line
 from tests.support.helpers import names, read, write
+from tests.support.internals import Headers, RandomAccessFile, locate, upload
 from tests.support.stores import STRICT, Store, on
 
 

@@ -9,13 +9,11 @@ import pytest
 import filesystems
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
-from filesystems.stores.objects import s3, upload
-from tensor_io.storage.claim import Claim
 from tests.support import servers
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.fronts import s3 as fronts
 from tests.support.helpers import names, read, write
+from tests.support.internals import Claim, locate, s3_backend, upload
 from tests.support.proxy import Answer
 from tests.support.stores import on
 
@@ -26,7 +24,7 @@ FAILED_200 = {"empty": b"", "spaces": b'<?xml version="1.0"?>\n  ', "error": fro
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch):
     monkeypatch.setattr(upload, "PART_BYTES", 5 * MIB)
-    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 10 * MIB)  # a part may be half of this, and S3 wants 5 MiB
+    monkeypatch.setattr(s3_backend, "_COPY_PART_BYTES", 10 * MIB)  # a part may be half of this, and S3 wants 5 MiB
 
 
 @on("s3")

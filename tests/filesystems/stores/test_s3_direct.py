@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from filesystems import errors, gfile
-from filesystems.stores.direct import Direct
 from tests.support.helpers import read, write
+from tests.support.internals import Direct
 from tests.support.proxy import Answer, Proxy
 from tests.support.stores import on
 

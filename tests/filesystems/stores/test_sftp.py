@@ -8,10 +8,10 @@ import pytest
 
 import filesystems
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
 from tests.support import servers
 from tests.support.command import report, tensorenv
 from tests.support.helpers import names, read, write
+from tests.support.internals import locate
 from tests.support.stores import LIMITED_SFTP, on, server
 
 

@@ -11,15 +11,10 @@ import weakref
 import pytest
 
 import filesystems
-from filesystems import errors, gfile
-from filesystems.core.backend import WriteMode
-from filesystems.operations.registry import locate
-from filesystems.stores.local.disk import LOCAL
-from filesystems.stores.objects import s3, upload
-from filesystems.streams.reading import RandomAccessFile
-from filesystems.streams.writing import StagedFile
+from filesystems import WriteMode, errors, gfile
 from tests.support import servers
 from tests.support.helpers import environment, names, python, read, write
+from tests.support.internals import LOCAL, RandomAccessFile, StagedFile, locate, s3_backend, upload
 from tests.support.stores import OBJECT_STORES, READ_ONLY, WRITABLE, on
 
 MIB = 1 << 20
@@ -181,7 +176,7 @@ def test_moving_a_file_onto_another_spelling_of_itself_keeps_it(store):
 
 @on("s3", "minio")
 def test_a_copy_too_large_for_one_request(store, monkeypatch):
-    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 10 * MIB)  # a part may be half of this, and S3 wants 5 MiB
+    monkeypatch.setattr(s3_backend, "_COPY_PART_BYTES", 10 * MIB)  # a part may be half of this, and S3 wants 5 MiB
     write(store.url("f"), LARGE)
     proxy = store.proxy()
     gfile.copy(store.url("f"), store.url("g"))
@@ -312,8 +307,9 @@ reader = filesystems.gfile.GFile(sys.argv[1] + "/old"); reader.read(1)
 def test_a_pickled_location_carries_its_options(store):
     write(store.url("f"), b"abc")
     code = """
-        import pickle, sys, filesystems
-        print(filesystems.operations.basic.file_size(pickle.loads(bytes.fromhex(sys.argv[1]))))
+        import pickle, sys
+        from tests.support.internals import file_size
+        print(file_size(pickle.loads(bytes.fromhex(sys.argv[1]))))
     """
     assert python(code, pickle.dumps(locate(store.url("f"))).hex(), env=environment()).stdout == "3\n"
 

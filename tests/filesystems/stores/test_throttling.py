@@ -7,11 +7,9 @@ import pytest
 
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.internal import BusyError, Turn, locate
-from filesystems.stores import requests
-from filesystems.stores.answers import UnreachableError, http_error
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.helpers import read, write
+from tests.support.internals import BusyError, Turn, UnreachableError, http_error, locate, requests
 from tests.support.proxy import Answer
 from tests.support.stores import on
 

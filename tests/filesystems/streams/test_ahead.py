@@ -5,10 +5,8 @@ import random
 import pytest
 
 from filesystems import errors
-from filesystems.operations.registry import locate
-from filesystems.streams import ahead
-from filesystems.streams.reading import RandomAccessFile
 from tests.support.helpers import write
+from tests.support.internals import RandomAccessFile, ahead, locate
 from tests.support.stores import on
 
 DATA = random.Random(0).randbytes(3_000_000)

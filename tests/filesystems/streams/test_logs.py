@@ -7,9 +7,8 @@ import asyncssh
 import pytest
 
 from filesystems import errors, gfile
-from filesystems.stores.objects import upload
-from filesystems.streams import spool
 from tests.support.helpers import environment, names, python, read, write
+from tests.support.internals import spool, upload
 from tests.support.stores import OBJECT_STORES, on
 
 LINES = "".join(f"line {n}\n" for n in range(100))

@@ -8,9 +8,9 @@ from flax import serialization
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import dtypes
 from tests.support.checkpoints import assert_same, sample
 from tests.support.foreign import assert_reads, fuzz, upload
+from tests.support.internals import dtypes
 from tests.support.stores import on
 
 TYPES = [name for name, dtype in dtypes.BY_NAME.items() if dtype.is_raw and dtype.plain is dtype]

@@ -8,9 +8,9 @@ import pytest
 
 import tensor_io
 from filesystems import errors
-from tensor_io.formats.gguf import PLAIN_TYPES, QUANTIZED_TYPES
 from tests.support.checkpoints import assert_same, sample
 from tests.support.foreign import assert_reads, fuzz, upload
+from tests.support.internals import GGUF_PLAIN_TYPES, GGUF_QUANTIZED_TYPES
 from tests.support.stores import on
 
 KINDS = gguf.GGMLQuantizationType
@@ -39,12 +39,12 @@ def blocks(kind, rows=3):
 
 def test_our_table_of_types_is_the_packages():
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
-        assert kind in PLAIN_TYPES or QUANTIZED_TYPES[kind] == (kind.name, *sizes)
+        assert kind in GGUF_PLAIN_TYPES or GGUF_QUANTIZED_TYPES[kind] == (kind.name, *sizes)
 
 
 @pytest.mark.parametrize("options", [{}, {"alignment": 256}, {"endianess": gguf.GGUFEndian.BIG}], ids=str)
 def test_plain_types_and_metadata(tmp_path, options):
-    state = {name: sample(name, (2, 3, 5)) for name in PLAIN_TYPES.values() if name != "bfloat16"}
+    state = {name: sample(name, (2, 3, 5)) for name in GGUF_PLAIN_TYPES.values() if name != "bfloat16"}
     path = saved(tmp_path / "m.gguf", state, **options)
     assert not assert_reads(path, state, tmp_path).verified
     metadata = tensor_io.open(path).metadata

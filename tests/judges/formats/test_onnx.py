@@ -7,9 +7,9 @@ from onnx import helper, numpy_helper
 
 import tensor_io
 from filesystems import errors
-from tensor_io.formats.onnx import TYPES
 from tests.support.checkpoints import assert_same, sample
 from tests.support.foreign import assert_reads, fuzz, upload
+from tests.support.internals import ONNX_TYPES
 from tests.support.stores import on
 
 
@@ -26,7 +26,7 @@ def saved(path, graph, **options):
 
 
 def test_every_dtype_as_bytes(tmp_path):
-    state = {name: sample(name) for name in TYPES.values() if name != "string"}
+    state = {name: sample(name) for name in ONNX_TYPES.values() if name != "string"}
     state |= {"scalar": np.array(1.5), "empty": np.zeros((0, 2), np.int64)}
     assert not assert_reads(path := saved(tmp_path / "m.onnx", graph(state)), state, tmp_path).verified
     assert tensor_io.open(path).metadata == {"producer_name": "tests", "licence": "MIT"}
@@ -34,10 +34,10 @@ def test_every_dtype_as_bytes(tmp_path):
 
 
 def test_every_dtype_as_a_list_of_values(tmp_path):
-    values = {name: [b"a", b"", b"\xc3\xa9"] if name == "string" else [1, 0, 1] for name in TYPES.values()}
+    values = {name: [b"a", b"", b"\xc3\xa9"] if name == "string" else [1, 0, 1] for name in ONNX_TYPES.values()}
     values |= {"int64": [-1, 1 << 62, 0], "int8": [-128, 127, 0], "uint64": [(1 << 64) - 1, 0, 1], "int4": [-8, 7, -1]}
     values |= {"float8_e8m0fnu": [1, 2, 4], "complex64": [1j, 2, 3], "float16": [-0.5, 65504, 0]}
-    tensors = [helper.make_tensor(name, number, [3], values[name]) for number, name in TYPES.items()]
+    tensors = [helper.make_tensor(name, number, [3], values[name]) for number, name in ONNX_TYPES.items()]
     assert not any(tensor.raw_data for tensor in tensors)
     wanted = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
     wanted["string"] = np.array(values["string"], object)
@@ -89,7 +89,9 @@ def test_one_tensor_fetches_little_else(store, tmp_path):
 
 
 def test_seeded_damage_gives_a_status(tmp_path):
-    listed = [helper.make_tensor(name, number, [2], [1, 0]) for number, name in TYPES.items() if number in (1, 7, 22)]
+    listed = [
+        helper.make_tensor(name, number, [2], [1, 0]) for number, name in ONNX_TYPES.items() if number in (1, 7, 22)
+    ]
     branch = helper.make_node("Loop", [], [], body=graph({"inner": sample("int4")}))
     path = saved(tmp_path / "m.onnx", graph({"x": sample("int16")}, [branch], listed))
     assert fuzz(path, path, 2000) > 500

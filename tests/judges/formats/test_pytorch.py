@@ -10,10 +10,10 @@ import torch
 
 import tensor_io
 from filesystems import errors
-from tensor_io.frameworks.torch import _TORCH_TYPES, _as_array
 from tests.support.checkpoints import assert_same
 from tests.support.foreign import assert_reads, fuzz, load_alone, upload
 from tests.support.helpers import flip_bit
+from tests.support.internals import TORCH_TYPES, torch_as_array
 from tests.support.stores import on
 
 both_formats = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "older"])
@@ -21,8 +21,8 @@ both_formats = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "old
 
 def as_numpy(value):
     if isinstance(value, torch.Tensor):
-        dtype = next(ours for ours, theirs in _TORCH_TYPES.items() if theirs == value.dtype)
-        return _as_array(value.detach().resolve_conj().resolve_neg().contiguous()).view(dtype.numpy).copy()
+        dtype = next(ours for ours, theirs in TORCH_TYPES.items() if theirs == value.dtype)
+        return torch_as_array(value.detach().resolve_conj().resolve_neg().contiguous()).view(dtype.numpy).copy()
     if isinstance(value, dict):
         kind = collections.OrderedDict if hasattr(value, "_metadata") else dict
         return kind((key, as_numpy(item)) for key, item in value.items())
@@ -38,7 +38,7 @@ def network():
 
 @both_formats
 def test_every_dtype(tmp_path, is_zip):
-    types = [theirs for ours, theirs in _TORCH_TYPES.items() if ours.plain is ours and not ours.needs_upgrade]
+    types = [theirs for ours, theirs in TORCH_TYPES.items() if ours.plain is ours and not ours.needs_upgrade]
     types = [each for each in types if is_zip or each in torch.storage._dtype_to_storage_type_map()]
     if torch.__version__ < "2.6":  # which has these, and cannot save them
         types = [each for each in types if each not in (torch.uint16, torch.uint32, torch.uint64)]

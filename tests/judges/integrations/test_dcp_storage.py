@@ -10,6 +10,7 @@ import tensor_io
 from filesystems import errors
 from tensor_io.integrations.dcp import StorageReader, StorageWriter
 from tests.support.helpers import copy_tree, flip_bit, names, read, write
+from tests.support.internals import internal
 from tests.support.stores import on
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing")
@@ -49,7 +50,7 @@ def test_it_is_torchs_own_format_both_ways(store, tmp_path):
 def test_a_replacement_that_stops_leaves_the_old_or_the_new(tmp_path, monkeypatch, call):
     dcp.save(state_at(1), storage_writer=StorageWriter(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr(f"filesystems.internal.{call}", lambda *_: 1 / 0)
+        patch.setattr(internal, call, lambda *_: 1 / 0)
         cause_of(lambda: dcp.save(state_at(2), storage_writer=StorageWriter(tmp_path)))
     assert_loads(StorageReader(tmp_path), 1 if call == "rename" else 2)
     dcp.save(state_at(3), storage_writer=StorageWriter(tmp_path))

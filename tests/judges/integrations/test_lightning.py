@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import tensor_io
 from filesystems import errors
 from tensor_io.integrations.lightning import CheckpointIO, load_from_checkpoint
-from tensor_io.write import saving
 from tests.support.helpers import flip_bit, names, python
+from tests.support.internals import saving
 from tests.support.stores import on
 
 pytestmark = pytest.mark.filterwarnings("error::tensor_io.CheckpointWarning")

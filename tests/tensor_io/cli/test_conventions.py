@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import tensor_io
-from filesystems.internal import parse_size
-from tensor_io.cli.app import tensorenv as commands
 from tests.support import servers
 from tests.support.command import COMMAND, error_line, report, tensorenv
 from tests.support.helpers import environment, names
+from tests.support.internals import commands, parse_size
 from tests.support.stores import on
 
 HOSTILE = "\x1b]0;title\x07\x1b[31m[bold]<b>\u202e\nrow\x9b"

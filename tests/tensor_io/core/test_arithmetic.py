@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensor_io.core import boxes, checksum
+from tests.support.internals import boxes, checksum
 
 
 @given(st.binary(), st.binary(), st.sampled_from([checksum.CASTAGNOLI, checksum.ZIP]))

@@ -11,8 +11,8 @@ import time
 import pytest
 
 import tensor_io
-from filesystems.internal import parallel
 from tests.support.checkpoints import state_at
+from tests.support.internals import parallel
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

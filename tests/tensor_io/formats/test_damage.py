@@ -12,13 +12,19 @@ from hypothesis import strategies as st
 
 import tensor_io
 from filesystems import errors, gfile
-from tensor_io.core import checksum, dtypes, limits
-from tensor_io.formats import wire
-from tensor_io.formats.bundle import index
-from tensor_io.formats.bundle.index import encode_index
-from tensor_io.formats.table import Table, encode_table, layout
 from tests.support.checkpoints import assert_same, layouts, prefix_of, state_at
 from tests.support.helpers import copy_tree, names, read, write
+from tests.support.internals import (
+    Table,
+    bundle_index,
+    checksum,
+    dtypes,
+    encode_index,
+    encode_table,
+    limits,
+    table_layout,
+    wire,
+)
 from tests.support.stores import on
 
 STATUS_ERRORS = (errors.DataLossError, errors.NotFoundError, errors.InvalidArgumentError, errors.UnimplementedError)
@@ -171,7 +177,7 @@ U8, STRING = dtypes.named("uint8"), dtypes.STRING
 )
 def test_malformed_bundles(tmp_path, monkeypatch, entries, cause):
     with monkeypatch.context() as unchecked:
-        unchecked.setattr(index, "_encode_head", index._encode_head.__wrapped__)
+        unchecked.setattr(bundle_index, "_encode_head", bundle_index._encode_head.__wrapped__)
         unchecked.setattr(limits, "RANK", 99)
         write(tmp_path / "c.index", encode_index([entries], 1, {}))
     write(tmp_path / "c.data-00000-of-00001", bytes(8))
@@ -203,7 +209,7 @@ def test_extras_that_we_cannot_use(tmp_path, extras, kind, cause):
 def test_a_snappy_bomb():
     block = wire.varint(1 << 31) + b"\0x\1"
     with pytest.raises(errors.DataLossError, match="claims to hold"):
-        layout.unseal(block + checksum.mask(checksum.crc32c(block)).to_bytes(4, "little"))
+        table_layout.unseal(block + checksum.mask(checksum.crc32c(block)).to_bytes(4, "little"))
 
 
 def test_an_npz_whose_header_claims_too_much(tmp_path):

@@ -9,13 +9,9 @@ from click.testing import CliRunner
 
 import tensor_io
 from filesystems import errors
-from tensor_io import formats
-from tensor_io.cli.app import tensorenv
-from tensor_io.core import dtypes
-from tensor_io.formats.reader import Extent, read_whole
-from tensor_io.formats.trees import TreeFormat, file_below, stored_raw
 from tests.support.checkpoints import assert_same
 from tests.support.helpers import read
+from tests.support.internals import Extent, TreeFormat, commands, dtypes, file_below, formats, read_whole, stored_raw
 from tests.support.stores import on
 
 STATE = {"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.float32([7, 8])}
@@ -54,8 +50,8 @@ def test_every_way_of_reading_works(store, tmp_path, name):
         assert (ckpt.format, ckpt.read("a", (1, slice(1, 3))).tolist()) == ("toy", [4, 5])
     assert tensor_io.verify(path).unverified == ["a", "b"]
     tensor_io.convert(path, tmp_path / "m.safetensors")
-    assert "2 tensors the same" in CliRunner().invoke(tensorenv, ["diff", path, str(tmp_path / "m.safetensors")]).output
-    assert "toy, 2 tensors" in CliRunner().invoke(tensorenv, ["inspect", path]).output
+    assert "2 tensors the same" in CliRunner().invoke(commands, ["diff", path, str(tmp_path / "m.safetensors")]).output
+    assert "toy, 2 tensors" in CliRunner().invoke(commands, ["inspect", path]).output
 
 
 @on("local")

@@ -10,12 +10,10 @@ import pytest
 import tensor_io
 from filesystems import errors
 from tensor_io import CheckpointWarning, Shard
-from tensor_io.core import dtypes, limits
 from tensor_io.distributed import Group, MemoryStore
-from tensor_io.storage import state_file
-from tensor_io.tools import raw_bundles
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.helpers import flip_bit, names, read, symlink, write
+from tests.support.internals import dtypes, limits, raw_bundles, state_file
 
 X = np.arange(100, dtype=np.uint8)
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Stored array in format", "ignore:Duplicate name")

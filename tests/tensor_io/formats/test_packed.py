@@ -5,9 +5,9 @@ import pytest
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import packing
 from tests.support.checkpoints import assert_same, sample
 from tests.support.helpers import flip_bit
+from tests.support.internals import packing
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 4}])

@@ -10,11 +10,9 @@ import pytest
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import dtypes
-from tensor_io.storage import state_file
-from tensor_io.tools import raw_bundles
 from tests.support.checkpoints import CASES, PUBLIC, assert_same, digest, expected, prefix_of, skip_without
 from tests.support.helpers import DATA, copy_tree, flip_bit
+from tests.support.internals import dtypes, raw_bundles, state_file
 from tests.support.stores import on
 
 RECORDED = [pytest.param(case, id=case.name) for case in CASES]

@@ -7,11 +7,10 @@ import pytest
 import tensor_io
 from filesystems import errors, gfile
 from tensor_io import CheckpointManager
-from tensor_io.core import checksum, limits
 from tensor_io.distributed import Group, MemoryStore
-from tensor_io.write import reusing
 from tests.support.checkpoints import assert_same, layouts
 from tests.support.helpers import contents, copy_tree, flip_bit
+from tests.support.internals import checksum, limits, reusing
 from tests.support.stores import ONE_OF_EACH, on
 
 sharded = pytest.mark.parametrize("format", ["bundle", "safetensors"])

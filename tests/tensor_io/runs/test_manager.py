@@ -14,12 +14,10 @@ import pytest
 
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.core import locks
-from filesystems.operations.registry import locate
 from tensor_io import CheckpointManager, CheckpointWarning
-from tensor_io.storage.claim import Claim
 from tests.support.checkpoints import assert_same, layouts, state_at
 from tests.support.helpers import DATA, copy_tree, environment, flip_bit, names, python, read, write
+from tests.support.internals import Claim, locate, locks
 from tests.support.stores import WRITABLE, on
 
 

@@ -8,10 +8,10 @@ import pytest
 
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.stores.local.disk import LocalBackend
 from tensor_io import CheckpointManager, CheckpointWarning
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.helpers import names, symlink, write
+from tests.support.internals import LocalBackend
 from tests.support.scenarios import torch_file
 from tests.support.stores import OBJECT_STORES, on
 

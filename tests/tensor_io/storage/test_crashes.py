@@ -10,9 +10,7 @@ import pytest
 
 import tensor_io
 from filesystems import errors
-from filesystems.core import locks
-from tensor_io.storage import journal, survey
-from tensor_io.storage.claim import Claim
+from tests.support.internals import Claim, journal, locks, survey
 from tests.support.scenarios import SCENARIOS, Replace, every_scenario
 from tests.support.simulated import PowerCut, SimulatedStore, serve
 

@@ -10,8 +10,8 @@ import pytest
 import env
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.stores.local import platforms
 from tests.support.checkpoints import assert_same, layouts, state_at
+from tests.support.internals import platforms
 
 
 @layouts

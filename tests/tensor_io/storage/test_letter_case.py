@@ -8,12 +8,10 @@ import pytest
 import env
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
-from tensor_io.storage.finding import open_reader
-from tensor_io.tools import copying
 from tests.support.c_calls import ok
 from tests.support.checkpoints import assert_same, layouts, state_at
 from tests.support.helpers import names, read, write
+from tests.support.internals import copying, locate, open_reader
 from tests.support.stores import on
 
 

@@ -12,12 +12,11 @@ import pytest
 
 import tensor_io
 from filesystems import errors, gfile
-from filesystems.operations.registry import locate
 from tensor_io import CheckpointManager, CheckpointWarning
 from tensor_io.distributed import Group, MemoryStore
-from tensor_io.tools import copying, raw_bundles
 from tests.support.checkpoints import assert_same, layouts, prefix_of, state_at
 from tests.support.helpers import copy_tree, names, read, symlink, write
+from tests.support.internals import copying, locate, raw_bundles
 from tests.support.scenarios import SHARDED, torch_file
 from tests.support.stores import on
 

@@ -8,16 +8,20 @@ import threading
 import pytest
 
 import tensor_io
-from filesystems import errors, internal
-from filesystems.core import locks
-from filesystems.internal import parallel
-from filesystems.operations.registry import locate
-from filesystems.stores import requests
-from filesystems.stores.objects import changes, writer
-from filesystems.stores.objects.store import ObjectStore
-from tensor_io.storage import journal
-from tensor_io.storage.claim import Claim
+from filesystems import errors
 from tests.support.checkpoints import assert_same, state_at
+from tests.support.internals import (
+    Claim,
+    ObjectStore,
+    changes,
+    internal,
+    journal,
+    locate,
+    locks,
+    object_writer,
+    parallel,
+    requests,
+)
 from tests.support.scenarios import RUN, SCENARIOS, Prune, Replace, every_scenario
 from tests.support.simulated import serve
 from tests.support.simulated_bucket import Client, Clock
@@ -177,11 +181,11 @@ def paused(name, strict, **options):
 
 MENDS = {
     "a record names the version it replaces": (
-        [(writer.ObjectWriter, "only_over", lambda *_: None)],
+        [(object_writer.ObjectWriter, "only_over", lambda *_: None)],
         paused("replace-npz", True),
     ),
     "any write names the version it replaces": (
-        [(writer.ObjectWriter, "only_over", lambda *_: None), (changes, "_LOOKS", 0)],
+        [(object_writer.ObjectWriter, "only_over", lambda *_: None), (changes, "_LOOKS", 0)],
         late("replace-npz", True),
     ),
     "a delete names its version": (

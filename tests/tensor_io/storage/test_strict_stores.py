@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tensor_io
-from filesystems.stores.objects import upload
 from tests.support.checkpoints import assert_same, layouts, state_at
 from tests.support.helpers import names
+from tests.support.internals import upload
 from tests.support.stores import FRONTS, LIMITED_SFTP, on
 
 

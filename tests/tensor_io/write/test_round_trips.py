@@ -14,9 +14,9 @@ from hypothesis.extra import numpy as numpy_strategies
 
 import tensor_io
 from filesystems import errors
-from tensor_io.core import dtypes
 from tests.support.checkpoints import FORMAT_NAMES, assert_same, layouts, sample, state_at
 from tests.support.helpers import environment, names, python, read
+from tests.support.internals import dtypes
 from tests.support.stores import READ_ONLY, WRITABLE, on
 
 NOT_IN_SAFETENSORS = {"string", "complex128", "float8_e4m3b11fnuz", "int4", "uint4", "int2", "uint2"}

@@ -8,11 +8,10 @@ import pytest
 import tensor_io
 from filesystems import errors, gfile
 from tensor_io.distributed import MemoryStore
-from tensor_io.formats.bundle.index import encode_index
-from tensor_io.storage.finding import open_reader
 from tests.support.checkpoints import assert_same, layouts, on_ranks
 from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import flip_bit, names, read, write
+from tests.support.internals import encode_index, open_reader
 from tests.support.stores import on
 
 MODEL = {"layer.weight": np.arange(6.0), "layer.bias": np.ones(2)}

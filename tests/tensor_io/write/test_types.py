@@ -18,9 +18,9 @@ import pytest
 import tensor_io
 from filesystems import errors
 from tensor_io.distributed import MemoryStore
-from tensor_io.formats.bundle.index import encode_index
 from tests.support.checkpoints import FORMAT_NAMES, assert_same, on_ranks
 from tests.support.helpers import ROOT, environment, python, write
+from tests.support.internals import encode_index
 
 X = np.arange(6.0)
 pytestmark = pytest.mark.filterwarnings("error")
