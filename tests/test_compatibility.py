@@ -1,8 +1,14 @@
-"""A program written against a release works in every later one: no public name, argument or flag goes or changes."""
+"""A program that follows the released manual keeps working, unless the changelog names the break.
+
+It names one by its full name in backticks, under "Breaking" in its newest release: `tensor_io.save` for a name,
+`tensor_io.save(durable=)` for an argument, `tensorenv cp --force` for a flag.
+"""
 
 import collections.abc
 import json
 import pickle
+import re
+import sys
 import typing
 
 import pytest
@@ -12,28 +18,12 @@ import filesystems
 import tensor_io
 from filesystems import errors, gfile
 from tests.support import surface
-from tests.support.helpers import DATA
+from tests.support.helpers import DATA, ROOT, run
 
-RELEASES = sorted((DATA / "released").glob("*.json"))
-# A manager that is given no retention option goes on with the run's own. These still apply where it has none.
-REMEMBERED = ("max_to_keep=5", "keep_best=0", "best_metric=None", "best_mode='min'", "keep_every=None")
-RESPELLED = {f"KEYWORD_ONLY {old}": f"KEYWORD_ONLY {old.partition('=')[0]}=<remembered>" for old in REMEMBERED}
-# A command's arguments, as (how many, whether required). The second takes every call that the first does.
-SOURCE_AND_TARGET, SOURCES_AND_TARGET = [[1, True], [1, True]], [[-1, True], [1, True]]
-
-
-def accepts_every_call(new, old):
-    if old == ["POSITIONAL_OR_KEYWORD message=''"]:  # an error, which takes TensorFlow's arguments too
-        return new == ["VAR_POSITIONAL arguments", "VAR_KEYWORD named"]
-    old = [RESPELLED.get(each, each) for each in old]
-    old_order, new_order = ([each for each in given if "POSITIONAL" in each.split()[0]] for given in (old, new))
-    are_additions_optional = all("=" in each or each.startswith("VAR_") for each in set(new) - set(old))
-    return set(old) <= set(new) and new_order[: len(old_order)] == old_order and are_additions_optional
-
-
-RULES = {
-    "parameters": accepts_every_call,
-    "value": lambda new, old: new == old or (old, new) == (SOURCE_AND_TARGET, SOURCES_AND_TARGET),
+RELEASED = json.loads((DATA / "released/59220d1.json").read_bytes())
+# For each fact about a name, whether a program written for the old value still works with the new.
+STILL_FITS = {
+    "value": lambda new, old: new == old,
     "is_data": lambda new, old: new == old,
     "bases": lambda new, old: set(old) <= set(new),
     "choices": lambda new, old: set(old) <= set(new),
@@ -41,42 +31,80 @@ RULES = {
 }
 
 
+def broken_parameters(new, old):
+    """The names of those that are gone, changed, moved, or newly required."""
+    old_order, new_order = ([each for each in given if "POSITIONAL" in each.split()[0]] for given in (old, new))
+    moved = {each for place, each in enumerate(old_order) if new_order[place : place + 1] != [each]}
+    required = {each for each in set(new) - set(old) if "=" not in each and not each.startswith("VAR_")}
+    return {re.match(r"\w+ (\w+)", each)[1] for each in (set(old) - set(new)) | moved | required}
+
+
 def breaks(released, now):
-    gone = [f"{name} is gone" for name in released if name not in now]
-    return gone + [
-        f"{name}: {key} was {old}, and is {now[name].get(key)}"
-        for name, entry in released.items()
-        for key, old in entry.items()
-        if name in now and (key not in now[name] or not RULES[key](now[name][key], old))
-    ]
+    """Each as the changelog must name it. The members of a name that is gone go with it."""
+    found = set()
+    for name, entry in released.items():
+        label = name.removesuffix("()")
+        if name not in now:
+            owner = re.sub(r"(\(\)|[. ][\w-]+)$", "", name)
+            if owner in now or owner not in released:
+                found.add(label)
+            continue
+        for fact, old in entry.items():
+            if fact not in now[name]:
+                found.add(label)
+            elif fact == "parameters":
+                found.update(f"{label}({each}=)" for each in broken_parameters(now[name][fact], old))
+            elif not STILL_FITS[fact](now[name][fact], old):
+                found.add(label)
+    return found
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
-def test_nothing_released_has_gone_or_changed(release):
-    released = json.loads(release.read_bytes())
-    assert {"tensor_io.save", "filesystems.gfile.GFile.seek", "env.TF_OK", "tensorenv cp --force"} <= released.keys()
-    assert breaks(released, surface.describe()) == []
+def named_breaks(changelog):
+    newest_release = re.split(r"^## .*", changelog, flags=re.M)[1]
+    section = newest_release.partition("### Breaking")[2].partition("\n### ")[0]
+    return set(re.findall(r"`([^`]+)`", section))
+
+
+def test_nothing_in_the_released_manual_breaks_unless_the_changelog_says_so():
+    shown = {"tensor_io.save", "filesystems.gfile.GFile.seek", "filesystems.Path.parent", "env.TF_OK"}
+    shown |= {"tensor_io.integrations.transformers.CheckpointCallback()", "tensorenv cp --force"}
+    assert shown <= RELEASED.keys()
+    now = json.loads(run(sys.executable, "-m", "tests.support.surface", "--all", cwd=ROOT))
+    assert breaks(RELEASED, now) - named_breaks((ROOT / "CHANGELOG.md").read_text(encoding="utf-8")) == set()
 
 
 @pytest.mark.parametrize(
-    ("changed", "is_a_break"),
+    ("changed", "broken"),
     [
-        (lambda path, mode="r", new=0, *, durable=True, newer=1: None, False),
-        (lambda name, mode="r", *, durable=True: None, True),
-        (lambda path, mode="w", *, durable=True: None, True),
-        (lambda path, new=0, mode="r", *, durable=True: None, True),
-        (lambda path, *, mode="r", durable=True: None, True),
-        (lambda path, mode="r": None, True),
-        (lambda path, mode="r", *, durable=True, needed: None, True),
+        (lambda path, mode="r", new=0, *, durable=True, newer=1: None, []),
+        (lambda name, mode="r", *, durable=True: None, ["name", "path"]),
+        (lambda path, mode="w", *, durable=True: None, ["mode"]),
+        (lambda path, new=0, mode="r", *, durable=True: None, ["mode"]),
+        (lambda path, *, mode="r", durable=True: None, ["mode"]),
+        (lambda path, mode="r": None, ["durable"]),
+        (lambda path, mode="r", *, durable=True, needed: None, ["needed"]),
     ],
 )
-def test_what_counts_as_a_break(changed, is_a_break):
-    released = {"f": {"parameters": surface.parameters_of(lambda path, mode="r", *, durable=True: None)}}
-    assert bool(breaks(released, {"f": {"parameters": surface.parameters_of(changed)}})) == is_a_break
-    assert breaks(released, {}) == ["f is gone"]
+def test_which_changes_to_a_signature_are_breaks(changed, broken):
+    released = {"m.f": {"parameters": surface.parameters_of(lambda path, mode="r", *, durable=True: None)}}
+    now = {"m.f": {"parameters": surface.parameters_of(changed)}}
+    assert breaks(released, now) == {f"m.f({name}=)" for name in broken}
 
 
-def test_an_error_still_takes_a_bare_message():
+@pytest.mark.parametrize(
+    "gone", ["tensor_io.Checkpoint", "tensor_io.Checkpoint.read", "tensorenv cp", "tensorenv cp -f"]
+)
+def test_a_name_that_is_gone_is_one_break(gone):
+    now = {name: entry for name, entry in RELEASED.items() if not re.match(rf"{gone}($|[. (])", name)}
+    assert breaks(RELEASED, now) == {gone}
+
+
+def test_only_the_newest_releases_breaks_count_as_named():
+    changelog = "# C\n## 2\n### New\n`a`\n### Breaking\n- `b`, `c(d=)`\n### Fixed\n`e`\n## 1\n### Breaking\n`f`\n"
+    assert named_breaks(changelog) == {"b", "c(d=)"}
+
+
+def test_an_error_takes_a_bare_message():
     made = (errors.NotFoundError(), errors.NotFoundError("gone"), errors.NotFoundError(message="gone"))
     assert [error.message for error in made] == ["", "gone", "gone"]
 

@@ -1,17 +1,22 @@
-"""The public names, signatures and command flags, as data. To record a release, run this file with it on the path."""
+"""Prints the public names, signatures and command flags, as JSON.
+
+`python -m tests.support.surface` records a release, and gives only the members that its manual shows. `--all` gives
+every member, to hold against such a record.
+"""
 
 import dis
 import enum
-import importlib
 import inspect
 import json
+import pathlib
+import re
 import sys
 
-MODULES = (
-    *("filesystems", "filesystems.gfile", "filesystems.errors", "filesystems.testing"),
-    *("filesystems.integrations.tensorboard", "filesystems.integrations.tensorflow"),
-    *("tensor_io", "tensor_io.distributed", "tensor_io.cli", "env"),
-)
+from docs.make_api import MODULES, public_modules
+
+from . import internals
+from .helpers import ROOT
+
 _PROTOCOLS = ("__bool__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__")
 
 
@@ -68,15 +73,30 @@ def _command_entries(name, command):
 
 def describe():
     surface = {}
-    for module in map(importlib.import_module, MODULES):
+    for module in public_modules():
         for name in module.__all__:
             surface.update(_entries(f"{module.__name__}.{name}", getattr(module, name)))
-    tensor_io = sys.modules["tensor_io"]
-    reader = inspect.getmodule(tensor_io.load_checkpoint).CheckpointReader
-    surface.update(_entries("tensor_io.load_checkpoint(...)", reader))
-    surface.update(_command_entries("tensorenv", inspect.getmodule(tensor_io.cli.main).tensorenv))
+    surface.update(_entries("tensor_io.CheckpointReader", internals.CheckpointReader))
+    surface.update(_command_entries("tensorenv", internals.commands))
     return surface
 
 
+def shown_in_the_manual(surface):
+    """Leaves out the members whose names are in none of its code.
+
+    It promises without listing them the flags that `--help` shows, pathlib's methods, and those of TensorFlow's reader.
+    """
+    manual = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", manual, re.S))
+    words = {*re.findall(r"\w+", code), *_PROTOCOLS, *dir(pathlib.Path)}
+    return {
+        name: entry
+        for name, entry in surface.items()
+        if name.startswith(("tensorenv", "tensor_io.CheckpointReader."))
+        or name.removesuffix("()").rpartition(".")[2] in words
+    }
+
+
 if __name__ == "__main__":
-    print("{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in describe().items()) + "\n}")
+    found = describe() if sys.argv[1:] == ["--all"] else shown_in_the_manual(describe())
+    print("{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in found.items()) + "\n}")
