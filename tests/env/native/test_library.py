@@ -52,9 +52,9 @@ def test_it_exports_just_what_the_header_declares_and_python_has_the_same_number
     python_only = {
         name
         for module in of_the_runtime
-        for name in re.findall(r"^(?:def |class )?(TF_\w+)", inspect.getsource(module), re.M)
+        for name in re.findall(r"^(?:def|class) (TF_\w+)", inspect.getsource(module), re.M)
     }
-    calls = {name for name in env.__all__ if re.fullmatch(r"TF_\w*[a-z]\w*", name)}
+    calls = {name for name in env.__all__ if re.fullmatch(r"TF_\w*[a-z]\w*", name) and callable(getattr(env, name))}
     assert calls - python_only <= set(re.findall(r"\w+", HEADER))
     declared = {name: int(number) for name, number in re.findall(r"(TF_\w+) = (\d+)", HEADER)}
     assert declared == {**env.TF_DataType.__members__, "TF_COMPLEX": env.TF_COMPLEX}
