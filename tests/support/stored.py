@@ -25,16 +25,16 @@ FROZEN = np.arange(200.0)
 RANKS = 2
 
 
-class Colour(enum.Enum):
+class StoredColour(enum.Enum):
     RED = "red"
 
 
-class Level(enum.IntEnum):
+class StoredLevel(enum.IntEnum):
     HIGH = 2
 
 
 @dataclasses.dataclass
-class Vocabulary:
+class StoredVocabulary:
     words: list
 
 
@@ -51,9 +51,9 @@ class Tally:
         self.count = state["n"]
 
 
-tensor_io.register_type(Colour, "stored.Colour")
-tensor_io.register_type(Level, "stored.Level")
-tensor_io.register_type(Vocabulary, "stored.Vocabulary", lambda each: each.words, Vocabulary)
+tensor_io.register_type(StoredColour, "stored.Colour")
+tensor_io.register_type(StoredLevel, "stored.Level")
+tensor_io.register_type(StoredVocabulary, "stored.Vocabulary", lambda each: each.words, StoredVocabulary)
 
 TYPED = {
     "paths": [pathlib.Path("data") / "é", pathlib.PurePosixPath("/a\\b"), pathlib.PureWindowsPath("C:\\a")],
@@ -68,8 +68,8 @@ TYPED = {
     "numbers": [1.5 - 2j, range(2**70, 3, -2), bytearray(b"\0\xff")],
     "keys": {None: 1, ("layer", 0): 2},
     "dtypes": [np.dtype(">i4"), np.float32],
-    "enums": [Colour.RED, Level.HIGH],
-    "registered": Vocabulary(["a", "b"]),
+    "enums": [StoredColour.RED, StoredLevel.HIGH],
+    "registered": StoredVocabulary(["a", "b"]),
     "array": np.arange(3.0),
 }
 
