@@ -13,7 +13,7 @@ from filesystems import errors, gfile
 from tensor_io import CheckpointManager, CheckpointWarning
 from tensor_io.distributed import DirectoryStore, Group, MemoryStore
 from tests.support.checkpoints import state_at
-from tests.support.command import tensorenv
+from tests.support.command import as_a_process
 from tests.support.helpers import names, write
 
 JUNK = [None, 8, -1.5, "junk", b"junk", [8], {8: object()}, object()]
@@ -133,7 +133,7 @@ def test_ordinary_names_are_not(tmp_path, name):
 def test_the_command_names_the_files_that_it_wrote(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tensor_io.save("c", state_at(1))
-    done = tensorenv("convert", "c", "z.bin", "--max-shard-size", "1")
+    done = as_a_process("convert", "c", "z.bin", "--max-shard-size", "1")
     assert done.stdout.endswith(
         f"{tmp_path / 'z.bin.index'} and z.bin.data-00000-of-00003 ... z.bin.data-00002-of-00003\n"
     )

@@ -1,8 +1,9 @@
-"""Runs the `tensorenv` command, as a real process unless `run` says otherwise."""
+"""Runs the `tensorenv` command."""
 
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 import warnings
@@ -17,6 +18,12 @@ COMMAND = [sys.executable, "-m", "tensor_io"]
 
 
 def tensorenv(*arguments, code=0, **settings):
+    """Runs it in this process, which saves starting Python, unless it has variables or options that would stay set."""
+    has_lasting_option = any(re.match("-o|--option|-v", str(argument)) for argument in arguments)
+    return (as_a_process if settings or has_lasting_option else in_this_process)(*arguments, code=code, **settings)
+
+
+def as_a_process(*arguments, code=0, **settings):
     command = [*COMMAND, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(**settings), timeout=120)
     assert done.returncode == code, done.stdout + done.stderr
@@ -24,18 +31,19 @@ def tensorenv(*arguments, code=0, **settings):
 
 
 def in_this_process(*arguments, code=0):
-    """For tests with many commands, and nothing to say of the process. It reaches the stores that are configured."""
-    out, err = io.StringIO(), io.StringIO()
+    """It reaches the stores that this process has configured."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\n") for _ in range(2))
     with (
         mock.patch("signal.signal"),
-        warnings.catch_warnings(),
+        warnings.catch_warnings(action="default"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as ended,
     ):
         main(list(map(str, arguments)))
-    assert ended.value.code == code, out.getvalue() + err.getvalue()
-    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
+    stdout, stderr = (stream.detach().getvalue().decode() for stream in (out, err))
+    assert ended.value.code == code, stdout + stderr
+    return subprocess.CompletedProcess(arguments, code, stdout, stderr)
 
 
 def report(*arguments, run=tensorenv, **options):

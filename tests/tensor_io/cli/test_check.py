@@ -4,7 +4,7 @@ import pytest
 
 from filesystems import gfile
 from tests.support import servers
-from tests.support.command import error_line, report, tensorenv
+from tests.support.command import as_a_process, error_line, report, tensorenv
 from tests.support.fronts import s3
 from tests.support.helpers import names, read, write
 from tests.support.stores import FRONTS, on
@@ -13,7 +13,7 @@ NEW, SEEN = "a file is created only if it is new", "only the version seen is rep
 
 
 def lacking(store, url, code):
-    found = report("check", url, code=code, **store.environment)
+    found = report("check", url, code=code)
     assert (found["safe"], found["url"]) == (not code, url)
     assert len(found["guarantees"]) >= 10 or not found["guarantees"][0]["holds"]
     return {each["guarantee"]: each["cause"] for each in found["guarantees"] if not each["holds"]}
@@ -58,7 +58,7 @@ def test_credentials_for_one_prefix_and_none_to_list(store):
 
 
 def test_what_it_prints(tmp_path):
-    lines = tensorenv("check", tmp_path).stdout.splitlines()
+    lines = as_a_process("check", tmp_path).stdout.splitlines()
     assert f"holds  {NEW}" in lines and lines[-1] == f"a save to {tmp_path} would be safe"
 
 
@@ -70,16 +70,16 @@ def test_a_read_only_store(store):
 
 @on("s3")
 def test_a_store_that_cannot_be_asked(store):
-    assert "no such bucket" in error_line("check", "s3://absent/path", **store.environment)
+    assert "no such bucket" in error_line("check", "s3://absent/path")
     assert not gfile.exists("s3://absent")
     assert "no option 'colour'" in error_line("check", store.root, "-o", "colour=red", **store.environment)
-    store.configure(servers.s3_options(servers.free_port()))
-    assert "check the address" in error_line("check", store.root, **store.environment)
+    store.configure(servers.s3_options(servers.free_port()) | {"attempts": 1})
+    assert "check the address" in error_line("check", store.root)
 
 
 @on("s3")
 def test_what_it_cannot_remove_is_named(store):
     store.proxy().fault = lambda method, url: 403 if method == "DELETE" or "?delete" in url else None
-    done = tensorenv("check", store.root, code=1, **store.environment)
+    done = tensorenv("check", store.root, code=1)
     [left] = names(store.root)
     assert f"{store.url(left)} may be left behind" in done.stderr

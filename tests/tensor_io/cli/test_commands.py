@@ -118,7 +118,7 @@ def test_convert():
 def test_cp_takes_a_prefix_and_sends_the_record_last(store, name, options):
     tensor_io.save(f"here/{name}", state_at(1), **options)
     proxy = store.proxy()
-    tensorenv("cp", f"here/{name}", store.root, *flags_for(store))
+    tensorenv("cp", f"here/{name}", store.root)
     sent = [each.url.rpartition("/")[2] for each in proxy.requests if each.method == "PUT" and ".lock" not in each.url]
     assert sorted(sent) == names(store.root) == names("here") and sent[-1] in (
         name,
@@ -128,7 +128,7 @@ def test_cp_takes_a_prefix_and_sends_the_record_last(store, name, options):
     assert all(read(store.url(file)) == read(f"here/{file}") for file in sent)
 
     tensor_io.save(f"here/{name}", state_at(2), **options)
-    assert "--force" in error_line("cp", f"here/{name}", store.root, *flags_for(store))
+    assert "--force" in error_line("cp", f"here/{name}", store.root)
     tensorenv("cp", "--force", f"here/{name}", store.root, *flags_for(store))
     assert_same(tensor_io.load(store.url(name)), state_at(2))
     assert names(store.root) == names("here")

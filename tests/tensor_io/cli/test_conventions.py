@@ -9,7 +9,7 @@ import pytest
 
 import tensor_io
 from tests.support import servers
-from tests.support.command import COMMAND, error_line, report, tensorenv
+from tests.support.command import COMMAND, as_a_process, error_line, report, tensorenv
 from tests.support.helpers import environment, names
 from tests.support.internals import commands, parse_size
 from tests.support.stores import on
@@ -37,7 +37,7 @@ def test_help_has_examples(command):
 
 
 def test_version():
-    assert tensorenv("--version").stdout == f"tensorenv {tensor_io.__version__}\n"
+    assert as_a_process("--version").stdout == f"tensorenv {tensor_io.__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_sizes(text, size):
 
 
 def test_an_error_is_one_line_with_the_next_step(tmp_path):
-    assert re.search("missing: .*; check the path", error_line("inspect", tmp_path / "missing"))
+    assert re.search("missing: .*; check the path", error_line("inspect", tmp_path / "missing", run=as_a_process))
     assert "`tensorenv inspect --help`" in error_line("inspect", "a", "--bogus")
     assert "KEY=VALUE" in error_line("ls", "-o", "nonsense")
     down = servers.s3_options(servers.free_port()) | {"attempts": 1}
@@ -59,7 +59,7 @@ def test_an_error_is_one_line_with_the_next_step(tmp_path):
 @pytest.mark.posix
 def test_colour_and_progress_only_in_a_terminal(tmp_path):
     tensor_io.save(tmp_path / "c", {"x": np.zeros(1000)})
-    piped = tensorenv("verify", tmp_path / "c")
+    piped = as_a_process("verify", tmp_path / "c")
     assert "\x1b" not in piped.stdout and piped.stderr == ""
     shown = in_a_terminal("verify", tmp_path / "c")
     assert "\x1b[32mok" in shown and "verifying c" in shown and "8.0/8.0 kB" in shown
