@@ -1,7 +1,9 @@
 # Each target makes the virtual environment that it needs. To try another Python: make test PYTHON=python3.13
 PYTHON ?= python3
 VENVS := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-PYTEST := -m pytest -q -n auto --maxprocesses 8
+# One worker more than there are cores, since a worker often waits for a server.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
+PYTEST = -m pytest -q -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
 SERVERS := .tools/conda/bin/rclone
 AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 UV := .venv-uv/bin/uv
@@ -10,7 +12,7 @@ TORCH = $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 NEWEST_PYTHON := 3.15
 
-.PHONY: demo test lint test-full test-oldest test-newest test-windows bench docs clean
+.PHONY: demo test lint test-full test-rest test-oldest test-newest test-windows bench docs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 demo: $(VENVS)/plain/installed
@@ -26,14 +28,20 @@ lint: $(VENVS)/lint/installed
 	$(<D)/bin/lint-imports --no-cache --no-logo
 
 # Also needs micromamba, npm and Chromium on the PATH, and downloads a 90 MB model.
-test-full: $(VENVS)/judges/installed $(SERVERS) $(AZURITE) test
+test-full: test test-rest
+
+test-rest: $(VENVS)/judges/installed $(SERVERS) $(AZURITE)
 	$(<D)/bin/python $(PYTEST) --rest
 
+# Each of the other environments draws a sample of its own.
+test-oldest test-newest test-windows: export TENSORENV_SAMPLE = $@
+
 # These two need micromamba. An old gcsfs ignores NO_GCE_CHECK, and without a token would ask a metadata address.
+# The simulators use no driver, so the oldest libraries go without them.
 test-oldest: export FSSPEC_GCS_TOKEN = anon
 test-oldest: .venv-oldest/installed
 	$(<D)/bin/python -m tests.support.floors check
-	$(<D)/bin/python $(PYTEST)
+	$(<D)/bin/python $(PYTEST) $(patsubst %,--ignore tests/tensor_io/storage/test_%.py,crashes stray_requests)
 	$(<D)/bin/python $(PYTEST) --rest $(patsubst %,tests/judges/test_%.py,torch jax dask tensorflow) \
 		$(patsubst %,tests/judges/formats/test_%.py,pytorch dcp keras orbax gguf) \
 		tests/judges/test_plugin.py::test_tensorflows_own_work -k 'not minio and not openssh'

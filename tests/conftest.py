@@ -27,7 +27,7 @@ _NOT_ON_WINDOWS = (
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, with the heavy judges and servers")
-    parser.addoption("--rest", action="store_true", help="run only what a run without --full leaves out")
+    parser.addoption("--rest", action="store_true", help="run only what CI has beyond the quick sample")
 
 
 def _is_quick(config):
@@ -45,9 +45,11 @@ def pytest_collection_modifyitems(config, items):
     if sys.platform == "win32":
         items[:] = [item for item in items if sampling.needs_no_server(item) and not item.get_closest_marker("posix")]
     if not config.getoption("--full"):
-        quick = sampling.quick(items)
-        config.hook.pytest_deselected(items=[item for item in items if (item in quick) != _is_quick(config)])
-        items[:] = [item for item in items if (item in quick) == _is_quick(config)]
+        in_turn = sampling.in_turn(items)
+        quick = sampling.quick(in_turn)
+        chosen = quick if _is_quick(config) else in_turn - quick
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
 
 
 def pytest_collection_finish():

@@ -15,6 +15,7 @@ def test_quickstart(store):
         assert text in output
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_identical():
     output = example("resume_training.py")
     resumed_from = list(map(int, re.findall(r"starting after step (\d+)", output)))
@@ -22,6 +23,7 @@ def test_a_killed_run_ends_bit_identical():
     assert output.endswith("uninterrupted run: True\n")
 
 
+@pytest.mark.slow
 def test_the_example_backend_passes_the_status_suite():
     assert re.search(
         r"\d{2,} passed", run(sys.executable, "-m", "pytest", "-q", "examples/sqlite_backend.py", cwd=ROOT)
@@ -29,6 +31,7 @@ def test_the_example_backend_passes_the_status_suite():
 
 
 @on("local", "s3")
+@pytest.mark.slow
 def test_two_processes_with_only_c_style_calls(store):
     assert example("c_style_slices.py", store.root, store=store).endswith("equal: True\n")
     assert [name for name in names(store.root) if name != "keys"] == [

@@ -130,6 +130,7 @@ def test_a_files_name_cannot_forge_a_line(tmp_path, log):
 
 
 @on("s3")
+@pytest.mark.slow
 def test_the_commands_flag(store, tmp_path):
     write(source := str(tmp_path / "f"), b"data")
     tensor_io.save(tmp_path / "c", state_at(1))

@@ -83,6 +83,7 @@ def test_watch_catches_up_in_linear_work(run, touched):
 
 
 @on("s3", "minio")
+@pytest.mark.slow
 def test_on_an_object_store(store, long_run):
     copy_tree(long_run, store.root)
     proxy = store.proxy()
@@ -122,6 +123,7 @@ def test_no_added_metric_of_an_unread_step_is_lost(run):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_trusting_the_state_file_changes_no_outcome(tmp_path, seed):
     """Against a run whose every save is by a new manager that finds no state file."""
     draw = random.Random(seed)

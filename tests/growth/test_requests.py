@@ -15,7 +15,7 @@ from filesystems import errors, gfile
 from tests.support.checkpoints import assert_same, state_at
 from tests.support.helpers import copy_tree, flip_bit, read, write
 from tests.support.internals import Requests, parallel, streaming
-from tests.support.stores import OBJECT_STORES, on
+from tests.support.stores import OBJECT_STORES, on, one_server_each
 
 on_s3 = on("s3", "minio")
 
@@ -118,6 +118,8 @@ def test_a_managers_save_takes_ten_round_trips_and_seven_more_to_prune(store, tr
 
 @on_s3
 @pytest.mark.parametrize("name", ["ckpt", "m.safetensors", "theirs.safetensors"])
+@one_server_each
+@pytest.mark.slow
 def test_shards_cost_requests_only_as_they_are_read(store, tmp_path, name):
     state = {f"t{n}": np.full(2, n) for n in range(70)}
     tensor_io.save(tmp_path / name, state, max_shard_size=16, metadata={"a": "b"})

@@ -14,7 +14,7 @@ from filesystems import gfile
 from filesystems.errors import Code
 from tests.support import native
 from tests.support.helpers import ROOT, environment, names, python, read, run
-from tests.support.stores import on
+from tests.support.stores import on, one_server_each
 
 START = """
 import sys, tensorflow as tf
@@ -163,6 +163,7 @@ tf.io.gfile.rmtree(f"{root}/data")
 
 
 @on("minio", "sftp", "openssh")
+@one_server_each
 def test_tensorflows_own_work(store, tmp_path):
     in_tensorflow(store, WORK, tmp_path / "copy", sanitized=store.kind == "minio")
     assert names(store.root) == ["logs", "moved.txt", "run", "saved"]
@@ -282,6 +283,7 @@ for _ in iterator:
 @on("minio")
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("repeat", range(int(os.environ.get("TENSORENV_REPEATS", 2))))
+@pytest.mark.turns("repeat")
 def test_with_a_live_iterator_nothing_hangs_or_crashes(store, tmp_path, ending, repeat):
     with tf.io.TFRecordWriter(str(tmp_path / "records")) as writer:
         for _ in range(5000):

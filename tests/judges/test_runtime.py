@@ -276,6 +276,7 @@ def imported(concrete):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.turns("seed", *zip(range(20), range(20, 40), strict=True))
 def test_a_random_program_its_two_gradients_and_its_functions(seed):
     ctx, inputs = eager.new_context(), arguments(seed)
     handles, wanted = list(map(as_handle, inputs)), outcome(lambda: two_orders_in_tensorflow(seed, inputs))

@@ -40,7 +40,7 @@ def unsupervised(store, ranks, *arguments):
             process.kill()
 
 
-@on("local", "s3")
+@on("local")
 def test_four_ranks_save_one_is_killed_and_others_restore(store):
     torchrun(store, 4, JOB, "save", store.root)
     manager, expected = tensor_io.CheckpointManager(store.url("run")), tensor_io.load(store.url("expected-3"))
@@ -48,9 +48,8 @@ def test_four_ranks_save_one_is_killed_and_others_restore(store):
     assert_same(manager.restore(), (3, expected))
     sizes = [gfile.stat(path).length for path in gfile.glob(store.url("run/ckpt-3.data-*-of-00004"))]
     assert sum(sizes) == gfile.stat(store.url("expected-3.data-00000-of-00001")).length and min(sizes) > 4000
-    if store.kind == "local":
-        for name, array in tensor_io.open(store.url("expected-3")).items():
-            assert tf.train.load_variable(manager.path(3), name).tobytes() == array.tobytes()
+    for name, array in tensor_io.open(store.url("expected-3")).items():
+        assert tf.train.load_variable(manager.path(3), name).tobytes() == array.tobytes()
 
     outputs = unsupervised(store, 4, JOB, "die", store.root)
     assert all(re.search("DeadlineExceededError.* rank 2 did not report", outputs[rank]) for rank in (0, 1, 3)), outputs
@@ -66,7 +65,7 @@ def test_four_ranks_save_one_is_killed_and_others_restore(store):
     assert len(names(store.url("run"))) == 7
 
 
-@on("local")
+@on("s3")
 def test_the_example(store):
     losses = []
     for ranks, steps in [(4, ["10", "20"]), (3, ["30", "40"])]:

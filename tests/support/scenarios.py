@@ -209,8 +209,13 @@ SCENARIOS = {
     "merge": Merge("ckpt", {}),
     "merge-onto-itself": MergeOntoItself("ckpt", {}),
 }
-_QUICK = ("replace-bundle", "replace-safetensors", "prune-bundle", "dedupe-bundle", "shards-to-bundle")
+_MAJOR = ("replace-bundle", "replace-safetensors", "prune-bundle", "dedupe-bundle", "shards-to-bundle")
 every_scenario = pytest.mark.parametrize(
     "scenario",
-    [pytest.param(each, id=name, marks=[pytest.mark.full] * (name not in _QUICK)) for name, each in SCENARIOS.items()],
+    [pytest.param(each, id=name, marks=[pytest.mark.full] * (name not in _MAJOR)) for name, each in SCENARIOS.items()],
 )
+
+
+def minor_ones_take_turns(parameter):
+    """In CI a minor scenario runs with one value of that parameter, and a major one with all."""
+    return pytest.mark.turns(parameter, unless=lambda scenario, **_: scenario in map(SCENARIOS.get, _MAJOR))

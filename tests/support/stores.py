@@ -49,6 +49,18 @@ ONE_OF_EACH = ("local", "memory", "minio", "sftp")
 READ_ONLY = ("http", "http-no-ranges", "zip", "zip-on-s3", "cached-s3")
 
 
+# For a large table of cases: servers that must behave alike share them out. Those with real folders are in no team.
+one_server_each = pytest.mark.turns(
+    "store",
+    ("s3", "minio", "strict-s3", "s3-no-conditions"),
+    ("gcs", "strict-gcs"),
+    ("azure", "strict-azure"),
+    ("sftp", "openssh", "plain-sftp"),
+    ("http", "http-no-ranges"),
+    ("zip", "zip-on-s3", "cached-s3"),
+)
+
+
 def on(*kinds):
     marked = [pytest.param(kind, marks=[pytest.mark.full] * (kind in _FULL)) for kind in kinds]
     return pytest.mark.parametrize("store", marked, indirect=True)

@@ -75,6 +75,7 @@ def test_the_extra_file_calls(store):
 
 
 @on("local", "s3")
+@pytest.mark.slow
 def test_checkpoints_of_every_type(store):
     kinds = [each.name for each in dtypes.BY_NUMBER.values() if each.has_values and not each.needs_upgrade]
     state = {name: sample(name) for name in kinds if not name.startswith("q")}

@@ -159,6 +159,7 @@ def test_values_go_as_soon_as_no_gradient_needs_them(ctx):
     assert seen == [True]
 
 
+@pytest.mark.slow
 def test_a_chain_of_100000_operations(ctx):
     tape, taped = watching(ctx, y := (x := as_handle(1.0)))
     op = ok(env.TFE_NewOp, taped, "Neg")

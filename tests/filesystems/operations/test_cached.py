@@ -30,6 +30,7 @@ def test_it_is_never_stale(store):
 
 @on(*ONE_OF_EACH)
 @layouts
+@pytest.mark.turns("store", ("minio", "sftp"))
 def test_all_of_a_checkpoints_files(store, name, options):
     store.fill({name + "-other": b"x"})
     for step in (1, 2):
@@ -47,6 +48,7 @@ def test_a_directory(store):
 
 
 @on("s3", "minio")
+@pytest.mark.slow
 def test_eight_ranks_download_once(store, tmp_path):
     store.fill({"a": (data := os.urandom(3 << 20))})
     proxy = store.proxy()
@@ -59,6 +61,7 @@ def test_eight_ranks_download_once(store, tmp_path):
 
 
 @on("s3", "minio")
+@pytest.mark.slow
 def test_an_outage_is_not_answered_from_the_cache(store):
     store.fill({"a": b"1"})
     proxy = store.proxy(deadline=3)

@@ -130,6 +130,7 @@ def test_links(tmp_path):
 
 
 @on("local", "s3", "minio", "sftp")
+@pytest.mark.slow
 def test_killed_and_run_again(store, tmp_path):
     manager = tensor_io.CheckpointManager(tmp_path, max_to_keep=None)
     for step in range(12):
@@ -166,6 +167,7 @@ def test_a_checkpoint_that_is_replaced_is_never_mixed(store, tmp_path, name, opt
 
 @on(*ONE_OF_EACH)
 @pytest.mark.filterwarnings("ignore::filesystems.errors.StoreWarning", "ignore:.*the index of .* is missing")
+@pytest.mark.slow
 def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
     manager, mirror = tensor_io.CheckpointManager(tmp_path, max_to_keep=3), tensor_io.CheckpointManager(store.root)
     manager.save(0, state_at(0))

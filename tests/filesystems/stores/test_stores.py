@@ -15,7 +15,7 @@ from filesystems import WriteMode, errors, gfile
 from tests.support import servers
 from tests.support.helpers import environment, names, python, read, write
 from tests.support.internals import LOCAL, RandomAccessFile, StagedFile, locate, s3_backend, upload
-from tests.support.stores import OBJECT_STORES, READ_ONLY, WRITABLE, on
+from tests.support.stores import OBJECT_STORES, READ_ONLY, WRITABLE, on, one_server_each
 
 MIB = 1 << 20
 LARGE = random.Random(0).randbytes(11 * MIB + 3)
@@ -207,6 +207,7 @@ def test_a_small_read_fetches_little_and_a_long_one_few_times(store):
 
 @on("s3", "minio", "azure")  # the GCS emulator does not page
 @pytest.mark.full
+@one_server_each
 def test_listing_and_removal_page(store):
     backend = locate(store.root).backend
     keys = [f"{n:04}" for n in range(1100)]

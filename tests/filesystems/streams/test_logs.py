@@ -9,7 +9,7 @@ import pytest
 from filesystems import errors, gfile
 from tests.support.helpers import environment, names, python, read, write
 from tests.support.internals import spool, upload
-from tests.support.stores import OBJECT_STORES, on
+from tests.support.stores import OBJECT_STORES, on, one_server_each
 
 LINES = "".join(f"line {n}\n" for n in range(100))
 MIB = 1 << 20
@@ -58,6 +58,7 @@ def test_a_flush_that_an_sftp_server_took_in_part_can_be_repeated(store, monkeyp
 @pytest.mark.parametrize("mode", ["w", "a"])
 @pytest.mark.parametrize("flushed_before", [False, True])
 @pytest.mark.parametrize("fault", [503, "lose answer", "late"])
+@one_server_each
 def test_a_flush_that_met_an_outage_can_be_repeated(store, mode, flushed_before, fault):
     proxy = store.proxy(attempts=1)
 

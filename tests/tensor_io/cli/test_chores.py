@@ -1,19 +1,15 @@
 """rm, mv, du, sync, ls -r, and patterns."""
 
-import functools
-
 import pytest
 
 import tensor_io
-from tests.support import command
 from tests.support.checkpoints import assert_same, state_at
+from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import contents, names, symlink, write
 from tests.support.stores import on
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 anywhere = on("local", "s3", "minio", "sftp")
-run = command.in_this_process
-error_line, report = (functools.partial(each, run=run) for each in (command.error_line, command.report))
 
 
 @anywhere
@@ -24,15 +20,15 @@ def test_rm_takes_whole_checkpoints_and_only_what_is_named(store):
     store.fill({"a[1]": b"1", "a1": b"2", "d/x.tmp": b"3", "d/e/y.tmp": b"4", "d/e/z": b"5"})
     before = contents(store.root)
     paths = map(store.url, ["run/ckpt-1?", "run/ckpt-2", "a[1]", "d/**/*.tmp"])
-    *planned, summary = run("rm", "--dry-run", *(paths := list(paths))).stdout.splitlines()
+    *planned, summary = tensorenv("rm", "--dry-run", *(paths := list(paths))).stdout.splitlines()
     assert contents(store.root) == before and summary.startswith("would remove 15 files")
-    command.tensorenv("rm", *paths, **store.environment)
+    tensorenv("rm", *paths, **store.environment)
     gone = before.keys() - contents(store.root).keys()
     assert sorted(line.removeprefix("remove  ").replace("\\", "/") for line in planned) == sorted(
         store.url(name).replace("\\", "/") for name in gone
     )
     assert manager.restore()[0] == 1 and names(store.root) == ["a1", "d", "run"]
-    run("rm", "-rf", store.url("d"), store.url("missing"), store.url("ru*"))
+    tensorenv("rm", "-rf", store.url("d"), store.url("missing"), store.url("ru*"))
     assert names(store.root) == ["a1"]
 
 
@@ -62,8 +58,8 @@ def test_rm_follows_no_link(tmp_path):
     symlink(tmp_path / "dangling", tmp_path / "nothing")
     (tmp_path / "out").mkdir()
     symlink(tmp_path / "out/link", tmp_path / "kept")
-    run("rm", "-rf", tmp_path / "out/**/a", tmp_path / "out/**", tmp_path / "out")
-    run("rm", "-r", f"{tmp_path}/link/", tmp_path / "dangling")
+    tensorenv("rm", "-rf", tmp_path / "out/**/a", tmp_path / "out/**", tmp_path / "out")
+    tensorenv("rm", "-r", f"{tmp_path}/link/", tmp_path / "dangling")
     assert names(tmp_path) == ["kept"] and names(tmp_path / "kept") == ["a"]
 
 
@@ -71,15 +67,15 @@ def test_rm_follows_no_link(tmp_path):
 @pytest.mark.parametrize("name", ["ckpt", "model.safetensors"])
 def test_mv_takes_whole_checkpoints(store, tmp_path, name):
     tensor_io.save(tmp_path / name, state_at(1), max_shard_size=64)
-    run("mv", tmp_path / name, store.url("d") + "/")
-    run("mv", store.url(f"d/{name}"), new := store.url(f"e/new-{name}"))
+    tensorenv("mv", tmp_path / name, store.url("d") + "/")
+    tensorenv("mv", store.url(f"d/{name}"), new := store.url(f"e/new-{name}"))
     assert names(tmp_path) == [] and all(each.startswith("e/new-") for each in contents(store.root))
     tensor_io.save(tmp_path / name, state_at(2), max_shard_size=200)
-    assert "--force" in run("mv", tmp_path / name, new, code=2).stderr
-    assert "the same" in run("mv", "-f", new, new, code=2).stderr
+    assert "--force" in tensorenv("mv", tmp_path / name, new, code=2).stderr
+    assert "the same" in tensorenv("mv", "-f", new, new, code=2).stderr
     assert_same(tensor_io.load(new), state_at(1))
-    run("mv", "-f", tmp_path / name, new)
-    run("mv", store.url("e"), tmp_path / "back")
+    tensorenv("mv", "-f", tmp_path / name, new)
+    tensorenv("mv", store.url("e"), tmp_path / "back")
     assert_same(tensor_io.load(tmp_path / f"back/new-{name}"), state_at(2))
     assert contents(store.root) == {} and names(tmp_path) == ["back"]
 
@@ -88,12 +84,12 @@ def test_mv_takes_whole_checkpoints(store, tmp_path, name):
 def test_patterns_in_cp_and_mv(store, tmp_path):
     store.fill({"a/1.json": b"1", "a/b/2.json": b"2", "a/3.txt": b"3", "c/1.json": b"4"})
     tensor_io.save(store.url("a/ckpt-1"), state_at(1))
-    assert "the same name" in run("cp", store.url("*/1.json"), tmp_path / "out", code=2).stderr
-    run("cp", store.url("a/**/*.json"), store.url("a/ckpt-?"), tmp_path / "out")
+    assert "the same name" in tensorenv("cp", store.url("*/1.json"), tmp_path / "out", code=2).stderr
+    tensorenv("cp", store.url("a/**/*.json"), store.url("a/ckpt-?"), tmp_path / "out")
     assert names(tmp_path / "out") == ["1.json", "2.json", "ckpt-1.data-00000-of-00001", "ckpt-1.index"]
-    assert "--force" in run("mv", store.url("a/*.txt"), store.url("c/*"), tmp_path / "out", code=2).stderr
-    assert "need a directory" in run("cp", store.url("a/*.txt"), tmp_path / "out/1.json", code=2).stderr
-    run("mv", store.url("a/*.txt"), tmp_path / "one")
+    assert "--force" in tensorenv("mv", store.url("a/*.txt"), store.url("c/*"), tmp_path / "out", code=2).stderr
+    assert "need a directory" in tensorenv("cp", store.url("a/*.txt"), tmp_path / "out/1.json", code=2).stderr
+    tensorenv("mv", store.url("a/*.txt"), tmp_path / "one")
     assert contents(tmp_path / "one") == {"3.txt": b"3"} and "3.txt" not in names(store.url("a"))
 
 
@@ -102,15 +98,15 @@ def test_ls_du_and_sync(store, tmp_path):
     store.fill({"a/1": bytes(1000), "a/b/2": bytes(500), "c": b"1"})
     listed = report("ls", "-r", store.root)
     assert {each["name"]: each["length"] for each in listed} == {"a": 0, "a/1": 1000, "a/b": 0, "a/b/2": 500, "c": 1}
-    assert [line.split()[:4] for line in run("du", store.url("*")).stdout.splitlines()] == [
+    assert [line.split()[:4] for line in tensorenv("du", store.url("*")).stdout.splitlines()] == [
         ["1.5", "kB", "2", "files"],
         ["1", "B", "1", "file"],
         ["1.5", "kB", "3", "files"],
     ]
     write(tmp_path / "old", b"")
-    planned = run("sync", store.url("a"), tmp_path, "--delete", "--dry-run").stdout.splitlines()
+    planned = tensorenv("sync", store.url("a"), tmp_path, "--delete", "--dry-run").stdout.splitlines()
     assert planned == ["copy    1", "copy    b/2", "delete  old", "would copy 2 files and delete 1; 0 unchanged"]
-    run("sync", store.url("missing"), tmp_path, "--delete", code=2)
+    tensorenv("sync", store.url("missing"), tmp_path, "--delete", code=2)
     assert names(tmp_path) == ["old"]
     done = report("sync", store.url("a"), tmp_path, "--delete")
     assert done == {"copied": ["1", "b/2"], "deleted": ["old"], "unchanged": []}
@@ -125,13 +121,13 @@ def test_a_pattern_takes_nothing_that_it_does_not_mean(tmp_path):
     for name in ("a.txt", "b.txt.index", "config.json"):
         write(tmp_path / name, b"{}")
     before = names(tmp_path)
-    run("rm", "-r", tmp_path / "*.txt")
+    tensorenv("rm", "-r", tmp_path / "*.txt")
     for paths in ([tmp_path / "*.json"], tmp_path.glob("*.json")):
         assert "the index of model.safetensors" in error_line("rm", *paths)
     assert names(tmp_path) == before[1:]
-    run("cp", tmp_path / "*.json", tmp_path / "c.txt.index")
+    tensorenv("cp", tmp_path / "*.json", tmp_path / "c.txt.index")
     assert names(tmp_path / "c.txt.index") == ["config.json", "model.safetensors.index.json"]
-    run("rm", *tmp_path.glob("model*"))
+    tensorenv("rm", *tmp_path.glob("model*"))
     assert names(tmp_path) == ["b.txt.index", "c.txt.index", "config.json"]
 
 
@@ -146,15 +142,16 @@ def test_a_run_moves_file_by_file_and_its_pinned_steps_are_safe(tmp_path):
         tensor_io.copy(manager.path(2), manager.path(1), overwrite=True)
     manager.unpin(1)
     before = contents(tmp_path / "run")
-    run("mv", tmp_path / "run/*", tmp_path / "new")
+    tensorenv("mv", tmp_path / "run/*", tmp_path / "new")
     assert contents(tmp_path / "new") == before and names(tmp_path / "run") == []
 
 
 @on("s3", "minio")
+@pytest.mark.slow
 def test_removing_many_steps_takes_requests_in_proportion(store):
     manager = tensor_io.CheckpointManager(store.root, max_to_keep=None)
     for step in range(30):
         manager.save(step, state_at(step))
     proxy = store.proxy()
-    run("rm", store.url("ckpt-*"))
+    tensorenv("rm", store.url("ckpt-*"))
     assert len(proxy.requests) < 30 * 20 and contents(store.root) == {}

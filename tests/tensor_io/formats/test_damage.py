@@ -67,6 +67,7 @@ def test_mutating_our_files(store, name, options):
 
 @on("memory")
 @pytest.mark.parametrize("case", ["slices_other_dtypes", "big_endian", "v1_sharded", "variant_iterator"])
+@pytest.mark.slow
 def test_mutating_tensorflows_files(store, case):
     copy_tree(prefix_of(case).parent, store.root)
     assert_never_wrong(store.root, store.url(prefix_of(case).name), most_offsets=200)
@@ -75,6 +76,7 @@ def test_mutating_tensorflows_files(store, case):
 @on("memory")
 @pytest.mark.parametrize(("case", "file"), [("slices_other_dtypes", "ckpt.index"), ("v1_plain", "model.ckpt-15080")])
 @pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_mutating_entries_behind_valid_checksums(store, case, file):
     copy_tree(prefix_of(case).parent, store.root)
     data = read(store.url(file))

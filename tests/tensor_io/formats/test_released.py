@@ -62,14 +62,14 @@ def test_a_killed_run_goes_on_beside_the_shard_that_no_journal_lists(tmp_path):
     assert names(tmp_path) == ["checkpoint", "ckpt-5.data-00000-of-00001", "ckpt-6.data-00000-of-00001", "ckpt-6.index"]
 
 
-@pytest.mark.full
 def test_extras_past_the_limit_of_inflation_open_once_they_are_zipped_plain(tmp_path):
     with pytest.raises(errors.ResourceExhaustedError, match="zip its members again without compression"):
         tensor_io.load(VERSION_1 / "inflating")
     with zipfile.ZipFile(VERSION_1 / "inflating/arrays.npz") as old, zipfile.ZipFile(tmp_path / "a.npz", "w") as new:
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    assert tensor_io.load(tmp_path / "a.npz", names="w")["w"].tolist() == [1, 1]
+    with tensor_io.open(tmp_path / "a.npz") as checkpoint:
+        assert checkpoint["w"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("layout", stored.SIDE_FILE_LAYOUTS)

@@ -33,6 +33,8 @@ def largest_shard(store, step):
 
 @on(*ONE_OF_EACH, "s3", "gcs", "azure")
 @sharded
+@pytest.mark.slow
+@pytest.mark.turns("format", unless=lambda store, format: store in ("local", "s3"))
 def test_ten_saves_cost_about_two(store, format, tmp_path, recwarn):
     proxy = store.proxy() if store.kind in ("s3", "minio", "gcs") else None
     for step in range(10):
@@ -109,6 +111,7 @@ def test_a_change_that_keeps_the_crc_is_seen(tmp_path):
 @sharded
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("spoil", [lambda url: flip_bit(url, -9), gfile.remove], ids=["flipped", "lost"])
+@pytest.mark.turns("format")
 def test_a_damaged_shard_is_not_reused(store, format, restarts, spoil):
     manager = CheckpointManager(store.root, format=format, dedupe=True)
     for step in range(3):

@@ -95,6 +95,7 @@ def test_nothing_is_pruned_while_the_pins_cannot_be_read(tmp_path, text):
 
 
 @on("local", "s3", "minio", "sftp")
+@pytest.mark.slow
 def test_no_pin_or_metric_is_lost_to_a_race(store):
     evaluator = """
 import itertools, json, sys, tensor_io

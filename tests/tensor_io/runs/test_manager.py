@@ -18,7 +18,7 @@ from tensor_io import CheckpointManager, CheckpointWarning
 from tests.support.checkpoints import assert_same, layouts, state_at
 from tests.support.helpers import DATA, copy_tree, environment, flip_bit, names, python, read, write
 from tests.support.internals import Claim, locate, locks
-from tests.support.stores import WRITABLE, on
+from tests.support.stores import WRITABLE, on, one_server_each
 
 
 def run_of(directory, steps, **options):
@@ -30,6 +30,7 @@ def run_of(directory, steps, **options):
 
 @on(*WRITABLE)
 @pytest.mark.parametrize("format", ["bundle", "safetensors", "npz"])
+@one_server_each
 def test_order_follows_commits(store, format):
     manager = CheckpointManager(store.url("run"), max_to_keep=2, format=format)
     assert (manager.restore(), manager.steps(), names(store.root)) == (None, [], [])
@@ -251,6 +252,7 @@ def test_the_watcher_copes_with_pruning_and_damage(tmp_path):
 
 @on("local", "memory")
 @pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_readers_beside_a_busy_trainer(store):
     trainer = run_of(store.root, [0], max_to_keep=1)
     with concurrent.futures.ThreadPoolExecutor() as pool, warnings.catch_warnings(action="error"):
@@ -328,6 +330,7 @@ def test_a_copied_run_works_and_leaves_the_original_alone(store, tmp_path):
 @on("local", "memory", "s3", "azure", "sftp")
 @layouts
 @pytest.mark.sweep(6)
+@pytest.mark.turns("store", ("s3", "azure"))
 def test_racing_writers_leave_one_whole_checkpoint(store, name, options):
     def save(step, path, **more):
         try:
@@ -347,6 +350,7 @@ def test_racing_writers_leave_one_whole_checkpoint(store, name, options):
 
 @on("local", "s3")
 @pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_racing_processes_and_a_reader(store):
     code = """
 import sys, numpy, tensor_io
@@ -368,6 +372,7 @@ for _ in range(int(sys.argv[3])):
 
 @on("memory", "s3", "sftp")
 @pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_leases(store, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
     write(store.url(".c.lock"), b"another-machine 1 token 1\n")

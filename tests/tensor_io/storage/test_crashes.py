@@ -11,7 +11,7 @@ import pytest
 import tensor_io
 from filesystems import errors
 from tests.support.internals import Claim, journal, locks, survey
-from tests.support.scenarios import SCENARIOS, Replace, every_scenario
+from tests.support.scenarios import SCENARIOS, Replace, every_scenario, minor_ones_take_turns
 from tests.support.simulated import PowerCut, SimulatedStore, serve
 
 rules = pytest.mark.parametrize("posix", [True, False], ids=["posix", "objects"])
@@ -121,11 +121,14 @@ def assert_survives_a_failure_and_then_a_power_cut(skipped_sync=None):
 @rules
 @every_scenario
 @pytest.mark.parametrize("old", [0, 1], ids=["first", "second"])
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(4)
+@minor_ones_take_turns("old")
+@pytest.mark.slow
 def test_a_power_cut_at_every_call(scenario, posix, old):
     assert_survives_power_cuts(scenario, posix, old)
 
 
+@pytest.mark.slow
 def test_a_kill_and_then_a_power_cut():
     assert_survives_a_kill_and_then_a_power_cut()
 
@@ -159,7 +162,8 @@ def test_taking_out_any_one_sync_fails_the_suite():
 @rules
 @every_scenario
 @pytest.mark.parametrize("kind", ["once", "for good", "answer lost", "Ctrl-C", "Ctrl-C, done"])
-@pytest.mark.sweep(8)
+@pytest.mark.sweep(3)
+@minor_ones_take_turns("kind")
 def test_a_failure_at_every_call(scenario, posix, kind):
     start = disk_after(scenario, posix, 1)
     for failing in itertools.count(1):
@@ -215,6 +219,7 @@ def assert_survives_interrupts(scenario, stride):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", ["replace-bundle", "replace-npz", "prune-safetensors"])
+@pytest.mark.slow
 def test_an_interrupt_at_every_python_call(name, stride):
     assert_survives_interrupts(SCENARIOS[name], stride)
 

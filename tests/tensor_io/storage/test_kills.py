@@ -29,6 +29,7 @@ for step in itertools.count((manager.latest_step() or 0) + 1):
 
 @on("local", "s3", "minio")
 @pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_real_kills_at_random_moments(store):
     seeded = random.Random(5)
     manager = tensor_io.CheckpointManager(store.root, max_to_keep=2)

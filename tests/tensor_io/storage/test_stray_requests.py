@@ -22,7 +22,7 @@ from tests.support.internals import (
     parallel,
     requests,
 )
-from tests.support.scenarios import RUN, SCENARIOS, Prune, Replace, every_scenario
+from tests.support.scenarios import RUN, SCENARIOS, Prune, Replace, every_scenario, minor_ones_take_turns
 from tests.support.simulated import serve
 from tests.support.simulated_bucket import Client, Clock
 from tests.support.stores import on
@@ -146,6 +146,8 @@ def assert_survives_a_pause(scenario, strict, clock, samples=2):
 @rules
 @every_scenario
 @pytest.mark.sweep(2)
+@minor_ones_take_turns("strict")
+@pytest.mark.slow
 def test_any_request_may_land_late(scenario, strict, clock):
     assert_survives_late_requests(scenario, strict, clock)
 
@@ -153,6 +155,8 @@ def test_any_request_may_land_late(scenario, strict, clock):
 @rules
 @every_scenario
 @pytest.mark.sweep(2)
+@minor_ones_take_turns("strict")
+@pytest.mark.slow
 def test_a_writer_may_be_paused_before_any_request(scenario, strict, clock):
     assert_survives_a_pause(scenario, strict, clock, samples=1)
 
@@ -232,6 +236,7 @@ READERS = {
 @every_scenario
 @pytest.mark.filterwarnings("error", "ignore:.*the index of ckpt-[12].* is missing")
 @pytest.mark.parametrize("reader", READERS)
+@minor_ones_take_turns("reader")
 def test_a_reader_finds_old_or_new_whichever_request_a_commit_comes_before(scenario, reader):
     start = bucket_after(scenario, False, 1)
     for path in [RUN, f"{RUN}/checkpoint"] if isinstance(scenario, Prune) else [scenario.path]:

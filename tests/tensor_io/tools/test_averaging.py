@@ -102,6 +102,7 @@ def test_damage_in_any_source_leaves_no_result(tmp_path, damaged, size):
 
 
 @on("local", "s3", "minio", "sftp")
+@pytest.mark.slow
 def test_killed_and_run_again(store, tmp_path):
     sources = saved(tmp_path, *({name: np.full(300_000, n, float) for name in "abcd"} for n in (1, 3)))
     tensor_io.save(store.url("mean"), state_at(1))

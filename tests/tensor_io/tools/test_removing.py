@@ -79,6 +79,7 @@ def test_a_copy_keeps_its_format(tmp_path):
 
 
 @on("s3", "minio")
+@pytest.mark.slow
 def test_an_outage_is_no_absence_and_the_record_goes_first(store):
     tensor_io.save(store.url("c"), state_at(1), max_shard_size=64)
     proxy = store.proxy(deadline=3)

@@ -93,6 +93,7 @@ def test_a_part_needs_a_group(tmp_path):
 @on("local", "s3")
 @pytest.mark.parametrize("stalled", [0, 2])
 @pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_a_stalled_writer_never_reaches_the_next_attempt(store, stalled):
     keys, awake = DirectoryStore(store.url("keys")), threading.Event()
 
