@@ -5,6 +5,7 @@ It names one by its full name in backticks, under "Breaking" in its newest relea
 """
 
 import collections.abc
+import inspect
 import json
 import pickle
 import re
@@ -120,6 +121,6 @@ def test_a_public_class_pickles_under_a_public_name(module):
 
 def test_a_public_class_keeps_its_type_hints():
     assert typing.get_type_hints(filesystems.FileStat)["version"] is collections.abc.Hashable
-    assert typing.get_type_hints(tensor_io.VerifyReport)["verified"] == list[str]
+    assert inspect.get_annotations(tensor_io.VerifyReport, eval_str=True)["verified"] == list[str]
     assert typing.get_type_hints(tensor_io.distributed.Group)["store"] is tensor_io.distributed.KeyValueStore
     assert typing.get_type_hints(env.TFE_AttrDef)["allowed"] == collections.abc.Collection[typing.Any] | None
