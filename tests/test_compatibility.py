@@ -1,7 +1,7 @@
 """A program that follows the released manual keeps working, unless the changelog names the break.
 
-It names one by its full name in backticks, under "Breaking" in its newest release: `tensor_io.save` for a name,
-`tensor_io.save(durable=)` for an argument, `tensorenv cp --force` for a flag.
+It names one by starting an item under "Breaking", in its newest release, with the full name in backticks:
+`tensor_io.save` for a name, `tensor_io.save(durable=)` for an argument, `tensorenv cp --force` for a flag.
 """
 
 import collections.abc
@@ -63,11 +63,13 @@ def breaks(released, now):
 def named_breaks(changelog):
     newest_release = re.split(r"^## .*", changelog, flags=re.M)[1]
     section = newest_release.partition("### Breaking")[2].partition("\n### ")[0]
-    return set(re.findall(r"`([^`]+)`", section))
+    subjects = re.findall(r"^- ((?:`[^`]+`(?:,| and)?\s*)+)", section, re.M)
+    return set(re.findall(r"`([^`]+)`", " ".join(subjects)))
 
 
 def test_nothing_in_the_released_manual_breaks_unless_the_changelog_says_so():
     shown = {"tensor_io.save", "filesystems.gfile.GFile.seek", "filesystems.Path.parent", "env.TF_OK"}
+    shown |= {"filesystems.Path.__truediv__"}
     shown |= {"tensor_io.integrations.transformers.CheckpointCallback()", "tensorenv cp --force"}
     assert shown <= RELEASED.keys()
     now = json.loads(run(sys.executable, "-m", "tests.support.surface", "--all", cwd=ROOT))
@@ -101,7 +103,9 @@ def test_a_name_that_is_gone_is_one_break(gone):
 
 
 def test_only_the_newest_releases_breaks_count_as_named():
-    changelog = "# C\n## 2\n### New\n`a`\n### Breaking\n- `b`, `c(d=)`\n### Fixed\n`e`\n## 1\n### Breaking\n`f`\n"
+    changelog = (
+        "# C\n## 2\n### New\n`a`\n### Breaking\n- `b`, `c(d=)` go: use `g`\n### Fixed\n`e`\n## 1\n### Breaking\n`f`\n"
+    )
     assert named_breaks(changelog) == {"b", "c(d=)"}
 
 

@@ -3,6 +3,7 @@
 import pathlib
 
 import pytest
+import torch
 
 import tensor_io
 from tensor_io.integrations.lightning import load_from_checkpoint
@@ -38,3 +39,9 @@ def test_a_trainers_run(tmp_path, monkeypatch):
     assert weights[0] == recorded("trainer")["model"]
     assert [state["step"] for state in trainer.optimizer.state.values()] == [4] * len(trainer.optimizer.state)
     assert tensor_io.CheckpointManager("run").steps() == [1, 4]
+
+
+def test_a_ranks_torch_generator():
+    torch.manual_seed(1)
+    tensor_io.load(STORED / "group", subtree="rng", into=tensor_io.RandomState(1))
+    assert torch.get_rng_state().equal(tensor_io.open(STORED / "group", framework="torch")["rng/1/torch/cpu"])

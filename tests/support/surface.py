@@ -17,7 +17,10 @@ from docs.make_api import MODULES, public_modules
 from . import internals
 from .helpers import ROOT
 
-_PROTOCOLS = ("__bool__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__")
+_PROTOCOLS = (
+    *("__bool__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__"),
+    *("__bytes__", "__fspath__", "__lt__", "__rtruediv__", "__truediv__"),
+)
 
 
 def _is_ours(thing):
