@@ -46,7 +46,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if sampling.needs_no_server(item) and not item.get_closest_marker("posix")]
     if not config.getoption("--full"):
         in_turn = sampling.in_turn(items)
-        quick = sampling.quick(in_turn)
+        # Windows has no later stage, and its kills and races are its own.
+        was_picked = config.args_source == config.ArgsSource.ARGS or bool(config.option.keyword)
+        quick = sampling.quick(in_turn, with_every_slow_test=was_picked or sys.platform == "win32")
         chosen = quick if _is_quick(config) else in_turn - quick
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = [item for item in items if item in chosen]

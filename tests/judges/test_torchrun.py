@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
 import tensor_io
@@ -40,16 +41,18 @@ def unsupervised(store, ranks, *arguments):
             process.kill()
 
 
-@on("local")
-def test_four_ranks_save_one_is_killed_and_others_restore(store):
+@on("local", "s3")
+@pytest.mark.turns("store")
+def test_four_ranks_save_one_is_killed_and_others_restore(store, tmp_path):
     torchrun(store, 4, JOB, "save", store.root)
     manager, expected = tensor_io.CheckpointManager(store.url("run")), tensor_io.load(store.url("expected-3"))
     assert manager.steps() == [2, 3]
     assert_same(manager.restore(), (3, expected))
     sizes = [gfile.stat(path).length for path in gfile.glob(store.url("run/ckpt-3.data-*-of-00004"))]
     assert sum(sizes) == gfile.stat(store.url("expected-3.data-00000-of-00001")).length and min(sizes) > 4000
+    tensor_io.copy(manager.path(3), tmp_path / "copy")
     for name, array in tensor_io.open(store.url("expected-3")).items():
-        assert tf.train.load_variable(manager.path(3), name).tobytes() == array.tobytes()
+        assert tf.train.load_variable(str(tmp_path / "copy"), name).tobytes() == array.tobytes()
 
     outputs = unsupervised(store, 4, JOB, "die", store.root)
     assert all(re.search("DeadlineExceededError.* rank 2 did not report", outputs[rank]) for rank in (0, 1, 3)), outputs
@@ -65,7 +68,7 @@ def test_four_ranks_save_one_is_killed_and_others_restore(store):
     assert len(names(store.url("run"))) == 7
 
 
-@on("s3")
+@on("local")
 def test_the_example(store):
     losses = []
     for ranks, steps in [(4, ["10", "20"]), (3, ["30", "40"])]:

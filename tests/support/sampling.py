@@ -58,7 +58,7 @@ def in_turn(cases):
     return chosen
 
 
-def quick(cases):
+def quick(cases, *, with_every_slow_test):
     """Those that `make test` runs."""
     chosen = set()
     light = [case for case in cases if not (case.get_closest_marker("full") or case.nodeid.startswith("tests/judges/"))]
@@ -67,5 +67,7 @@ def quick(cases):
         drawn = [*filter(needs_no_server, same_test), *_shuffled(served)[: math.ceil(len(served) / _ONE_IN)]]
         sweep = same_test[0].get_closest_marker("sweep")
         chosen.update(_shuffled(drawn)[: sweep.args[0] if sweep else None])
+    if with_every_slow_test:
+        return chosen
     slow = _shuffled(case for case in chosen if case.get_closest_marker("slow"))
     return chosen.difference(slow[math.ceil(len(slow) / _SLOW_ONE_IN) :])

@@ -49,15 +49,14 @@ ONE_OF_EACH = ("local", "memory", "minio", "sftp")
 READ_ONLY = ("http", "http-no-ranges", "zip", "zip-on-s3", "cached-s3")
 
 
-# For a large table of cases: servers that must behave alike share them out. Those with real folders are in no team.
+# For a large table of cases: servers that must behave alike share them out. Any other runs every case.
 one_server_each = pytest.mark.turns(
     "store",
-    ("s3", "minio", "strict-s3", "s3-no-conditions"),
+    ("s3", "minio", "strict-s3"),
     ("gcs", "strict-gcs"),
     ("azure", "strict-azure"),
     ("sftp", "openssh", "plain-sftp"),
-    ("http", "http-no-ranges"),
-    ("zip", "zip-on-s3", "cached-s3"),
+    ("zip", "zip-on-s3"),
 )
 
 
