@@ -18,7 +18,7 @@ from filesystems.internal import Location, PathArg, described, locate
 from ..core.notices import warn
 from ..distributed import Group
 from ..read.catalog import Catalog
-from ..runs.manager import CheckpointManager
+from ..runs.manager import REMEMBERED, CheckpointManager
 from ..storage.steps import number_in
 from ..tools.exporting import below, write_files
 from ..write.side_files import files_below
@@ -74,16 +74,17 @@ class _Fetching(CheckpointManager):
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     """For `Trainer(callbacks=[...])`: commits each finished checkpoint folder as a step of the run at `url`.
 
-    It keeps the last `max_to_keep`, multiples of `keep_every`, and the Trainer's best. `blocking=False` copies the
-    folder into memory, and uploads it meanwhile. `timeout` is the longest that one rank waits for another's transfer.
+    It keeps every step unless it has `max_to_keep`; then that many of the last, multiples of `keep_every`, and the
+    Trainer's best. The run remembers both options, as a manager's. `blocking=False` copies the folder into memory, and
+    uploads it meanwhile. `timeout` is the longest that one rank waits for another's transfer.
     """
 
     def __init__(
         self,
         url: PathArg,
         *,
-        max_to_keep: int | None = 3,
-        keep_every: int | None = None,
+        max_to_keep: int | None = REMEMBERED,
+        keep_every: int | None = REMEMBERED,
         blocking: bool = True,
         timeout: float = 3600,
     ) -> None:
@@ -141,7 +142,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             metrics[_BEST] = number_in(locate(best).name)
             if metrics[_BEST] == step:
                 metrics[_RECORDS] = 1 + max([0, *(each.get(_RECORDS, 0) for each in self._manager.metrics().values())])
-        keeping_best: dict[str, Any] = {"keep_best": 1, "best_metric": _RECORDS, "best_mode": "max"} if best else {}
+        keeping_best: dict[str, Any] = {"best_metric": _RECORDS, "best_mode": "max"} if best else {}
         self._manager = CheckpointManager(self._url, group=self._group(), **self._retention, **keeping_best)
         self._manager.save(
             step,

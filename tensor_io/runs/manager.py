@@ -40,7 +40,7 @@ from ..write.reusing import Reuse
 from . import editing, pointer
 from .background import BackgroundJob
 from .restoring import Agree, Restorer, load_step
-from .retention import Retention, best_of, prune, remembered_options
+from .retention import Options, Retention, best_of, prune, remembered_options
 
 _SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
 
@@ -52,17 +52,17 @@ class _Default(enum.Enum):
         return "<remembered>"
 
 
-_REMEMBERED: Any = _Default.REMEMBERED
+REMEMBERED: Any = _Default.REMEMBERED
 
 
 class CheckpointManager(Closing):
     """Saves and restores the steps of a training run. Creating one touches nothing.
 
-    "Latest" and "last" follow the order of commits, not of step numbers. It removes only checkpoints that a manager
-    made: the last `max_to_keep` (None for all), the `keep_best` best by `best_metric`, and multiples of `keep_every`
-    stay. The run remembers that policy, and a manager that is given none of these options goes on with it. Otherwise
-    it keeps the last 5, and `best_mode` is "min". With a `group`, every member makes the same calls to `save` and
-    `restore`. With `dedupe`, a step shares the shards of the one before in which nothing has changed.
+    "Latest" and "last" follow the order of commits, not of step numbers. It keeps every step unless it has
+    `max_to_keep`. Then it keeps that many of the last, the `keep_best` best by `best_metric` (1 and "min" unless
+    given), and multiples of `keep_every`. The run remembers each of these five options until it is given anew. With a
+    `group`, every member makes the same calls to `save` and `restore`. With `dedupe`, a step shares the shards of the
+    one before in which nothing has changed.
     """
 
     _read = staticmethod(load_step)  # the Trainer's callback writes a step's files out instead
@@ -71,11 +71,11 @@ class CheckpointManager(Closing):
         self,
         directory: PathArg,
         *,
-        max_to_keep: int | None = _REMEMBERED,
-        keep_best: int = _REMEMBERED,
-        best_metric: str | None = _REMEMBERED,
-        best_mode: str = _REMEMBERED,
-        keep_every: int | None = _REMEMBERED,
+        max_to_keep: int | None = REMEMBERED,
+        keep_best: int = REMEMBERED,
+        best_metric: str | None = REMEMBERED,
+        best_mode: str = REMEMBERED,
+        keep_every: int | None = REMEMBERED,
         format: str | None = None,
         group: Any = None,
         dedupe: bool = False,
@@ -86,8 +86,8 @@ class CheckpointManager(Closing):
                 raise InvalidArgumentError("the directory's path is empty")
             values = (max_to_keep, keep_best, best_metric, best_mode, keep_every)
             fields = zip(dataclasses.fields(Retention), values, strict=True)
-            given = {field.name: value for field, value in fields if value is not _REMEMBERED}
-            self._given_policy = dataclasses.asdict(Retention.of(given)) if given else {}
+            self._given_options = {field.name: value for field, value in fields if value is not REMEMBERED}
+            Retention.of(self._given_options)  # which refuses a bad value
             if dedupe and group is not None:
                 raise InvalidArgumentError("dedupe cannot be used with group")
             self._format = formats.named(format) if format else formats.DEFAULT
@@ -103,8 +103,14 @@ class CheckpointManager(Closing):
         if self._unexpanded:
             warn(f"{self._directory}: {self._unexpanded}")
 
-    def _policy(self, run: Run) -> dict[str, Any]:
-        return self._given_policy or remembered_options(run)
+    def _policy(self, run: Run) -> Options:
+        return remembered_options(run) | self._given_options
+
+    def _require_whole_policy(self) -> None:
+        """Looks at the run only if the given options need its `best_metric`, or take that away."""
+        given = self._given_options
+        if not given.get("best_metric") and given.get("keep_best", "best_metric" in given):
+            Retention.of(self._policy(self._scanner.scan(no_more))).require_metric()
 
     def _noted(self) -> Run:
         """For answers that pins and added metrics bear on."""
@@ -130,10 +136,11 @@ class CheckpointManager(Closing):
         return [number for number, step in self._noted().intact.items() if step.is_pinned]
 
     def _warn_of_missing_metric(self, run: Run, retention: Retention) -> None:
-        given = list({name: None for step in run.steps for name in step.metrics})
-        if retention.best_metric and retention.best_metric not in given and all(step.version for step in run.steps):
-            saved = f"only {some(given)}" if given else "or any other"
-            warn(f"{self._directory}: no step has the best_metric {retention.best_metric!r}, {saved}, so none is best")
+        if retention.is_metric_missing(run.steps):
+            given = list({name: None for step in run.steps for name in step.metrics})
+            others = f"only {some(given)}" if given else "or any other"
+            outcome = "none is best or pruned" if retention.keep_best else "none is best"
+            warn(f"{self._directory}: no step has the best_metric {retention.best_metric!r}, {others}, so {outcome}")
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in the order of `steps`."""
@@ -191,6 +198,7 @@ class CheckpointManager(Closing):
             require_options(save_options, _SAVE_OPTIONS)
             number, scores = _check_step(step), _check_metrics({} if metrics is None else metrics)
             self._warn_of_place()
+            self._require_whole_policy()
             location = self._directory.child(step_name(number, self._format.suffix))
             save_options |= {"format": self._format.name, "dedupe": self._reuse is not None}
             plan = saving.prepare(location, state, self._group, **save_options)
@@ -219,7 +227,7 @@ class CheckpointManager(Closing):
         ]
         # The clock only keeps a number from being used again after the record that had it was damaged.
         sequences = [step.sequence + 1 for step in run.steps if step.sequence is not None]
-        more: dict[str, Any] = {"follows": theirs[-1] if theirs else None, "retention": self._policy(run)}
+        more: dict[str, Any] = {"follows": theirs[-1] if theirs else None, "policy": self._policy(run)}
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
         return run_extras(number, max([time.time_ns() // 1000, *sequences]), metrics, **more)
@@ -229,14 +237,11 @@ class CheckpointManager(Closing):
             if run.notes_fault:
                 warn(f"{run.notes_fault}; nothing is pruned meanwhile")
                 return []
-            retention = Retention.of(policy := self._policy(run))
-            # A step from before policies were stored may be the best of one, so it waits until one is given.
-            expired = [
-                step for step in retention.expired(run.steps, just_saved) if policy or step.retention is not None
-            ]
-            if expired or any(step.metrics for step in run.steps):
+            retention = Retention.of(self._policy(run))
+            is_overfull = len(run.steps) > (retention.max_to_keep or len(run.steps))
+            if is_overfull or any(step.metrics for step in run.steps):
                 self._warn_of_missing_metric(run, retention)
-            return expired
+            return retention.expired(run.steps, just_saved)
 
         def deciding(run: Run) -> list[Step]:
             return [step for step in Retention.of(self._policy(run)).deciding(run.steps) if not step.version]

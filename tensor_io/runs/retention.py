@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError
@@ -19,20 +19,25 @@ from ..storage.claim import Claim
 from ..storage.steps import Run, Step, is_step_name
 
 _log = logger(__name__)
+Options: TypeAlias = dict[str, Any]  # those fields of a `Retention` that someone has given
 
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
-    max_to_keep: int | None = 5
+    """Which steps a run keeps. Without `max_to_keep` that is all of them."""
+
+    max_to_keep: int | None = None
     keep_best: int = 0
     best_metric: str | None = None
     best_mode: str = "min"
     keep_every: int | None = None
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> Self:
-        """Passes over what a later release may add."""
-        return cls(**{field.name: options[field.name] for field in dataclasses.fields(cls) if field.name in options})
+    def of(cls, options: Options) -> Self:
+        """The policy that the options make. It passes over those that a later release may add."""
+        known = {field.name: options[field.name] for field in dataclasses.fields(cls) if field.name in options}
+        implied = {"keep_best": 1} if known.get("best_metric") else {}
+        return cls(**implied | known)
 
     def __post_init__(self) -> None:
         for name, least in (("max_to_keep", 1), ("keep_best", 0), ("keep_every", 1)):
@@ -42,8 +47,17 @@ class Retention:
         require_type("best_metric", self.best_metric, str | None, "a metric's name")
         if self.best_mode not in ("min", "max"):
             raise InvalidArgumentError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
+
+    def require_metric(self) -> None:
+        """Refuses a whole policy that cannot rank its steps. A manager's own options may be only a part of one."""
         if self.keep_best and not self.best_metric:
-            raise InvalidArgumentError("keep_best needs best_metric")
+            raise InvalidArgumentError(
+                f"keep_best is {self.keep_best}, which needs best_metric: give one, or keep_best=0"
+            )
+
+    def is_metric_missing(self, steps: list[Step]) -> bool:
+        """Whether no step has `best_metric`. False while the record of some step is unread."""
+        return bool(self.best_metric) and all(step.version and self.best_metric not in step.metrics for step in steps)
 
     def best_first(self, steps: list[Step]) -> list[Step]:
         """Those that have the metric. Of equals, the earlier wins."""
@@ -64,7 +78,9 @@ class Retention:
         return bool(self.keep_every and step.number % self.keep_every == 0)
 
     def expired(self, steps: list[Step], just_saved: str) -> list[Step]:
-        """Only ours expire, and only those from before the save just made."""
+        """The steps to prune. Only a manager's expire, and only those from before the save just made."""
+        if self.keep_best and self.is_metric_missing(steps):  # any of them may be the best
+            return []
         ours = [step for step in steps if step.sequence is not None]
         names = [step.location.name for step in ours]
         newest_of_number = {step.number: step for step in ours}
@@ -77,12 +93,18 @@ class Retention:
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
 
-def remembered_options(run: Run) -> dict[str, Any]:
-    """The policy that a manager was last given for this run; empty if none was, or none has stored it."""
-    return next((step.retention for step in reversed(run.steps) if step.retention), {})
+def remembered_options(run: Run) -> Options:
+    """All options that managers have been given for this run, as its newest step stores them.
+
+    A step that the `checkpoint` file lists goes first, since one that it does not may be a copy from another run.
+    """
+    with_options = [step for step in run.steps if step.policy is not None]
+    names = set(run.pointed)
+    listed = [step for step in with_options if step.location.name in names]
+    return next((step.policy or {} for step in reversed(listed or with_options)), {})
 
 
-def best_of(run: Run, options: dict[str, Any]) -> Step | None:
+def best_of(run: Run, options: Options) -> Step | None:
     return next(iter(Retention.of(options).best_first(list(run.intact.values()))), None)
 
 

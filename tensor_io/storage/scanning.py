@@ -28,6 +28,7 @@ from .notes import Notes
 from .steps import STEM, Run, Step, is_step_name, number_in, stem_of
 
 RECENT_STEPS = 8
+_POLICY_KEYS = ("policy", "retention")
 _NO_LISTING = Listing((), ())
 
 
@@ -253,16 +254,23 @@ def _with_run(step: Step, reader: Reader) -> Step:
     step, run = dataclasses.replace(step, nbytes=reader.total_bytes()), reader.extras.get("run")
     if not isinstance(run, dict) or run.get("step") != step.number or not is_step_name(step.location.name):
         return step
-    if type(run.get("sequence")) is not int or not isinstance(run.get("retention", {}), dict):
+    if type(run.get("sequence")) is not int or not all(isinstance(run.get(key, {}), dict) for key in _POLICY_KEYS):
         raise described(DataLossError("its place in the run is malformed"), "open", step.location)
     return dataclasses.replace(
         step,
         sequence=run["sequence"],
         metrics=structure.decode_plain(run.get("metrics")),
         follows=run.get("follows"),
-        retention=run.get("retention"),
+        policy=_policy_in(run),
         spares_state_file=bool(run.get("spares_state_file")),
     )
+
+
+def _policy_in(run: dict[str, Any]) -> dict[str, Any] | None:
+    """The options that a step stores. `retention` has defaults filled in, so its `keep_best` of 0 was nobody's wish."""
+    if "policy" in run or "retention" not in run:
+        return run.get("policy")
+    return {name: value for name, value in run["retention"].items() if (name, value) != ("keep_best", 0)}
 
 
 def no_more(run: Run) -> list[Step]:

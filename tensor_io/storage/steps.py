@@ -46,8 +46,8 @@ class Step:
     sequence: int | None = None  # its place in the order of commits; None unless a manager of ours made it
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     follows: str | None = None  # the newest checkpoint of someone else's, so that a later one of theirs shows as later
-    # The policy in force: empty if nobody has given one, and None if the step stores none.
-    retention: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
+    # The retention options that had been given by then; None if the step does not say.
+    policy: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
     spares_state_file: bool = False  # the run has a file of that name that is someone else's
     nbytes: int = 0
     damage: str | None = None  # why its record cannot be read

@@ -46,7 +46,7 @@ def test_a_run_goes_on_and_loses_no_step_until_it_is_given_a_policy(tmp_path, ru
     copy_tree(VERSION_1 / f"run-{run}", str(tmp_path))
     for step in range(5, 12):
         tensor_io.CheckpointManager(tmp_path).save(step, state_at(step), durable=False)
-    assert tensor_io.CheckpointManager(tmp_path).steps() == [2, 900, 4, 7, 8, 9, 10, 11]
+    assert tensor_io.CheckpointManager(tmp_path).steps() == [2, 900, 4, *range(5, 12)]
     tensor_io.CheckpointManager(tmp_path, max_to_keep=1, keep_best=1, best_metric="loss").save(12, state_at(12))
     assert {name.partition(".")[0] for name in names(tmp_path)} == {"checkpoint", "ckpt-2", "ckpt-12"}
 

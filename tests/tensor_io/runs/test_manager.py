@@ -78,7 +78,7 @@ def test_retention(tmp_path, options, kept):
     "action",
     [
         lambda path: CheckpointManager(path, max_to_keep=0),
-        lambda path: CheckpointManager(path, keep_best=1),
+        lambda path: CheckpointManager(path, keep_best=1).save(1, {}),
         lambda path: CheckpointManager(path, best_mode="low"),
         lambda path: CheckpointManager(path, format="pt"),
         lambda path: CheckpointManager(path).save(-1, {}),

@@ -149,28 +149,50 @@ def test_every_damaged_step_that_is_passed_over_is_named(tmp_path):
     assert [str(each.message).split(".index")[0][-1] for each in caught] == ["3", "5"]
 
 
-def test_a_run_keeps_its_policy_until_another_is_given(tmp_path):
+def test_a_run_remembers_each_option_until_that_one_is_given_again(tmp_path):
     train(CheckpointManager(tmp_path, max_to_keep=2, keep_best=1, best_metric="loss", keep_every=4), range(1, 11))
     for step in range(11, 15):
         again = train(CheckpointManager(tmp_path), [step])
     assert (again.steps(), again.best_step()) == ([2, 4, 8, 12, 13, 14], 2)
-    train(CheckpointManager(tmp_path, max_to_keep=5), [15])
-    assert train(CheckpointManager(tmp_path), [16]).steps() == [12, 13, 14, 15, 16]
+    assert train(CheckpointManager(tmp_path, max_to_keep=3), [15]).steps() == [2, 4, 8, 12, 13, 14, 15]
+    assert train(CheckpointManager(tmp_path, keep_best=2), [16]).steps() == [2, 4, 8, 12, 14, 15, 16]
+    assert train(CheckpointManager(tmp_path, keep_every=None), [17]).steps() == [2, 4, 15, 16, 17]
+    assert train(CheckpointManager(tmp_path, keep_best=0), [18]).steps() == [16, 17, 18]
+    assert train(CheckpointManager(tmp_path), [19]).steps() == [17, 18, 19]
 
 
-def test_without_any_policy_it_keeps_five(tmp_path):
-    assert train(CheckpointManager(tmp_path), range(7)).steps() == [2, 3, 4, 5, 6]
+@pytest.mark.parametrize("options", [{}, {"keep_every": 4}, {"best_metric": "loss"}, {"best_mode": "max"}])
+def test_without_max_to_keep_it_keeps_every_step(tmp_path, options):
+    assert train(CheckpointManager(tmp_path, **options), range(7)).steps() == list(range(7))
 
 
-def test_a_best_metric_that_no_save_supplies_is_reported_before_anything_is_pruned(tmp_path):
-    options = {"max_to_keep": 1, "keep_best": 1, "best_metric": "val_loss"}
+def test_best_metric_alone_keeps_the_best(tmp_path):
+    train(CheckpointManager(tmp_path, max_to_keep=1), [2])
+    assert train(CheckpointManager(tmp_path, best_metric="loss"), [3, 4]).steps() == [2, 4]
+
+
+def test_keep_best_without_a_metric_is_refused_before_anything_is_saved(tmp_path):
+    train(CheckpointManager(tmp_path, keep_best=1, best_metric="loss"), [1])
+    before = names(tmp_path)
+    for manager in (CheckpointManager(tmp_path, best_metric=None), CheckpointManager(tmp_path / "new", keep_best=1)):
+        with pytest.raises(errors.InvalidArgumentError, match="keep_best is 1, which needs best_metric"):
+            manager.save(2, {})
+    assert names(tmp_path) == before
+
+
+def test_a_step_that_is_copied_in_does_not_bring_its_runs_policy(tmp_path):
+    manager = train(CheckpointManager(tmp_path / "run"), [1, 2])
+    tensor_io.copy(train(CheckpointManager(tmp_path / "other", max_to_keep=1), [3]).path(3), tmp_path / "run/ckpt-3")
+    assert train(manager, [4, 5]).steps() == [1, 2, 3, 4, 5]
+
+
+def test_nothing_is_pruned_while_no_step_has_the_best_metric(tmp_path):
+    manager = CheckpointManager(tmp_path, max_to_keep=1, best_metric="val_loss")
     with pytest.warns(CheckpointWarning, match="no step has the best_metric 'val_loss', only 'loss'"):
-        train(CheckpointManager(tmp_path / "mistyped", **options), [1])
-    manager = CheckpointManager(tmp_path / "none", **options)
-    manager.save(1, {})
-    with pytest.raises(CheckpointWarning, match="val_loss"):
-        manager.save(2, {})
-    assert manager.steps() == [1, 2]
+        train(manager, [1, 2, 3])
+    assert manager.steps() == [1, 2, 3]
+    manager.add_metrics(2, {"val_loss": 0})
+    assert train(manager, [4]).steps() == [2, 4]
 
 
 @pytest.mark.parametrize("stale", ["ckpt-1.index", "ckpt-1.data-00000-of-00001", "checkpoint"])
