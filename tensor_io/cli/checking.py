@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import click
 import numpy as np
 
-from filesystems.errors import NotFoundError
-from filesystems.internal import Meter, locate
+from filesystems.errors import DataLossError, FailedPreconditionError, NotFoundError
+from filesystems.internal import Location, Meter, locate
 
-from ..core.notices import warn
+from ..core.limits import LimitError
 from ..read import verifying
 from ..read.catalog import Catalog, Names
 from ..read.streaming import Streams
+from ..storage import latest
 from ..storage.scanning import run_at
+from ..storage.steps import Run
 from ..tools import analysis
 from . import options, output
 from .output import Cell, number, plural, say
@@ -120,6 +123,22 @@ def _print_report(report: verifying.VerifyReport) -> None:
         say(f"  {message}")
 
 
+def _losses(directory: Location, run: Run) -> Iterator[tuple[Location, str]]:
+    """What is wrong with a run beyond the bytes of the steps that it still has."""
+    for name in sorted(run.orphans.intersection(run.pointed)):
+        yield directory.child(name), f"open {directory.child(name)}: its index is missing"
+    for pinned in sorted(run.pinned.difference(step.number for step in run.steps)):
+        yield directory, f"step {pinned} is gone, though it is pinned"
+    if run.notes_fault:
+        yield directory, str(run.notes_fault)
+    if not run.orphans.isdisjoint(run.pointed[-1:]):
+        return  # the loss of its latest has been named
+    try:
+        latest.require_latest(run, latest.resumable(directory, run)[-1])
+    except (DataLossError, FailedPreconditionError, LimitError, NotFoundError) as error:
+        yield directory, error.message
+
+
 @click.command()
 @click.argument("path")
 @click.option("--finite", is_flag=True, help="Also name the tensors that hold NaN or Inf.")
@@ -134,8 +153,6 @@ def verify(path: str, finite: bool, as_json: bool) -> bool:
       tensorenv verify gs://bucket/run --finite --json
     """
     run = run_at(locate(path))
-    if run and run.notes_fault:
-        warn(str(run.notes_fault))
     reports = []
     first_non_finite = None
     for step, location in [(step.number, step.location) for step in run.steps] if run else [(None, locate(path))]:
@@ -150,9 +167,8 @@ def verify(path: str, finite: bool, as_json: bool) -> bool:
             first_non_finite = step
         if not as_json:
             _print_report(report)
-    for name in sorted(run.orphans.intersection(run.pointed)) if run else ():
-        lost = locate(path).child(name)
-        reports.append(verifying.VerifyReport(str(lost), [], [], {}, f"open {lost}: its index is missing"))
+    for place, fault in _losses(locate(path), run) if run else ():
+        reports.append(verifying.VerifyReport(str(place), [], [], {}, fault))
         if not as_json:
             _print_report(reports[-1])
     if as_json:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from filesystems.internal import PathArg, as_text, child_url, locate, require_type
+from filesystems.internal import Location, PathArg, as_text, child_url, locate, reporting, require_type
 
 from ..core.notices import warn_of_unexpanded
 from ..core.rereading import rereading
 from ..formats.messages import decode_name, encode_name
-from ..storage import state_file
+from ..storage import latest, state_file
 from ..storage.finding import latest_in
-from ..storage.scanning import list_run
+from ..storage.scanning import Scanner, no_more
 from . import checkpoint
 from .checkpoint import Checkpoint
 
@@ -70,14 +70,26 @@ def load_variable(ckpt_dir_or_file: PathArg, name: str) -> Any:
 
 
 def latest_checkpoint(checkpoint_dir: PathArg, latest_filename: str | None = None) -> str | None:
-    """The path of a run's latest checkpoint, or None. Unlike TensorFlow, it still finds a run that was moved."""
+    """The path of a run's latest checkpoint, or None. Unlike TensorFlow, it still finds a run that was moved.
+
+    Where the latest is lost it gives DATA_LOSS, so that a job does not start afresh or from an older step.
+    """
     warn_of_unexpanded(checkpoint_dir)
     directory = locate(checkpoint_dir)
-    latest = latest_in(directory, as_text(latest_filename or state_file.NAME))
-    if latest is None:
-        with contextlib.suppress(NotADirectoryError):
-            list_run(directory)  # a missing bucket is not a run that has yet to save
-        return None
-    if latest.parent.path != directory.path:
-        return latest.url
-    return child_url(as_text(checkpoint_dir), latest.name, directory.syntax)
+    state_name = as_text(latest_filename or state_file.NAME)
+    with reporting("find the latest checkpoint in", directory):
+        newest = latest_in(directory, state_name)
+        if newest is None:
+            _require_no_loss(directory, state_name)
+            return None
+    if newest.parent.path != directory.path:
+        return newest.url
+    return child_url(as_text(checkpoint_dir), newest.name, directory.syntax)
+
+
+def _require_no_loss(directory: Location, state_name: str) -> None:
+    """A missing bucket, or a run that has lost its steps, is not a run that has yet to save."""
+    with contextlib.suppress(NotADirectoryError):
+        run = Scanner(directory).scan(no_more)
+        if state_name == state_file.NAME and not run.steps:
+            latest.require_latest(run, None)

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from filesystems import internal as fs
-from filesystems.errors import InvalidArgumentError, OpError
+from filesystems.errors import DataLossError, InvalidArgumentError, OpError
 from filesystems.internal import (
     Closing,
     Lock,
     PathArg,
+    described,
     locate,
     reporting,
     require_options,
@@ -123,8 +124,13 @@ class CheckpointManager(Closing):
         return list(self._scanner.scan().intact)
 
     def latest_step(self) -> int | None:
-        self._restorer.warn_of_later_steps(run := self._scanner.scan(no_more))
-        return next(reversed(run.intact), None)
+        """The step that `restore` would try first; None for a run with no checkpoint yet."""
+        steps = self._restorer.resumable(self._scanner.scan(no_more))
+        numbers = [step.number for step in steps if not step.damage]
+        if steps and not numbers:
+            cause = DataLossError(f"every step is damaged: {steps[-1].damage}")
+            raise described(cause, "find the latest step of", self._directory)
+        return numbers[-1] if numbers else None
 
     def best_step(self) -> int | None:
         policy = self._policy(run := self._noted())
@@ -222,12 +228,14 @@ class CheckpointManager(Closing):
 
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
-        theirs = [
-            step.location.name for step in run.steps if step.version and step.sequence is None and not step.damage
-        ]
+        others = [step for step in run.steps if step.sequence is None]
+        readable = [step.location.name for step in others if step.version and not step.damage]
+        follows = [name for name in run.pointed[-1:] if name in readable] or readable
         # The clock only keeps a number from being used again after the record that had it was damaged.
         sequences = [step.sequence + 1 for step in run.steps if step.sequence is not None]
-        more: dict[str, Any] = {"follows": theirs[-1] if theirs else None, "policy": self._policy(run)}
+        more: dict[str, Any] = {"follows": follows[-1] if follows else None, "policy": self._policy(run)}
+        if others:
+            more["highest_other"] = max(step.number for step in others)
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
         return run_extras(number, max([time.time_ns() // 1000, *sequences]), metrics, **more)

@@ -10,7 +10,6 @@ from filesystems import internal as fs
 from filesystems.errors import AbortedError, AlreadyExistsError
 from filesystems.internal import Location, Lock, StagedFile, staged_for
 
-from .. import formats
 from ..core.notices import warn
 from ..storage import notes, state_file
 from ..storage.journal import lock_name
@@ -26,13 +25,9 @@ def is_someone_elses(directory: Location, run: Run) -> bool:
         return True
     if run.state or state_file.NAME not in run.listing.files:
         return False
-    if (file := fs.open_if_file(directory.child(state_file.NAME))) is None:
-        return False
-    with file:
-        start = bytes(file.read(0, 4096)).replace(b"\0", b"")
-        if formats.is_known(file):
-            return True
-    if b"model_checkpoint_path" in start or not start.strip(b" \r\n"):
+    if run.unreadable is None:  # a checkpoint has that name
+        return fs.find(directory.child(state_file.NAME)) is not None
+    if state_file.KEY in run.unreadable.start or not run.unreadable.start.strip(b" \r\n"):
         return False
     ours = [step for step in run.steps if step.sequence is not None]
     return not ours or ours[-1].spares_state_file  # else a manager has written it before
@@ -48,11 +43,20 @@ def _names(run: Run, expired: list[Step], just_saved: str) -> list[str]:
     return [step.location.name for step in steps]
 
 
-def _replace(location: Location, run: Run, names: list[str], check: Callable[[], object], durable: bool) -> None:
+def _still_chosen(run: Run, names: list[str]) -> str | None:
+    """The step that a person has rolled the run back to, or if that is not among `names`, the last before it."""
+    steps = [step.location.name for step in run.steps]
+    if not (run.state and run.state.is_edited and run.pointed[-1] in steps):
+        return None
+    staying = set(names)
+    return next((name for name in reversed(steps[: steps.index(run.pointed[-1]) + 1]) if name in staying), None)
+
+
+def _replace(location: Location, run: Run, content: bytes, check: Callable[[], object], durable: bool) -> None:
     def put(**condition: Any) -> None:
         with StagedFile(location, durable=durable, checked=False, **condition) as file:
             file.before_commit = check
-            file.append(state_file.encode(names))
+            file.append(content)
 
     if (stats := run.listing.stats) is not None and location.backend.guarantees.conditional_replace:
         with contextlib.suppress(AbortedError, AlreadyExistsError):  # the version in the listing saves a look
@@ -64,18 +68,23 @@ def unlist(directory: Location, run: Run, name: str, durable: bool) -> None:
     """Before an old step is saved again. After a crash, its place in the file would hide that it is the latest."""
     if run.state and name in run.pointed[:-RECENT_STEPS]:
         names = [each for each in dict.fromkeys(run.pointed) if each != name]
-        _replace(directory.child(state_file.NAME), run, names, lambda: None, durable)
+        content = state_file.encode(names, _still_chosen(run, names))
+        _replace(directory.child(state_file.NAME), run, content, lambda: None, durable)
         if durable:
             fs.sync_dir(directory)
 
 
 def write(directory: Location, run: Run, lock: Lock, leaving: list[Step], just_saved: str, durable: bool) -> None:
-    """Under the run's lock. The file leaves out the steps that are about to go, and goes with the last."""
+    """Writes the file anew, under the run's lock. It leaves out the steps that are about to go, and goes with the last.
+
+    A person's choice of the latest step lasts until a step is saved.
+    """
     location = directory.child(state_file.NAME)
     if is_someone_elses(directory, run):
         warn(f"{location} is not a state file, so it was left alone, and TensorFlow will not find this run")
     elif names := _names(run, leaving, just_saved):
-        _replace(location, run, names, lock.check, durable)
+        chosen = None if just_saved else _still_chosen(run, names)
+        _replace(location, run, state_file.encode(names, chosen), lock.check, durable)
     elif leaving:
         fs.discard(location)
     for name in run.listing.files:

@@ -14,10 +14,10 @@ from filesystems.internal import (
     reporting,
 )
 
-from ..core.notices import some, warn
+from ..core.notices import warn
 from ..read.loading import load
 from ..read.verifying import verify
-from ..storage import signs, state_file
+from ..storage import latest, state_file
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step
 
@@ -93,27 +93,30 @@ class Restorer:
     def _candidates(self, number: int | None, is_thorough: bool) -> list[_Candidate]:
         if number is not None:
             return [_Candidate.of(self.find(number))]
-        run = self._scanner.scan(None if is_thorough else no_more)
-        if not run.steps and run.state:
-            self._refuse_to_start_afresh(run, run.state)
-        self.warn_of_later_steps(run)
-        return list(map(_Candidate.of, reversed(run.steps)))
+        return list(map(_Candidate.of, reversed(self.resumable(self._scanner.scan(None if is_thorough else no_more)))))
 
-    def warn_of_later_steps(self, run: Run) -> None:
-        newest = run.steps[-1] if run.steps else None
-        outcome = f"the latest that is left is step {newest.number}" if newest else "there is no step to restore"
-        found = signs.losses_after(run, newest) + signs.strangers_after(run, newest)
-        for sign in found if newest else found + signs.checkpoint_at(self._directory):
-            warn(f"{self._directory}: {sign}; {outcome}")
-
-    def _refuse_to_start_afresh(self, run: Run, state: state_file.State) -> None:
+    def resumable(self, run: Run) -> list[Step]:
+        """The steps to go on from, oldest first. It warns of later ones, and gives none only for a run that is new."""
         with reporting("restore", self._directory):
-            latest = state_file.base_name(state.latest)
-            lost = sorted(run.orphans.intersection(run.pointed))
-            if lost or any(name.startswith(latest + ".") for name in run.listing.files):
-                raise DataLossError(f"the index of {some(lost or [latest])} is missing, and no other step is left")
-            if elsewhere := state_file.follow(self._directory, state.latest):
-                raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
+            steps = latest.resumable(self._directory, run)
+            if not steps:
+                self._refuse_to_start_afresh(run)
+        if steps:
+            newest, outcome = steps[-1], f"the latest that is left is step {steps[-1].number}"
+            signs = [*latest.lost_after(run, newest), *latest.unfinished_after(run, newest)]
+            signs += latest.strangers_after(run, newest)
+        else:
+            outcome = "there is no step to restore"
+            signs = latest.strangers_after(run, None) + latest.checkpoint_at(self._directory)
+        for sign in signs:
+            warn(f"{self._directory}: {sign}; {outcome}")
+        return steps
+
+    def _refuse_to_start_afresh(self, run: Run) -> None:
+        elsewhere = run.state and state_file.follow(self._directory, run.state.latest)
+        if elsewhere and elsewhere.parent.path != self._directory.path:
+            raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
+        latest.require_latest(run, None)
 
     def _try_load(self, step: _Candidate, options: dict[str, Any]) -> tuple[Any, str | None]:
         """The state, or what proved that the step cannot give one."""

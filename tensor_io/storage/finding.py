@@ -14,7 +14,7 @@ from ..core.notices import warn, why_unexpanded
 from ..core.rereading import rereading
 from ..formats.base import Format
 from ..formats.reader import Reader
-from . import records, scanning, signs, state_file
+from . import latest, records, scanning, state_file
 
 _NO_WEIGHTS = ("training_args.bin",)  # transformers leaves it beside a run's steps
 _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+(?=\.(?!gguf)\w+$)")  # GGUF has no index: each part finds the others
@@ -99,18 +99,22 @@ def _open_if_saved_as(location: Location) -> Reader | None:
 
 def _open_other_file(file: RandomAccessFile) -> Reader | None:
     """A state file, or a record under any name."""
-    name, start = file.location.name, bytes(file.read(0, 4096)).replace(b"\0", b"")
+    name, start = file.location.name, state_file.start_of(file)
     for format in formats.FORMATS:
         if format.recognizes_record(name, start):
             return formats.open_record(file, format)
-    if b"model_checkpoint_path" not in start and (name != state_file.NAME or formats.foreign.identify(start)):
+    if state_file.KEY not in start and (name != state_file.NAME or formats.foreign.identify(start)):
         return None
     with file, reporting("open", file.location):
-        directory, latest = file.location.parent, state_file.parse_file(file).latest
-        if (prefix := state_file.follow(directory, latest)) is None:
-            if (now := state_file.read(directory, file.location.name)) and now.latest != latest:
+        directory, named = file.location.parent, state_file.parse_file(file).latest
+        try:
+            prefix = latest_in(directory, name)
+        except PermissionDeniedError:  # credentials may allow reading, and not listing
+            prefix = state_file.follow(directory, named)
+        if prefix is None:
+            if isinstance(now := state_file.read(directory, name), state_file.State) and now.latest != named:
                 raise _moved_on()
-            raise NotFoundError(f"it names {latest!r}, which is neither there nor beside it")
+            raise NotFoundError(f"it names {named!r}, which is neither there nor beside it")
     return _open_seen(prefix)
 
 
@@ -166,13 +170,31 @@ def _checkpoints_among(names: list[str]) -> list[str]:
 
 
 def latest_in(directory: Location, state_name: str = state_file.NAME) -> Location | None:
-    """The newest checkpoint of a run, ours or TensorFlow's. None if the directory is not a run."""
-    if state_name == state_file.NAME and (run := scanning.run_at(directory, scanning.no_more)):
-        for loss in signs.losses_after(run, run.steps[-1]):
-            warn(f"{directory}: {loss}; the latest that is left is {run.steps[-1].location.name}")
-        return run.steps[-1].location
-    state = state_file.read(directory, state_name)
-    return state_file.follow(directory, state.latest) if state else None
+    """The newest checkpoint of a run, ours or TensorFlow's. None if the directory is not a run, or has no step.
+
+    It never gives an older step in place of one that is lost.
+    """
+    if state_name != state_file.NAME or not fs.is_directory(directory):
+        return _named_in(directory, state_file.read(directory, state_name))
+    run = scanning.Scanner(directory).scan(scanning.no_more)
+    if run.state and (run.state.is_edited or not run.is_a_run):
+        named = _named_in(directory, run.state)
+        if named and named.parent.path != directory.path:
+            return named
+    steps = latest.resumable(directory, run)
+    if steps:
+        latest.require_latest(run, steps[-1])
+    if steps and run.is_a_run:
+        return steps[-1].location
+    if steps and run.state:
+        latest.require_latest(run, None)
+    return _named_in(directory, run.state or state_file.read(directory))  # a server may list nothing
+
+
+def _named_in(directory: Location, state: state_file.State | state_file.Unreadable | None) -> Location | None:
+    if isinstance(state, state_file.Unreadable) and state_file.KEY in state.start:
+        raise state.error
+    return state_file.follow(directory, state.latest) if isinstance(state, state_file.State) else None
 
 
 def _open_directory(directory: Location) -> Reader:
@@ -182,8 +204,8 @@ def _open_directory(directory: Location) -> Reader:
     present = [name for name in inner_names if name in names or name in listing.files]
     if present and state_file.NAME not in listing.files:
         names = present[:1]
-    elif latest := latest_in(directory):
-        return _open_seen(latest)
+    elif newest := latest_in(directory):
+        return _open_seen(newest)
     if names:
         with reporting("open", only := directory.child(_only_one(names))):
             return records.open_named(only) or _open_last_resort(only)

@@ -25,10 +25,12 @@ from ..core.rereading import rereading
 from ..formats.reader import Reader
 from . import notes, records, state_file
 from .notes import Notes
+from .ordering import in_commit_order
+from .state_file import State, Unreadable
 from .steps import STEM, Run, Step, is_step_name, number_in, stem_of
 
 RECENT_STEPS = 8
-_POLICY_KEYS = ("policy", "retention")
+_RUN_TYPES = {"sequence": int, "highest_other": int, "policy": dict, "retention": dict}
 _NO_LISTING = Listing((), ())
 
 
@@ -47,34 +49,6 @@ def _record_of(name: str, files: set[str]) -> str | None:
     return next((record for record in records.candidates(name) if record in files), None)
 
 
-def _in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
-    """Ours carry their order. Other people's go by the state file, before ours unless it shows them to be later."""
-    ours = [step for step in steps if step.sequence is not None]
-    follows = max(ours, key=lambda step: (step.sequence, step.number)).follows if ours else None
-    ranks = {name: rank for rank, name in enumerate(pointed)}
-
-    def place(step: Step) -> tuple[int, ...]:
-        name = step.location.name
-        if step.sequence is not None:
-            return (2, step.sequence, step.number)
-        if pointed and name == pointed[-1] != follows:
-            return (3,)
-        return (1, ranks[name]) if name in ranks else (0, step.number)
-
-    def precedes(step: Step, damaged: Step) -> bool:
-        """A damaged record cannot give its place. The state file can, and failing that the step numbers."""
-        name, other = damaged.location.name, step.location.name
-        if name in ranks and other in ranks:
-            return ranks[other] < ranks[name]
-        return step.number <= damaged.number and bool(name in ranks or ours or not pointed)
-
-    ordered = sorted((step for step in steps if not step.damage), key=place)
-    for damaged in sorted((step for step in steps if step.damage), key=place):
-        after = next((n + 1 for n in reversed(range(len(ordered))) if precedes(ordered[n], damaged)), 0)
-        ordered.insert(after, damaged)
-    return ordered
-
-
 def list_run(directory: Location) -> Listing:
     """Empty for a run that has yet to save. A place where it never could is an error."""
     with reporting("list", directory):
@@ -87,10 +61,12 @@ def list_run(directory: Location) -> Listing:
             return Listing((), ())
 
 
-def _orphans(files: set[str]) -> set[str]:
+def _orphans(files: set[str], pointed: list[str]) -> set[str]:
+    """The steps that have shards, but no record and no writer."""
     wholes = {formats.whole_of(file) for file in files if "-of-" in file}
     unrecorded = {name for name in wholes if name and not _record_of(name, files)}
-    return unrecorded.difference(map(fs.claimed_name, files))
+    steps = {name for name in unrecorded if stem_of(name) or name in pointed}
+    return steps.difference(map(fs.claimed_name, files))
 
 
 class Scanner:
@@ -112,11 +88,12 @@ class Scanner:
         out, and looks only at the older ones that `also` picks. `coming` is the name of a step that was just saved.
         """
         while True:
-            listing, state, noted = self._look(coming)
+            listing, parsed, noted = self._look(coming)
+            state, unreadable = (None, parsed) if isinstance(parsed, Unreadable) else (parsed, None)
             files, coming = set(listing.files), None
-            pointed = [state_file.base_name(path) for path in (*state.paths, state.latest)] if state else []
+            pointed = [state_file.name_in(path) for path in (*state.paths, state.latest)] if state else []
             candidates = _candidates(files, pointed)
-            run = Run([], listing, state, pointed, frozenset(_orphans(files)))
+            run = Run([], listing, state, pointed, frozenset(_orphans(files, pointed)), unreadable=unreadable)
             steps = also and self._trusting(run, candidates, also)
             found: Sequence[Step | None] = steps or self._describe_all(candidates, listing)
             self._known = known = {step.location.name: step for step in found if step}
@@ -126,12 +103,12 @@ class Scanner:
             self._absent = set(absent)
             # If a step went while we looked, a newer one may have come, which the listing does not show.
             if absent <= absent_before and (all(found) or set(list_run(self._directory).files) == files):
-                ordered = steps or _in_commit_order([step for step in known.values() if not step.is_foreign], pointed)
+                ordered = steps or in_commit_order([step for step in known.values() if not step.is_foreign], pointed)
                 foreign = frozenset(step.record for step in known.values() if step.is_foreign)
                 run = run._replace(steps=[step for step in ordered if not step.is_foreign], foreign=foreign)
                 return _with_notes(run, noted or _read_notes(self._directory)) if notes.NAME in files else run
 
-    def _look(self, coming: str | None) -> tuple[Listing, state_file.State | None, Notes | OpError | None]:
+    def _look(self, coming: str | None) -> tuple[Listing, State | Unreadable | None, Notes | OpError | None]:
         """What was there last time is read while the listing is on its way."""
         directory, expected = self._directory, self._last_files if self._directory.is_remote else ()
         early: dict[str, Callable[[], Any]] = {}
@@ -172,7 +149,7 @@ class Scanner:
         if not all(step and (step.sequence is not None or step.is_foreign) for step in found):
             return None
         foreign = [step for step in found if step and step.is_foreign]
-        later = _in_commit_order([step for step in found if step and not step.is_foreign], run.pointed)
+        later = in_commit_order([step for step in found if step and not step.is_foreign], run.pointed)
         if [step.location.name for step in later[: len(recent)]] != recent:
             return None
         picked = (step for step in also(run._replace(steps=[*settled.values(), *later])) if step.is_settled)
@@ -246,21 +223,23 @@ def _with_notes(run: Run, found: Notes | OpError) -> Run:
             dataclasses.replace(step, metrics=step.metrics | added, is_pinned=is_pinned) if added or is_pinned else step
         )
 
-    return run._replace(steps=list(map(noted, run.steps)))
+    return run._replace(steps=list(map(noted, run.steps)), pinned=frozenset(found.pinned))
 
 
 def _with_run(step: Step, reader: Reader) -> Step:
     """A copy under another number is somebody's own, and not ours to prune."""
-    step, run = dataclasses.replace(step, nbytes=reader.total_bytes()), reader.extras.get("run")
+    step = dataclasses.replace(step, nbytes=reader.total_bytes(), has_extras=bool(reader.extras))
+    run = reader.extras.get("run")
     if not isinstance(run, dict) or run.get("step") != step.number or not is_step_name(step.location.name):
         return step
-    if type(run.get("sequence")) is not int or not all(isinstance(run.get(key, {}), dict) for key in _POLICY_KEYS):
+    if "sequence" not in run or any(type(run[key]) is not kind for key, kind in _RUN_TYPES.items() if key in run):
         raise described(DataLossError("its place in the run is malformed"), "open", step.location)
     return dataclasses.replace(
         step,
         sequence=run["sequence"],
         metrics=structure.decode_plain(run.get("metrics")),
         follows=run.get("follows"),
+        highest_other=run.get("highest_other", number_in(str(run.get("follows")))),
         policy=_policy_in(run),
         spares_state_file=bool(run.get("spares_state_file")),
     )

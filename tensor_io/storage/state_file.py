@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import itertools
 import os
 import posixpath
@@ -12,17 +11,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from filesystems import internal as fs
-from filesystems.errors import DataLossError, InvalidArgumentError
+from filesystems.errors import DataLossError, InvalidArgumentError, OpError
 from filesystems.internal import Location, RandomAccessFile
 
 from .. import formats
 from ..core import limits
-from ..core.notices import warn
 from ..core.rereading import rereading
 from ..formats.reader import read_whole
 from . import records
 
 NAME = "checkpoint"
+KEY = b"model_checkpoint_path"
 _STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
 _TOKEN = re.compile(
     rf"[\s;,\x1a]++|#[^\r\n]*+|(?P<key>\w++)\s*+:\s*+(?P<value>(?:(?:{_STRING})[ \t]*+)++|[-+.\w]++)|(?P<stray>.)", re.S
@@ -32,13 +31,22 @@ _FROM_WINDOWS = re.compile(r"[A-Za-z]:[\\/]|\.\.?\\|\\\\")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|.*://", re.S)
 
 
-class NotTextError(DataLossError):
-    pass
-
-
 class State(NamedTuple):
     latest: str
     paths: list[str]  # oldest first
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether a person has chosen `latest`. A program's file ends its list with that path, and has none twice."""
+        is_as_written = self.paths[-1:] == [self.latest] and len(set(self.paths)) == len(self.paths)
+        return not is_as_written or name_in(self.latest) != base_name(self.latest)
+
+
+class Unreadable(NamedTuple):
+    """A file of that name that does not parse: a mistyped edit, what damage has left, or no state file at all."""
+
+    start: bytes  # its first bytes, without the NULs of UTF-16 or of a block that was never written
+    error: OpError
 
 
 def _unquote(literals: str) -> str:
@@ -52,7 +60,7 @@ def _unquote(literals: str) -> str:
 def parse(data: bytes) -> State:
     values: dict[str, list[str]] = {}
     if b"\0" in data.strip(b"\0"):
-        raise NotTextError("it is not UTF-8 text (it has NUL bytes): save it again as UTF-8")
+        raise DataLossError("it is not UTF-8 text (it has NUL bytes): save it again as UTF-8")
     try:
         for token in _TOKEN.finditer(text := data.decode("utf-8-sig")):
             if token["stray"]:
@@ -60,7 +68,7 @@ def parse(data: bytes) -> State:
             if token["key"] and token["value"][0] in "'\"":
                 values.setdefault(token["key"], []).append(_unquote(token["value"]))
     except UnicodeDecodeError as error:
-        raise NotTextError(f"it is not UTF-8 text (see byte {error.start}): save it again as UTF-8") from error
+        raise DataLossError(f"it is not UTF-8 text (see byte {error.start}): save it again as UTF-8") from error
     except ValueError as error:
         raise DataLossError(f"it is not a valid state file: {error}") from error
     if not (latest := values.get("model_checkpoint_path", [""])[-1]):
@@ -72,34 +80,39 @@ def _quote(path: str) -> bytes:
     return b'"%b"' % re.sub(rb"[^ !#-\[\]-~]", lambda byte: b"\\%03o" % byte[0][0], os.fsencode(path))
 
 
-def encode(paths: Sequence[str]) -> bytes:
-    """The last path is the latest. The oldest are left out, if they would take it past what a reader accepts."""
-    latest = b"model_checkpoint_path: %b\n" % _quote(paths[-1])
+def encode(paths: Sequence[str], latest: str | None = None) -> bytes:
+    """The file's content. By default the last path is the latest.
+
+    The oldest paths are left out, if they would take it past what a reader accepts.
+    """
+    first_line = b"model_checkpoint_path: %b\n" % _quote(latest or paths[-1])
     lines = [b"all_model_checkpoint_paths: %b\n" % _quote(path) for path in paths]
-    sizes = itertools.accumulate(map(len, reversed(lines)), initial=len(latest))
+    sizes = itertools.accumulate(map(len, reversed(lines)), initial=len(first_line))
     fitting = sum(size <= limits.STATE_FILE_BYTES for size in sizes) - 1
-    return latest + b"".join(lines[len(lines) - fitting :])
+    return first_line + b"".join(lines[len(lines) - fitting :])
 
 
 def parse_file(file: RandomAccessFile) -> State:
     return parse(read_whole(file, limits.STATE_FILE_BYTES))
 
 
-def read(directory: Location, name: str = NAME) -> State | None:
-    """None if there is no such file, or it is damaged or outsized: it is only a hint."""
+def read(directory: Location, name: str = NAME) -> State | Unreadable | None:
+    """None if there is no such file, or it is a checkpoint itself."""
 
-    def attempt() -> State | None:
+    def attempt() -> State | Unreadable | None:
         if (file := fs.open_if_file(directory.child(name))) is None:
             return None
-        with file, contextlib.suppress(DataLossError, limits.LimitError):
+        with file:
             try:
                 return parse_file(file)
-            except NotTextError as error:
-                if not formats.is_known(file):
-                    warn(f"passed over the state file {file.location}, since {error}")
-        return None
+            except (DataLossError, limits.LimitError) as error:
+                return None if formats.is_known(file) else Unreadable(start_of(file), error)
 
     return rereading(attempt)
+
+
+def start_of(file: RandomAccessFile) -> bytes:
+    return bytes(file.read(0, 4096)).replace(b"\0", b"")
 
 
 def _with_slashes(path: str) -> str:
@@ -111,9 +124,15 @@ def base_name(path: str) -> str:
     return posixpath.basename(_with_slashes(path))
 
 
+def name_in(path: str) -> str:
+    """The name of the checkpoint that a path stands for. A person may give its index, or one of its shards."""
+    name = base_name(path)
+    return formats.whole_of(name) or records.checkpoint_name(name)
+
+
 def follow(directory: Location, path: str) -> Location | None:
     """Where a listed checkpoint is now. One beside the state file wins over an absolute path: the run was moved."""
-    path = _with_slashes(path)
+    path = _with_slashes(path).removesuffix(base_name(path)) + name_in(path)
     try:
         candidates = [directory.child(base_name(path))]
     except InvalidArgumentError:  # this disk can have no such name

@@ -45,12 +45,14 @@ class Step:
     version: Hashable  # of that record; None if it has never been read, and then only its name is known
     sequence: int | None = None  # its place in the order of commits; None unless a manager of ours made it
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
-    follows: str | None = None  # the newest checkpoint of someone else's, so that a later one of theirs shows as later
+    follows: str | None = None  # the latest checkpoint that no manager had made, so that a later one shows as later
+    highest_other: int = -1  # the highest number that such a checkpoint had
     # The retention options that had been given by then; None if the step does not say.
     policy: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
     spares_state_file: bool = False  # the run has a file of that name that is someone else's
     nbytes: int = 0
     damage: str | None = None  # why its record cannot be read
+    has_extras: bool = False  # so tensorenv wrote it, and TensorFlow did not
     is_foreign: bool = False  # it only has a step's name, and is another tool's file
     is_settled: bool = dataclasses.field(default=False, compare=False)  # its record was not looked at just now
     is_pinned: bool = dataclasses.field(default=False, compare=False)
@@ -63,6 +65,8 @@ class Run(NamedTuple):
     pointed: list[str]  # the names in the state file, and its latest once more
     orphans: frozenset[str] = frozenset()  # checkpoints that have shards, but no record and no writer
     foreign: frozenset[str] = frozenset()  # other tools' files that are named as steps are
+    unreadable: state_file.Unreadable | None = None  # in place of `state`
+    pinned: frozenset[int] = frozenset()  # those that are gone too
     notes_fault: OpError | None = None  # why its pins and added metrics are unknown
 
     @property

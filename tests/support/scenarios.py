@@ -166,6 +166,10 @@ class Prune(Scenario):
             manager = self.manager()
             for step in manager.steps():
                 manager.restore(step)
+            if not manager.steps() and self.foreign:  # the planted shards look like those of lost steps
+                with pytest.raises(errors.DataLossError, match="the index of ckpt-[12].* is missing"):
+                    manager.restore()
+                return None
             return (manager.restore() or [None])[-1]
 
     def assert_tidy(self, step):

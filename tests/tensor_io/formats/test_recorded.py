@@ -140,10 +140,9 @@ def test_a_state_file_that_is_not_utf8_is_called_that(tmp_path, encoding):
     with pytest.raises(errors.DataLossError, match="checkpoint: it is not UTF-8 text .* save it again as UTF-8"):
         tensor_io.open(tmp_path / "checkpoint")
     for ask in (tensor_io.latest_checkpoint, lambda run: tensor_io.CheckpointManager(run).restore()):
-        with pytest.warns(tensor_io.CheckpointWarning, match="passed over the state file .* not UTF-8 text"):
+        with pytest.raises(errors.DataLossError, match="`checkpoint` file .* not UTF-8 text"):
             ask(tmp_path)
-    with pytest.warns(tensor_io.CheckpointWarning, match="not UTF-8 text"):
-        tensor_io.CheckpointManager(tmp_path).save(20, {})
+    tensor_io.CheckpointManager(tmp_path).save(20, {})
     assert tensor_io.open(tmp_path / "checkpoint").path == str(tmp_path / "ckpt-20")
 
 

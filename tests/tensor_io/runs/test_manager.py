@@ -271,7 +271,7 @@ def test_it_removes_only_what_it_made(tmp_path):
     tensor_io.save(tmp_path / "ckpt-2", state_at(2))
     for suffix in (".index", ".data-00000-of-00001"):
         gfile.copy(tmp_path / f"ckpt-1{suffix}", tmp_path / f"ckpt-77{suffix}")
-    for name in ("notes.txt", "ckpt-1.notes", "ckpt-8.data-00000-of-00001", ".ckpt-x.lock"):
+    for name in ("notes.txt", "ckpt-1.notes", "ckpt-88.data-00000-of-00001", ".ckpt-x.lock"):
         write(tmp_path / name, b"somebody's")
     foreign = set(names(tmp_path)) - {"ckpt-1.index", "ckpt-1.data-00000-of-00001"}
     for name in (".ckpt-5.lock", "ckpt-5.data-00000-of-00001", ".ckpt-5.index.tmp-0123456789abcdef"):
@@ -279,7 +279,7 @@ def test_it_removes_only_what_it_made(tmp_path):
     journal = '{"name": "ckpt-5", "shards": ["ckpt-5.data-00000-of-00001"], "writer": "", "until": 0}'
     write(tmp_path / ".ckpt-5.lock-0123456789abcdef", journal)
     before = names(tmp_path)
-    with pytest.warns(CheckpointWarning, match="index of ckpt-8 is missing"):
+    with pytest.warns(CheckpointWarning, match="index of ckpt-88 is missing"):
         CheckpointManager(tmp_path, max_to_keep=1).restore()
     assert names(tmp_path) == before
     with Claim(locate(tmp_path / "ckpt-6")):

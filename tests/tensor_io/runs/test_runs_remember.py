@@ -31,7 +31,7 @@ def train(manager, steps, **options):
 def test_a_lost_index(tmp_path, format, index):
     manager = train(CheckpointManager(tmp_path, format=format), [5, 3], max_shard_size=1)
     os.remove(tmp_path / f"ckpt-3{index}")
-    for latest in (manager.latest_step, lambda: manager.restore()[0], lambda: tensor_io.load(tmp_path)["step"]):
+    for latest in (manager.latest_step, lambda: manager.restore()[0]):
         with pytest.warns(CheckpointWarning, match="the index of ckpt-3.* is missing"):
             assert latest() == 5
     os.remove(tmp_path / f"ckpt-5{index}")
@@ -42,13 +42,6 @@ def test_a_lost_index(tmp_path, format, index):
         train(manager, [3], max_shard_size=1)
     assert_same(tensor_io.load(manager.path(3)), state_at(3))
     assert set(left) < set(names(tmp_path))
-
-
-def test_shards_tell_of_a_lost_step_without_the_checkpoint_file(tmp_path):
-    train(CheckpointManager(tmp_path), [1])
-    os.remove(tmp_path / "checkpoint"), os.remove(tmp_path / "ckpt-1.index")
-    with pytest.warns(CheckpointWarning, match="the index of ckpt-1 is missing; there is no step"):
-        assert CheckpointManager(tmp_path).restore() is None
 
 
 def test_only_the_latest_step_is_missed(tmp_path):
@@ -116,7 +109,7 @@ def test_logs_and_settings_are_not_checkpoints(tmp_path):
         "run/checkpoint",
         "run/checkpoint-final/x",
         "run/best_model/x",
-        "run/model.ckpt-10.data-00000-of-00001",
+        "run/model-00001-of-00002.safetensors",
         "run.index",
     ],
 )

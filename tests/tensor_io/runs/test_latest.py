@@ -1,0 +1,230 @@
+"""A run's latest step is the right one, or there is an error that says why it cannot be told."""
+
+import os
+
+import pytest
+
+import tensor_io
+from filesystems import errors
+from tensor_io import CheckpointManager, CheckpointWarning
+from tests.support.checkpoints import state_at
+from tests.support.command import in_this_process
+from tests.support.helpers import DATA, copy_tree, flip_bit, names, read, write
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def train(directory, steps, **options):
+    manager = CheckpointManager(directory, **options)
+    for step in steps:
+        manager.save(step, state_at(step), durable=False)
+    return manager
+
+
+def save_plainly(directory, step, suffix=""):
+    tensor_io.save(directory / f"ckpt-{step}{suffix}", state_at(step), durable=False)
+
+
+ASKING_FOR_THE_LATEST = {
+    "load": lambda run: tensor_io.load(run)["step"],
+    "load by the file": lambda run: tensor_io.load(run / "checkpoint" if (run / "checkpoint").exists() else run)[
+        "step"
+    ],
+    "latest_checkpoint": lambda run: tensor_io.load(tensor_io.latest_checkpoint(run))["step"],
+}
+RESUMING = {
+    "restore": lambda run: CheckpointManager(run).restore()[1]["step"],
+    "latest_step": lambda run: CheckpointManager(run).latest_step(),
+}
+EVERY_WAY = ASKING_FOR_THE_LATEST | RESUMING
+
+
+def assert_latest(run, step):
+    assert {name: ask(run) for name, ask in EVERY_WAY.items()} == dict.fromkeys(EVERY_WAY, step)
+
+
+def assert_refused(run, ways, error, cause):
+    for ask in ways.values():
+        with pytest.raises(error, match=cause):
+            ask(run)
+
+
+@pytest.mark.parametrize("suffix", ["", ".safetensors", ".npz"])
+@pytest.mark.parametrize("count", [2, 12], ids=["short", "long"])
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_higher_step_from_a_plain_save_is_later_until_the_next_save(tmp_path, suffix, count, has_file):
+    manager = train(tmp_path, range(100, 100 + count))
+    for step in (250, 240, 50):
+        save_plainly(tmp_path, step, suffix)
+    for step in (250, 210, 211):  # the last two roll it back
+        if step != 250:
+            manager.save(step, state_at(step), durable=False)
+        if not has_file:
+            os.remove(tmp_path / "checkpoint")
+        assert_latest(tmp_path, step)
+    save_plainly(tmp_path, 260, suffix)
+    assert_latest(tmp_path, 260)
+
+
+def test_a_plain_step_keeps_its_place_for_a_fallback_and_is_never_pruned(tmp_path):
+    train(tmp_path, [100, 200], max_to_keep=2)
+    save_plainly(tmp_path, 250)
+    assert train(tmp_path, [300]).steps() == [200, 250, 300]
+    flip_bit(tmp_path / "ckpt-300.data-00000-of-00001", 0)
+    with pytest.warns(CheckpointWarning, match="restored step 250"):
+        assert CheckpointManager(tmp_path).restore()[0] == 250
+    assert train(tmp_path, [400, 500]).steps() == [250, 400, 500]
+
+
+def test_a_plain_save_after_a_rollback(tmp_path):
+    train(tmp_path, [1000, 200])
+    save_plainly(tmp_path, 250)
+    assert_latest(tmp_path, 250)
+
+
+def test_tensorflows_rollback_holds_and_a_plain_save_into_its_run_counts(tmp_path):
+    copy_tree(DATA / "checkpoints/manager", str(tmp_path))
+    write(tmp_path / "checkpoint", 'model_checkpoint_path: "ckpt-8"\nall_model_checkpoint_paths: "ckpt-8"\n')
+    assert CheckpointManager(tmp_path).latest_step() == 8
+    save_plainly(tmp_path, 9)
+    assert_latest(tmp_path, 9)
+    train(tmp_path, [10])
+    assert_latest(tmp_path, 10)
+    assert CheckpointManager(tmp_path).steps() == [6, 14, 8, 9, 10]
+
+
+LOSSES = {
+    "its index": ("bundle", ["ckpt-3.index"]),
+    "all its files": ("bundle", ["ckpt-3.index", "ckpt-3.data-00000-of-00001"]),
+    "its one file": ("npz", ["ckpt-3.npz"]),
+    "its index and the state file": ("bundle", ["ckpt-3.index", "checkpoint"]),
+}
+
+
+@pytest.mark.parametrize(("format", "lost"), LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("earlier", [[], [1, 2], [9]], ids=str)
+def test_a_lost_step_gives_no_older_one_and_no_new_run(tmp_path, format, lost, earlier):
+    train(run := tmp_path / "run", [*earlier, 3], format=format)
+    for name in lost:
+        os.remove(run / name)
+    if not earlier:
+        assert_refused(
+            run, RESUMING | {"tf": tensor_io.latest_checkpoint}, errors.DataLossError, "ckpt-3.*no other step"
+        )
+        return
+    exporting = {"export": lambda run: tensor_io.export(run, tmp_path / "model")}
+    assert_refused(run, ASKING_FOR_THE_LATEST | exporting, errors.DataLossError, f"ckpt-3.*left is ckpt-{earlier[-1]}")
+    assert not tensor_io.verify(run) and "ckpt-3" in in_this_process("verify", run, code=1).stdout
+    with pytest.warns(CheckpointWarning, match="ckpt-3"):
+        assert CheckpointManager(run).restore()[0] == earlier[-1]
+    train(run, [4])
+    assert_latest(run, 4)
+
+
+def test_tensorflows_run_gives_no_older_step_for_a_lost_one(tmp_path):
+    copy_tree(DATA / "checkpoints/manager", str(tmp_path))
+    for name in ("ckpt-14.index", "ckpt-14.data-00000-of-00001", "ckpt-6.index", "ckpt-6.data-00000-of-00001"):
+        os.remove(tmp_path / name)
+    assert_refused(tmp_path, ASKING_FOR_THE_LATEST, errors.DataLossError, "ckpt-14 is gone")
+
+
+def test_a_pin_shows_that_a_run_had_a_step(tmp_path):
+    train(tmp_path, [1], format="npz").pin(1)
+    os.remove(tmp_path / "ckpt-1.npz"), os.remove(tmp_path / "checkpoint")
+    assert_refused(tmp_path, RESUMING, errors.DataLossError, "step 1 is gone, though it is pinned")
+
+
+def test_a_run_whose_steps_were_deleted_is_new(tmp_path):
+    manager = train(tmp_path, [1])
+    manager.add_metrics(1, {"loss": 1})
+    manager.delete(1)
+    assert (manager.restore(), manager.latest_step(), tensor_io.latest_checkpoint(tmp_path)) == (None, None, None)
+
+
+def test_a_run_whose_every_index_is_damaged_is_not_new(tmp_path):
+    train(tmp_path, [1])
+    os.truncate(tmp_path / "ckpt-1.index", 10)
+    assert_refused(tmp_path, RESUMING, errors.DataLossError, "every step is damaged")
+
+
+def test_a_step_that_is_still_being_copied_in_is_no_loss(tmp_path):
+    train(tmp_path, [1])
+    write(tmp_path / "ckpt-2.data-00000-of-00001", b"")
+    assert [ask(tmp_path) for ask in ASKING_FOR_THE_LATEST.values()] == [1, 1, 1]
+
+
+def edit(run, first_line, keep_list=True):
+    rest = read(run / "checkpoint").partition(b"\n")[2] if keep_list else b""
+    write(run / "checkpoint", first_line.encode() + b"\n" + rest)
+
+
+@pytest.mark.parametrize("keep_list", [True, False])
+@pytest.mark.parametrize("count", [3, 12], ids=["short", "long"])
+@pytest.mark.parametrize("value", ['"ckpt-2"', "'ckpt-2'", '"ckpt-2.index"', '"./ckpt-2.data-00000-of-00001"'])
+def test_a_rollback_in_the_file_is_obeyed_until_the_next_save(tmp_path, value, count, keep_list):
+    train(tmp_path, range(1, count + 1))
+    edit(tmp_path, f"model_checkpoint_path: {value}", keep_list)
+    assert_latest(tmp_path, 2)
+    train(tmp_path, [3])
+    assert_latest(tmp_path, 3)
+
+
+def test_a_rollback_outlasts_deletions_and_falls_back_only_to_earlier_steps(tmp_path):
+    manager = train(tmp_path, range(1, 7))
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-4"')
+    manager.delete(5)
+    assert_latest(tmp_path, 4)
+    manager.delete(4)
+    assert_latest(tmp_path, 3)
+    flip_bit(tmp_path / "ckpt-3.data-00000-of-00001", 0)
+    with pytest.warns(CheckpointWarning, match="restored step 2"):
+        assert manager.restore()[0] == 2
+
+
+def test_naming_the_step_that_is_left_accepts_a_loss(tmp_path):
+    train(tmp_path, [1, 2])
+    os.remove(tmp_path / "ckpt-2.index")
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-1"')
+    assert_latest(tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "cause"),
+    [
+        ("model_checkpoint_path: “ckpt-2”", errors.DataLossError, "cannot read"),
+        ("model_checkpoint_path: ckpt-2", errors.DataLossError, "no quoted model_checkpoint_path"),
+        ('model_checkpoint_path: "ckpt-2', errors.DataLossError, "cannot read"),
+        ('model_checkpoint_path = "ckpt-2"', errors.DataLossError, "cannot read"),
+        ('model_checkpoint_path: "ckpt-20"', errors.FailedPreconditionError, "names 'ckpt-20', but the steps are"),
+    ],
+)
+def test_an_edit_that_cannot_be_obeyed_is_refused(tmp_path, line, error, cause):
+    train(tmp_path, [1, 2, 3])
+    edit(tmp_path, line)
+    before = names(tmp_path)
+    assert_refused(tmp_path, EVERY_WAY, error, cause)
+    assert cause in in_this_process("verify", tmp_path, code=1).stdout
+    assert names(tmp_path) == before
+
+
+def test_an_edit_that_names_another_runs_step_does_not_give_this_runs(tmp_path):
+    train(tmp_path / "run", [1, 2, 3])
+    tensor_io.save(tmp_path / "other/ckpt-2", state_at(99))
+    edit(tmp_path / "run", 'model_checkpoint_path: "../other/ckpt-2"')
+    assert [ask(tmp_path / "run") for ask in ASKING_FOR_THE_LATEST.values()] == [99, 99, 99]
+    assert_refused(tmp_path / "run", RESUMING, errors.NotFoundError, "another directory")
+
+
+def test_a_rollback_and_a_plain_save_that_it_does_not_list_are_ambiguous(tmp_path):
+    train(tmp_path, [1, 2, 3])
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
+    save_plainly(tmp_path, 4)
+    assert_refused(tmp_path, EVERY_WAY, errors.FailedPreconditionError, "'ckpt-4' may have been saved since")
+
+
+def test_a_file_that_was_cut_short_is_no_edit(tmp_path):
+    train(tmp_path, [5, 3])
+    whole = read(tmp_path / "checkpoint")
+    for size in range(len(whole)):
+        write(tmp_path / "checkpoint", whole[:size])
+        assert CheckpointManager(tmp_path).latest_step() == tensor_io.load(tmp_path)["step"] == 3
