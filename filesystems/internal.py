@@ -12,7 +12,17 @@ from .core.lifecycle import Closing, available_cores, finalize, is_forked_worker
 from .core.location import Location
 from .core.locks import BusyError, Turn, has_ended
 from .core.logs import logger, printable
-from .core.paths import PathArg, as_text, child_url, hidden_name, is_path, new_token, staged_for, staging_name
+from .core.paths import (
+    PathArg,
+    as_text,
+    child_url,
+    expand_home,
+    hidden_name,
+    is_path,
+    new_token,
+    staged_for,
+    staging_name,
+)
 from .core.progress import SILENT, Meter, Progress, require_progress
 from .core.sizes import format_size, parse_size
 from .core.syncing import sync_ancestors, sync_dir
@@ -39,7 +49,7 @@ from .operations.globbing import glob
 from .operations.identity import is_inside, is_same, may_overlap
 from .operations.layouts import Stage, claimed_name, stage
 from .operations.moving import copy_file, duplicate, remove_if_empty, rename, send, take_back
-from .operations.registry import locate
+from .operations.registry import locate, locate_expanded
 from .operations.removal import TreeRemoval
 from .operations.settings import OPTIONS_VARIABLE, configure_from_text
 from .operations.trees import Tree, always, flat_listings, never, scan, with_stats
@@ -95,6 +105,7 @@ __all__ = [
     "described",
     "discard",
     "duplicate",
+    "expand_home",
     "expect",
     "explain_link",
     "file_size",
@@ -115,6 +126,7 @@ __all__ = [
     "list_dir",
     "list_if_present",
     "locate",
+    "locate_expanded",
     "logger",
     "may_overlap",
     "memory_region",

@@ -22,11 +22,13 @@ from .operations.registry import locate
 from .stores.local.disk import LOCAL
 
 
-def _on_local_disk(method: str) -> Callable[..., Any]:
+def _on_local_disk(method: str, *, writes: bool = False) -> Callable[..., Any]:
     def call(self: Path, *arguments: Any, **options: Any) -> Any:
         with reporting(method, location := locate(self)):
             if location.backend is not LOCAL:
                 raise UnimplementedError("only a local disk has that")
+            if writes:
+                location.require_writable()
             result = getattr(pathlib.Path(location.path), method)(*arguments, **options)
         return type(self)(result) if isinstance(result, pathlib.Path) else result
 
@@ -47,7 +49,7 @@ class Path(PurePath):
         return cls(pathlib.Path.home())
 
     def expanduser(self) -> Self:
-        return self if self._root else type(self)(pathlib.Path(self).expanduser())
+        return self if self._root or self._is_literal else type(self)(pathlib.Path(self).expanduser())
 
     def absolute(self) -> Self:
         return self if self._root else type(self)(pathlib.Path(self).absolute())
@@ -146,7 +148,7 @@ class Path(PurePath):
     def touch(self, mode: int = 0o666, exist_ok: bool = True) -> None:
         """Only on a local disk does a file that exists get a new time."""
         if locate(self).backend is LOCAL:
-            _on_local_disk("touch")(self, mode, exist_ok)
+            _on_local_disk("touch", writes=True)(self, mode, exist_ok)
             return
         with contextlib.suppress(*[AlreadyExistsError] * exist_ok):
             self.open("xb").close()
@@ -154,7 +156,7 @@ class Path(PurePath):
     def mkdir(self, mode: int = 0o777, parents: bool = False, exist_ok: bool = False) -> None:
         location = locate(self)
         if location.backend is LOCAL:
-            _on_local_disk("mkdir")(self, mode, parents, exist_ok)
+            _on_local_disk("mkdir", writes=True)(self, mode, parents, exist_ok)
             return
         with reporting("create directory", location):
             missing = [] if self.exists() else basic.missing_directories(location)
@@ -179,13 +181,13 @@ class Path(PurePath):
 
     rename = replace
 
-    chmod = _on_local_disk("chmod")
+    chmod = _on_local_disk("chmod", writes=True)
     group = _on_local_disk("group")
-    hardlink_to = _on_local_disk("hardlink_to")
+    hardlink_to = _on_local_disk("hardlink_to", writes=True)
     lstat = _on_local_disk("lstat")
     owner = _on_local_disk("owner")
     readlink = _on_local_disk("readlink")
-    symlink_to = _on_local_disk("symlink_to")
+    symlink_to = _on_local_disk("symlink_to", writes=True)
 
 
 def _compile(name: str, ignores_case: bool) -> globbing.Part:

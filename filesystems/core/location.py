@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from ..errors import UnimplementedError
+from ..errors import InvalidArgumentError, UnimplementedError
 from .backend import Backend
-from .paths import Syntax, options_of, with_options
+from .paths import Syntax, kept_literal, options_of, with_options
 from .redaction import without_credentials
 
 
 class Location:
-    """`path` is what the backend is given. The URL is `head + path + tail`; as a string it hides credentials."""
+    """`path` is what the backend is given. The URL is `head + path + tail`; as a string it hides credentials.
 
-    __slots__ = ("backend", "head", "path", "tail")
+    `lost_scheme` is the `s3` of a local path that was given as `s3:/bucket`. Only that spelling can tell, so it is
+    decided once, and every location that is made from this one inherits it.
+    """
 
-    def __init__(self, backend: Backend, path: str, head: str = "", tail: str = "") -> None:
+    __slots__ = ("backend", "head", "lost_scheme", "path", "tail")
+
+    def __init__(self, backend: Backend, path: str, head: str = "", tail: str = "", lost_scheme: str = "") -> None:
         self.backend = backend
         self.path = path
         self.head = head
         self.tail = tail
+        self.lost_scheme = lost_scheme
 
     def _at(self, path: str) -> Location:
-        return Location(self.backend, path, self.head, self.tail)
+        return Location(self.backend, path, self.head, self.tail, self.lost_scheme)
 
     @property
     def url(self) -> str:
+        if not (self.head or self.lost_scheme):
+            return kept_literal(self.path)
         return with_options(self.head + self.path + self.tail, options_of(self.head))
 
     @property
@@ -86,7 +93,16 @@ class Location:
     def following_links(self) -> Location:
         return self._at(self.backend.follow_links(self.path))
 
+    def require_intact_url(self) -> None:
+        """Refuses a URL that has become a local path, where data would land on a disk that nobody looks at."""
+        if scheme := self.lost_scheme:
+            raise InvalidArgumentError(
+                f"this is a local path, and pathlib drops a slash of a URL: give {scheme}://... as a str or a "
+                f"filesystems.Path, or write ./{scheme}:/... for a local directory of that name"
+            )
+
     def require_writable(self) -> None:
+        self.require_intact_url()
         if not self.backend.guarantees.writable:
             raise UnimplementedError("this store is read-only")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -28,6 +29,7 @@ _ARCHIVE_PROTOCOLS = ("zip", "tar")
 _WRAPPER_PROTOCOLS = (*_ARCHIVE_PROTOCOLS, "libarchive", "simplecache", "filecache", "blockcache", "cached", "dir")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)://")
 _CHAIN = re.compile(rf"({'|'.join(_WRAPPER_PROTOCOLS)})(?:://(.*?))?::(.+)", re.S)
+_FLATTENED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+):/")
 _HUB_REPOSITORY = re.compile(r"(?:(?:datasets|spaces|buckets)/)?[^/]+/[^/@]+(?:@refs/(?:pr|convert)/[^/]+|@[^/]+)?")
 _STAGED = re.compile(r"\.(.*)\.tmp-[0-9a-f]{16}", re.S)
 _LONGEST_STEM = 230  # bytes; leaves room for our affixes within the usual 255
@@ -106,6 +108,36 @@ def split_chain(url: str) -> Chain | None:
     """None if any `::` in it is part of a name."""
     match = _CHAIN.fullmatch(url) if "::" in url else None
     return Chain(match[1], match[2] or "", with_options(match[3], options_of(url))) if match else None
+
+
+def expand_home(path: PathArg) -> str:
+    """Replaces the `~` or `~user` that begins a local path, as a shell does. A URL and `./~` stay as they are."""
+    text = as_text(path)
+    if (chain := split_chain(text)) and chain.outer.startswith("~"):
+        return text.removesuffix(chain.outer) + os.path.expanduser(chain.outer)
+    return os.path.expanduser(text) if text.startswith("~") else text
+
+
+def flattened_scheme(path: str) -> str | None:
+    """The `s3` of a local path that may be what pathlib, which drops a slash, has made of `s3://bucket/key`.
+
+    That is `s3:/bucket/key`, or once it has been made absolute, the same below the working directory. The second
+    counts only while there is no directory `s3:`, since a real file in one has no other absolute path.
+    """
+    if ":" not in path:
+        return None
+    path = path.replace(os.sep, "/")
+    if match := _FLATTENED_URL.match(path):
+        return match[1]
+    with contextlib.suppress(OSError):  # the working directory may have been deleted
+        here = os.path.join(os.getcwd(), "").replace(os.sep, "/")
+        match = _FLATTENED_URL.match(path, len(here)) if path.startswith(here) else None
+    return match[1] if match and not os.path.isdir(path[: match.end()]) else None
+
+
+def kept_literal(path: str) -> str:
+    """Puts `./` before a relative local path that would otherwise be taken for a home directory or a URL."""
+    return "./" + path if path.startswith("~") or _FLATTENED_URL.match(path + "/") else path
 
 
 def tidy(path: str) -> str:

@@ -22,7 +22,7 @@ from ..stores.local.disk import LOCAL
 from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
 from . import basic, layouts, moving, trees
-from .registry import digest_of, locate
+from .registry import digest_of, locate_expanded
 from .removal import TreeRemoval
 from .settings import user_cache
 from .snapshots import Seen, Snapshot, see_all, wait_out
@@ -193,13 +193,14 @@ def cached(
         max_size: its limit, in bytes or as in "20GB"; by default `$TENSORENV_CACHE_SIZE`, or 100 GB.
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
     """
-    location = locate(url)
-    cache = user_cache("files") if directory is None else locate(directory).absolute()
+    location = locate_expanded(url)
+    cache = user_cache("files") if directory is None else locate_expanded(directory).absolute()
     with reporting("cache", location):
         require_progress(progress)
         limit = parse_size((os.environ.get(_SIZE_VARIABLE) or _USUAL_SIZE) if max_size is None else max_size)
         if cache.backend is not LOCAL or not cache.path:
             raise InvalidArgumentError(f"the cache must be a directory on a local disk, not {cache}")
+        cache.require_writable()
         if location.backend is LOCAL:
             if not any(basic.find(location.sibling(record)) for record in layouts.records_for(location.name)):
                 basic.stat(location)

@@ -16,7 +16,7 @@ from ..errors import FailedPreconditionError, InvalidArgumentError, MissingBucke
 from . import basic, identity, layouts, trees
 from .comparing import Memo
 from .layouts import Stage
-from .registry import locate
+from .registry import locate_expanded
 from .removal import TreeRemoval
 from .sending import Sending
 from .snapshots import Snapshot, wait_out
@@ -44,7 +44,7 @@ def sync(
         dry_run: only reports. It still reads what it must compare.
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
     """
-    here, there = locate(source), locate(target)
+    here, there = locate_expanded(source), locate_expanded(target)
     with reporting("sync", here, there):
         require_progress(progress)
         there.require_writable()

@@ -7,7 +7,17 @@ import os
 import pathlib
 from typing import Any, Self
 
-from ..core.paths import PathArg, as_text, child_url, is_path, options_of, split_chain, split_scheme, with_options
+from ..core.paths import (
+    PathArg,
+    as_text,
+    child_url,
+    is_path,
+    kept_literal,
+    options_of,
+    split_chain,
+    split_scheme,
+    with_options,
+)
 from ..core.redaction import without_credentials
 from .registry import split_root
 
@@ -23,22 +33,25 @@ def _parse(text: str) -> tuple[str, pathlib.PurePath]:
 
 @functools.total_ordering
 class PurePath:
-    __slots__ = ("_inner", "_root")
+    __slots__ = ("_inner", "_is_literal", "_root")
 
     def __init__(self, *segments: PathArg) -> None:
         self._root, self._inner = "", pathlib.PurePath()  # the first is empty for a local path
-        for segment in segments:
-            root, inner = _parse(as_text(segment))
+        self._is_literal = False  # it began with `./`, which pathlib drops, and which `./s3:/a` and `./~` need
+        for text in map(as_text, segments):
+            if text.startswith("./") and not self._inner.parts:
+                self._is_literal = True
+            root, inner = _parse(text)
             self._root, self._inner = (root, inner) if root else (self._root, self._inner / inner.as_posix())
 
     def _with(self, inner: pathlib.PurePath) -> Self:
         path = type(self)()
-        path._root, path._inner = self._root, inner
+        path._root, path._inner, path._is_literal = self._root, inner, self._is_literal
         return path
 
     def __fspath__(self) -> str:
         if not self._root:
-            return str(self._inner)
+            return kept_literal(str(self._inner)) if self._is_literal else str(self._inner)
         return child_url(self._root, str(self._inner).lstrip("/")) if self._inner.name else self._root
 
     def __str__(self) -> str:

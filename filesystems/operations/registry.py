@@ -20,6 +20,8 @@ from ..core.paths import (
     LOCAL_SCHEMES,
     PathArg,
     as_text,
+    expand_home,
+    flattened_scheme,
     options_of,
     split_authority,
     split_chain,
@@ -141,6 +143,21 @@ def locate(path: PathArg | Location) -> Location:
     return location
 
 
+def locate_expanded(path: PathArg | Location) -> Location:
+    """`locate`, after expanding the `~` that begins a local path. `./~` stays literal."""
+    return path if isinstance(path, Location) else locate(expand_home(path))
+
+
+def _lost_scheme(path: str) -> str:
+    """The scheme of the URL that a local path once was, if it is one that we or fsspec know."""
+    if (scheme := flattened_scheme(path)) is None:
+        return ""
+    import fsspec
+
+    known = {*_ALIASES, *_registered, *fsspec.registry, *fsspec.available_protocols()}
+    return scheme if scheme.lower() in known else ""
+
+
 def _locate(url: str) -> Location:
     if chain := split_chain(url):
         from ..stores.chained import locate_chained
@@ -149,7 +166,7 @@ def _locate(url: str) -> Location:
             return locate_chained(chain, locate, options_for)
     scheme, rest = split_scheme(url)
     if not scheme:
-        return Location(LOCAL, SYNTAX.tidy(url))
+        return Location(LOCAL, SYNTAX.tidy(url), lost_scheme=_lost_scheme(url))
     if scheme in _registered:
         return Location(_registered[scheme], tidy("/" + rest), f"{scheme}:/")
     if scheme in LOCAL_SCHEMES:
@@ -230,7 +247,7 @@ def _reduce_location(location: Location) -> tuple[Any, ...]:
         return _rebuild_location, (origin, location.path, location.head, location.tail)
     if split_chain(location.url):
         return _rebuild_chained, (location.url, _configured)
-    return Location, (location.backend, location.path, location.head, location.tail)
+    return Location, (location.backend, location.path, location.head, location.tail, location.lost_scheme)
 
 
 def _rebuild_location(origin: _Origin, path: str, head: str, tail: str) -> Location:

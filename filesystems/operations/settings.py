@@ -12,15 +12,15 @@ from typing import Any
 from ..core.location import Location
 from ..core.redaction import is_secret_option
 from ..errors import InvalidArgumentError
-from .registry import configure, locate
+from .registry import configure, locate_expanded
 
 OPTIONS_VARIABLE = "TENSORENV_OPTIONS"
 _SETTING = re.compile(r"(?:([A-Za-z][\w+-]*)\.)?(\w+)=(.*)", re.S)
 
 
 def user_cache(purpose: str) -> Location:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return locate(os.path.join(home, "tensorenv", purpose)).absolute()
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return locate_expanded(os.path.join(home, "tensorenv", purpose)).absolute()
 
 
 def _value(key: str, text: str) -> Any:

@@ -233,6 +233,7 @@ class StagedFile(WritableFile):
         self.before_commit: Callable[[], object] = lambda: None  # may raise, to call the commit off
         guarantees = location.backend.guarantees
         with reporting("open", location):
+            location.require_writable()
             needed = (
                 checks.for_new_file(location) + [lambda: checks.require_absent(location)] * (not overwrite)
                 if checked

@@ -10,7 +10,6 @@ import filesystems
 from filesystems import internal as fs
 from filesystems.internal import format_size, locate
 
-from ..core.notices import warn_of_unexpanded
 from ..tools import chores, copying, removing, selecting
 from ..tools.selecting import Item, Kind, Selection
 from . import options, output
@@ -26,8 +25,8 @@ def _require_no_directory(items: list[Item]) -> None:
 
 
 @click.command()
-@click.argument("source", nargs=-1, required=True)
-@click.argument("target")
+@click.argument("source", type=options.path, nargs=-1, required=True)
+@click.argument("target", type=options.path)
 @click.option("-r", "-R", "--recursive", is_flag=True, help="Copy a directory and all that it holds.")
 @options.force
 @options.storage
@@ -60,8 +59,8 @@ def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> No
 
 
 @click.command()
-@click.argument("source", nargs=-1, required=True)
-@click.argument("target")
+@click.argument("source", type=options.path, nargs=-1, required=True)
+@click.argument("target", type=options.path)
 @options.force
 @options.storage
 def mv(source: tuple[str, ...], target: str, force: bool) -> None:
@@ -79,7 +78,7 @@ def mv(source: tuple[str, ...], target: str, force: bool) -> None:
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True)
+@click.argument("paths", type=options.path, nargs=-1, required=True)
 @click.option("-r", "-R", "--recursive", is_flag=True, help="Remove a directory and all that it holds.")
 @click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
 @_dry_run
@@ -107,8 +106,8 @@ def rm(paths: tuple[str, ...], recursive: bool, force: bool, dry_run: bool) -> N
 
 
 @click.command()
-@click.argument("source")
-@click.argument("target")
+@click.argument("source", type=options.path)
+@click.argument("target", type=options.path)
 @click.option("--delete", is_flag=True, help="Afterwards, remove from TARGET what SOURCE lacks.")
 @_dry_run
 @options.as_json
@@ -123,7 +122,6 @@ def sync(source: str, target: str, delete: bool, dry_run: bool, as_json: bool) -
       tensorenv sync run/ s3://bucket/run
       tensorenv sync s3://bucket/run gs://backup/run --delete --dry-run
     """
-    warn_of_unexpanded(target)
     with output.progress_bar("syncing") as bar:
         report = filesystems.sync(source, target, delete=delete, dry_run=dry_run, progress=bar)
     if as_json:

@@ -34,7 +34,7 @@ def _entries(path: str, recursive: bool) -> dict[str, FileStat]:
 
 
 @click.command()
-@click.argument("path", default=".")
+@click.argument("path", type=options.path, default=".")
 @click.option("-r", "-R", "--recursive", is_flag=True, help="List all levels; in a pattern, let ** cross them.")
 @options.as_json
 @options.storage
@@ -64,7 +64,7 @@ def ls(path: str, recursive: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("paths", nargs=-1)
+@click.argument("paths", type=options.path, nargs=-1)
 @options.as_json
 @options.storage
 def du(paths: tuple[str, ...], as_json: bool) -> None:
@@ -86,7 +86,7 @@ def du(paths: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True)
+@click.argument("paths", type=options.path, nargs=-1, required=True)
 @options.storage
 def cat(paths: tuple[str, ...]) -> None:
     """Write files to standard output, as they are.

@@ -11,16 +11,21 @@ from typing import Any
 import click
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import OPTIONS_VARIABLE, configure_from_text, parse_size
+from filesystems.internal import OPTIONS_VARIABLE, configure_from_text, expand_home, parse_size
 
 from ..read.catalog import Names
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
+def path(text: str) -> str:
+    """The type of an argument that is a path or a pattern. No shell expands `~` in quotes, after `=`, or on Windows."""
+    return expand_home(text)
+
+
 def _schemes_in(arguments: Iterable[Any]) -> set[str]:
     paths = [each for argument in arguments for each in (argument if isinstance(argument, tuple) else [argument])]
-    return {scheme for path in paths if isinstance(path, str) for scheme in re.findall(r"(?:^|::)(\w+)://", path)}
+    return {scheme for text in paths if isinstance(text, str) for scheme in re.findall(r"(?:^|::)(\w+)://", text)}
 
 
 def storage(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ def _print(finding: Finding) -> None:
 
 
 @click.command()
-@click.argument("url")
+@click.argument("url", type=options.path)
 @options.as_json
 @options.storage
 def check(url: str, as_json: bool) -> bool:

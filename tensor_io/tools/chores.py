@@ -6,7 +6,6 @@ from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError, NotDirectoryError
 from filesystems.internal import Location, Progress, described, locate, parallel, reporting
 
-from ..core.notices import warn_of_unexpanded
 from ..core.rereading import rereading
 from ..runs import editing
 from ..storage import records
@@ -32,7 +31,6 @@ def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> li
 
 
 def _placed_inside(items: list[Item], target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
-    warn_of_unexpanded(target)
     with reporting(verb, directory := locate(target).absolute()):
         if (found := fs.find_in_way(directory)) and not found.is_directory:
             raise NotDirectoryError("it is a file, and several sources need a directory")

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, DataLossError, FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import FileStat, Location, Meter, PathArg, Progress, described, locate, parallel, reporting
+from filesystems.internal import FileStat, Location, Meter, PathArg, Progress, described, parallel, reporting
 
 from .. import formats
-from ..core.notices import warn_of_unexpanded
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..runs import editing
@@ -226,8 +225,7 @@ def copy_files(pairs: list[Pair], overwrite: bool, progress: Progress) -> None:
 
 def destination(name: str, target: PathArg) -> Location:
     """Inside `target`, if that is a directory or ends in a slash."""
-    warn_of_unexpanded(target)
-    location = locate(target).absolute()
+    location = fs.locate_expanded(target).absolute()
     found = fs.find_in_way(location)
     is_directory = fs.as_text(target).endswith(location.syntax.separators) or (found and found.is_directory)
     return location.child(name) if is_directory else location
@@ -243,6 +241,6 @@ def copy(source: PathArg, target: PathArg, overwrite: bool = False, *, progress:
         with open_reader(source) as reader:
             copy_checkpoint(reader, destination(reader.location.name, target), overwrite, progress)
 
-    with reporting("copy", locate(source), locate(target)):
+    with reporting("copy", fs.locate_expanded(source), fs.locate_expanded(target)):
         fs.require_progress(progress)
     rereading(attempt)

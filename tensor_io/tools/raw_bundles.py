@@ -19,13 +19,12 @@ from filesystems.errors import (
     OpError,
     UnimplementedError,
 )
-from filesystems.internal import SILENT, Location, PathArg, RandomAccessFile, described, locate, reporting
+from filesystems.internal import SILENT, Location, PathArg, RandomAccessFile, described, locate_expanded, reporting
 
 from .. import formats
 from ..core import boxes
 from ..core.boxes import Cut, Shape
 from ..core.dtypes import Array, DType
-from ..core.notices import warn_of_unexpanded
 from ..core.tensors import Tensor
 from ..formats.base import Entry
 from ..formats.bundle import FORMAT as BUNDLE
@@ -54,8 +53,7 @@ def parse_slice(spec: str) -> tuple[Shape, Cut]:
 
 
 def _bundle_location(prefix: PathArg) -> Location:
-    warn_of_unexpanded(prefix)
-    location = locate(prefix).absolute()
+    location = locate_expanded(prefix).absolute()
     with reporting("save", location):
         formats.for_writing(location.name, BUNDLE.name)
     return location
@@ -150,7 +148,7 @@ def _open_parts(prefixes: Sequence[PathArg], allow_missing: bool, stack: context
     readers = []
     for prefix in prefixes:
         try:
-            index = RandomAccessFile(locate(prefix).absolute().plus(INDEX_SUFFIX))
+            index = RandomAccessFile(locate_expanded(prefix).absolute().plus(INDEX_SUFFIX))
         except NotFoundError as error:
             if allow_missing:
                 continue

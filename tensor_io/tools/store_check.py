@@ -64,6 +64,7 @@ def check_store(directory: Location) -> Generator[Finding]:
         first.run(file)
 
     with reporting("check", directory):
+        directory.require_intact_url()
         new_parents = fs.missing_directories(directory)  # a wrong address, bucket or option shows here
         if new_parents and new_parents[-1].is_root and directory.backend.guarantees.writable:
             raise NotFoundError("no such bucket")

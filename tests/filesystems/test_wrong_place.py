@@ -1,0 +1,155 @@
+"""Paths that were meant to be somewhere else: a URL that has been through pathlib, and `~`."""
+
+import os
+import pathlib
+import pickle
+
+import numpy as np
+import pytest
+
+import env
+import filesystems
+import tensor_io
+from filesystems import Path, errors, gfile
+from tests.support.command import error_line, in_this_process
+from tests.support.helpers import contents, names, read, write
+from tests.support.internals import internal
+
+pytestmark = [
+    pytest.mark.usefixtures("own_cache", "place"),
+    pytest.mark.filterwarnings("ignore:.*pathlib drops a slash"),
+]
+STATE = {"w": np.ones(2)}
+
+
+@pytest.fixture
+def place(tmp_path, monkeypatch):
+    for name in ("work/results", "home"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "work")
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    write("results/loss", b"1")
+    tensor_io.save("results/ckpt", STATE, durable=False)
+
+
+def c_style(call):
+    def run(path):
+        call(path, status := env.TF_NewStatus())
+        if env.TF_GetCode(status):
+            raise errors.error_for_code(env.TF_GetCode(status), env.TF_Message(status))
+
+    return run
+
+
+def cache_in(directory):
+    write("memory://wrong-place", b"1")
+    try:
+        filesystems.cached("memory://wrong-place", directory)
+    finally:
+        gfile.remove("memory://wrong-place")
+
+
+MAKE_PARENTS = {
+    "makedirs": gfile.makedirs,
+    "Path.mkdir": lambda path: (Path(path) / "below").mkdir(parents=True),
+    "TF_RecursivelyCreateDir": c_style(env.TF_RecursivelyCreateDir),
+    "TF_NewCheckpointWriter": c_style(env.TF_NewCheckpointWriter),
+    "sync": lambda path: filesystems.sync("results", path),
+    "cached": cache_in,
+    "save": lambda path: tensor_io.save(path, STATE),
+    "manager": lambda path: tensor_io.CheckpointManager(path).save(1, STATE),
+    "tensor_io.copy": lambda path: tensor_io.copy("results/ckpt", path),
+    "convert": lambda path: tensor_io.convert("results/ckpt", path),
+    "export": lambda path: tensor_io.export("results/ckpt", path),
+}
+NEED_PARENTS = {
+    "GFile": lambda path: write(path, b"1"),
+    "GFile w+": lambda path: gfile.GFile(path, "w+").close(),
+    "atomic_write": lambda path: filesystems.atomic_write(path).close(),
+    "mkdir": gfile.mkdir,
+    "copy": lambda path: gfile.copy("results/loss", path),
+    "rename": lambda path: gfile.rename("results/loss", path),
+    "touch": lambda path: Path(path).touch(),
+    "symlink_to": lambda path: Path(path).symlink_to("results"),
+    "TF_NewWritableFile": c_style(env.TF_NewWritableFile),
+}
+WRITES = MAKE_PARENTS | NEED_PARENTS
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("how", WRITES)
+def test_a_url_that_has_been_through_pathlib_is_refused(how):
+    flattened = pathlib.Path("s3://bucket/run")
+    for path in (flattened, flattened.resolve()):
+        with pytest.raises(errors.InvalidArgumentError, match=r"give s3://\.\.\. as a str"):
+            WRITES[how](path)
+    assert names(".") == ["results"]
+    os.makedirs("s3:/bucket")  # as an earlier mistake has left it
+    with pytest.raises(errors.InvalidArgumentError):
+        WRITES[how](flattened)
+    assert names("s3:/bucket") == []
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("how", WRITES)
+def test_after_a_dot_it_is_a_directory_of_that_name(how):
+    if how in NEED_PARENTS:
+        gfile.makedirs("./s3:/bucket")
+    WRITES[how]("./s3:/bucket/run")
+    assert os.path.isdir("s3:/bucket") and (names("s3:/bucket") or how == "TF_NewCheckpointWriter")
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("url", ["GS://b/a", "abfss://c@a/x", "file:///a", "ram://a", "https://host/a"])
+def test_every_known_scheme_is_refused(url):
+    with pytest.raises(errors.InvalidArgumentError):
+        gfile.makedirs(pathlib.Path(url))
+    assert names(".") == ["results"]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("path", ["notes:/a", "mirror/https:/host", "s3:a/b"])
+def test_other_names_with_a_colon_are_literal(path):
+    gfile.makedirs(path)
+    gfile.makedirs(os.path.abspath(f"{path}/b"))
+    assert os.path.isdir(f"{path}/b")
+
+
+@pytest.mark.posix
+def test_a_location_remembers_how_it_was_spelled():
+    def derived(path):
+        return pickle.loads(pickle.dumps(internal.locate(path).absolute().child("a").parent))
+
+    with pytest.raises(errors.InvalidArgumentError):
+        internal.create_dirs(derived("s3:/bucket"))
+    internal.create_dirs(derived("./s3:/bucket"))
+    assert [internal.locate(path).url for path in ("./s3:/bucket", "./~", "./a")] == ["./s3:/bucket", "./~", "a"]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "command", ["cp results/loss", "cp -r results", "cp results/ckpt", "mv results/l*", "sync results", "check"]
+)
+def test_the_commands_refuse_it(command):
+    assert "pathlib drops a slash" in error_line(*command.split(), "s3:/bucket/run", run=in_this_process)
+    assert names(".") == ["results"] and read("results/loss") == b"1"
+
+
+def test_sync_and_cached_expand_the_home_directory(tmp_path):
+    filesystems.sync("results", "~/mirror")
+    assert contents(tmp_path / "home/mirror") == contents("results")
+    assert filesystems.cached(Path("~/mirror/loss")) == str(tmp_path / "home/mirror/loss")
+    cache_in("~/cache")
+    assert names(tmp_path / "home") == ["cache", "mirror"] and names(".") == ["results"]
+    filesystems.sync("~/mirror", Path("./~") / "mirror")
+    assert read("~/mirror/loss") == b"1" and names(".") == ["results", "~"]  # gfile is literal
+
+
+def test_the_commands_expand_the_home_directory(tmp_path):
+    in_this_process("cp", "results/loss", "~")
+    in_this_process("mv", "~/lo*", "~/moved/")
+    assert in_this_process("ls", "~/moved").stdout.split()[-1] == "loss"
+    assert contents(tmp_path / "home") == {"moved/loss": b"1"}
+    in_this_process("rm", "-r", "~/moved")
+    assert names(tmp_path / "home") == [] and names(".") == ["results"]
