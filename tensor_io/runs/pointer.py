@@ -43,13 +43,17 @@ def _names(run: Run, expired: list[Step], just_saved: str) -> list[str]:
     return [step.location.name for step in steps]
 
 
-def _still_chosen(run: Run, names: list[str]) -> str | None:
-    """The step that a person has rolled the run back to, or if that is not among `names`, the last before it."""
+def _keeping_latest(run: Run, names: list[str]) -> bytes:
+    """The file for `names`, when no step has been saved. So a person's rollback and the sign of a lost step stay."""
     steps = [step.location.name for step in run.steps]
-    if not (run.state and run.state.is_edited and run.pointed[-1] in steps):
-        return None
-    staying = set(names)
-    return next((name for name in reversed(steps[: steps.index(run.pointed[-1]) + 1]) if name in staying), None)
+    named = run.pointed[-1] if run.state else None
+    if run.state and run.state.is_edited and named in steps:
+        staying = set(names)
+        earlier = [name for name in steps[: steps.index(named) + 1] if name in staying]
+        return state_file.encode(names, earlier[-1] if earlier else None)
+    if named and named not in steps and steps[-1:] and steps[-1] in run.pointed:
+        return state_file.encode([*(name for name in names if name != named), named])
+    return state_file.encode(names)
 
 
 def _replace(location: Location, run: Run, content: bytes, check: Callable[[], object], durable: bool) -> None:
@@ -68,23 +72,19 @@ def unlist(directory: Location, run: Run, name: str, durable: bool) -> None:
     """Before an old step is saved again. After a crash, its place in the file would hide that it is the latest."""
     if run.state and name in run.pointed[:-RECENT_STEPS]:
         names = [each for each in dict.fromkeys(run.pointed) if each != name]
-        content = state_file.encode(names, _still_chosen(run, names))
-        _replace(directory.child(state_file.NAME), run, content, lambda: None, durable)
+        _replace(directory.child(state_file.NAME), run, _keeping_latest(run, names), lambda: None, durable)
         if durable:
             fs.sync_dir(directory)
 
 
 def write(directory: Location, run: Run, lock: Lock, leaving: list[Step], just_saved: str, durable: bool) -> None:
-    """Writes the file anew, under the run's lock. It leaves out the steps that are about to go, and goes with the last.
-
-    A person's choice of the latest step lasts until a step is saved.
-    """
+    """Writes the file anew, under the run's lock. It leaves out the steps about to go, and goes with the last."""
     location = directory.child(state_file.NAME)
     if is_someone_elses(directory, run):
         warn(f"{location} is not a state file, so it was left alone, and TensorFlow will not find this run")
     elif names := _names(run, leaving, just_saved):
-        chosen = None if just_saved else _still_chosen(run, names)
-        _replace(location, run, state_file.encode(names, chosen), lock.check, durable)
+        content = state_file.encode(names) if just_saved else _keeping_latest(run, names)
+        _replace(location, run, content, lock.check, durable)
     elif leaving:
         fs.discard(location)
     for name in run.listing.files:

@@ -121,6 +121,13 @@ def test_a_lost_step_gives_no_older_one_and_no_new_run(tmp_path, format, lost, e
     assert_latest(run, 4)
 
 
+def test_deleting_another_step_does_not_hide_a_loss(tmp_path):
+    manager = train(tmp_path, [1, 2, 3], format="npz")
+    os.remove(tmp_path / "ckpt-3.npz")
+    manager.delete(1)
+    assert_refused(tmp_path, ASKING_FOR_THE_LATEST, errors.DataLossError, "ckpt-3.npz is gone")
+
+
 def test_tensorflows_run_gives_no_older_step_for_a_lost_one(tmp_path):
     copy_tree(DATA / "checkpoints/manager", str(tmp_path))
     for name in ("ckpt-14.index", "ckpt-14.data-00000-of-00001", "ckpt-6.index", "ckpt-6.data-00000-of-00001"):
