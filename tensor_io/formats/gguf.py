@@ -208,6 +208,7 @@ class GgufFormat(TreeFormat):
                 lambda each: given if each == number else _read_part(reader, each), numbers, threads
             )
         elif type(count) is int and count > 1:
+            reader.part_of = f"NAME-00001-of-{count:05d}.gguf"
             reader.notes.append(
                 f"it is one of {count} parts, which are found by names such as NAME-00001-of-{count:05d}.gguf"
             )

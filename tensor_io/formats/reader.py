@@ -139,6 +139,8 @@ class Reader(Closing):
         self.unreadable: dict[str, OpError] = {}  # tensors that are sound, but stored in a way that we cannot read
         self.holds_other_files = False  # it is an archive with more in it than a checkpoint
         self.notes: list[str] = []  # what a user who opens it should be warned of
+        self.left_out: dict[str, str] = {}  # what the format's parser has dropped with such a warning, and why
+        self.part_of: str | None = None  # the name of the set, if this is only one of its shards
         self.enclosures = Enclosures(self.pieces)
         self._record_crc: int | None = None
         self._open: dict[int, RandomAccessFile] = {}

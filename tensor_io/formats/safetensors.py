@@ -117,6 +117,7 @@ class _FileReader(_SafetensorsReader):
         self._note_truncation(0, header)
         self._describe_packed()
         if (count := _shard_count(file.location.name)) > 1:
+            self.part_of = FORMAT.whole_of(file.location.name)
             self.notes.append(f"it is one of {count} shards; their index or directory gives the whole checkpoint")
 
 

@@ -142,7 +142,7 @@ class TreeReader(Reader):
         super().__init__(record)
         self.format, self.crc = format.name, format.crc
         self.metadata: dict[Any, Any] = {}  # plain values
-        self.left_out: dict[str, None] = {}  # the kinds of object that are not in the tree
+        self.unbuilt: dict[str, None] = {}  # the kinds of object that are not in the tree
         self.omitted: dict[str, None] = {}  # and what is not, though it may hold tensors
         self._framework = format.framework
         self._numbers = {record.location.path: 0}
@@ -178,8 +178,9 @@ class TreeReader(Reader):
             self.extras["framework"] = self._framework
         if self.metadata:
             self.extras["metadata"] = structure.encode(self.metadata)
-        kinds = ", ".join(each[:200] for each in itertools.islice(self.left_out, _MOST_KINDS))
-        more = f" and {len(self.left_out) - _MOST_KINDS} more" if len(self.left_out) > _MOST_KINDS else ""
+        self.left_out |= dict.fromkeys(self.unbuilt, "no code from a file is run, so only its tensors are kept")
+        kinds = ", ".join(each[:200] for each in itertools.islice(self.unbuilt, _MOST_KINDS))
+        more = f" and {len(self.unbuilt) - _MOST_KINDS} more" if len(self.unbuilt) > _MOST_KINDS else ""
         notes = [f"no code from a file is run, so all but the tensors is left out of {kinds}{more}"] * bool(kinds)
         if notes := notes + [f"left out {each}" for each in self.omitted]:
             self.notes.append("; ".join(notes))

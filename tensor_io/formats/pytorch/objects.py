@@ -80,7 +80,7 @@ class _Walk:
             raise limits.LimitError("its pickle repeats its own parts so often that they would fill the memory")
 
     def _leave_out(self, kind: str) -> None:
-        self._reader.left_out[_MANGLING.sub("", kind)] = None
+        self._reader.unbuilt[_MANGLING.sub("", kind)] = None
 
     def _lose(self, what: str) -> None:
         self._reader.omitted[what] = None
