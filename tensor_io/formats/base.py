@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     offset: int
     size: int
     crc: int
+    block_crcs: bytes = b""  # from `blocks.pack`
 
 
 class Format:

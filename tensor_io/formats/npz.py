@@ -7,7 +7,7 @@ import functools
 import io
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,13 +18,16 @@ from ..core import limits
 from ..core.checksum import ZIP
 from ..core.dtypes import Array, DType
 from ..core.tensors import Tensor, chunks
+from . import blocks
 from .base import Create, WritableFormat
 from .extras import Extras, decode_extras, encode_extras
 from .npy import MAGIC, ArrayHeader, parse_header, read_header_bytes
 from .reader import RUN_BYTES, Decoder, Extent, Reader, Spec
-from .zip_members import Member, MemberStream, list_members
+from .zip_members import Member, MemberStream, encode_field, find_field, list_members
 
 _EXTRAS_MEMBER = "__tensorenv__.json"
+_BLOCK_CRCS_FIELD = 0x6574  # "te"; an extra field of a member, since NumPy would list one more member as an array
+_MOST_BLOCKS = 16_000  # a member has 64 KiB for such fields
 _UNPACK = "if you trust the file, zip its members again without compression"
 _OTHER_FILE = DType("other file", 0, None)
 _UNREADABLE = DType("unreadable", 0, None)
@@ -130,6 +133,8 @@ class _NpzReader(Reader):
             return
         # The zip's CRC covers the header too. Joining is an XOR, so it also takes the header's share out again.
         extent = Extent(0, member.offset + len(header), size, ZIP.join(ZIP.update(header), member.info.CRC, size))
+        if packed := find_field(member.info, _BLOCK_CRCS_FIELD):
+            self.block_crcs[extent] = packed
         if not piece.is_plain:
             self.pieces[name] = [piece._replace(extent=extent)]
         else:
@@ -150,6 +155,17 @@ def _array_header(tensor: Tensor) -> bytes:
     text += b" " * (-(len(text) + 9 + width) % 64) + b"\n"
     limits.require_writable(f"the header of {tensor.name!r}", len(text), limits.ARRAY_HEADER_BYTES, "use fewer fields")
     return MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text
+
+
+def _write_in_blocks(out: IO[bytes], tensor: Tensor, meter: Meter) -> bytes:
+    """Gives the extra field with the CRCs of its blocks. zipfile does not show its own CRC until the end."""
+    block_bytes = blocks.BLOCK_BYTES * -(-blocks.block_count(tensor.nbytes) // _MOST_BLOCKS)
+    crcs = [0] * -(-tensor.nbytes // block_bytes)
+    for number, part in blocks.numbered_parts(tensor, block_bytes):
+        out.write(as_bytes(part))
+        crcs[number] = ZIP.update(part, crcs[number])
+        meter.add(len(part))
+    return encode_field(_BLOCK_CRCS_FIELD, blocks.pack(crcs))
 
 
 @functools.lru_cache(maxsize=256)
@@ -210,12 +226,17 @@ class NpzFormat(WritableFormat):
             archive = zipfile.ZipFile(stream, "w")
             try:
                 for tensor in tensors:
-                    out = archive.open(member(tensor.name + ".npy", compression), "w", force_zip64=True)
+                    info, field = member(tensor.name + ".npy", compression), b""
+                    out = archive.open(info, "w", force_zip64=True)
                     out.write(headers[tensor.dtype, tensor.shape])
-                    for chunk in chunks(tensor):
-                        out.write(as_bytes(chunk))
-                        meter.add(chunk.nbytes)
+                    if blocks.block_count(tensor.nbytes) and not compression:
+                        field = _write_in_blocks(out, tensor, meter)
+                    else:
+                        for chunk in chunks(tensor):
+                            out.write(as_bytes(chunk))
+                            meter.add(chunk.nbytes)
                     out.close()
+                    info.extra += field  # for the directory alone: the member's own header is written
                 if extras:
                     archive.writestr(member(_EXTRAS_MEMBER, text_compression), text)
                 archive.close()

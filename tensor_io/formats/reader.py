@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -23,11 +22,11 @@ from ..core.checksum import CASTAGNOLI, crc32c
 from ..core.dtypes import Array, DType
 from .extras import Extras
 from .foreign import placeholder_in
+from .marks import Marks
 
 RUN_BYTES = 4 << 20  # about how much a decoder should yield at a time
 _MOST_OPEN_FILES = 64
 _FEWEST_TO_LIST = 3
-_SMALL_ENCLOSURE = 1 << 20
 
 
 class Extent(NamedTuple):
@@ -82,32 +81,13 @@ class Piece(NamedTuple):
         return self.stored_as is None and not (self.order or self.strides or self.within)
 
     @property
+    def checksummed_run(self) -> Extent | None:
+        """The run whose CRC covers its bytes."""
+        return next((run for run in (self.extent, self.within) if run and run.crc is not None), None)
+
+    @property
     def has_checksum(self) -> bool:
-        if self.decoder:
-            return self.decoder.has_checksum
-        return any(run and run.crc is not None for run in (self.extent, self.within))
-
-
-class Enclosures:
-    """What is known of the runs that pieces lie `within`. Checking one reads all of it, so that is done once."""
-
-    def __init__(self, pieces: dict[str, list[Piece]]) -> None:
-        self._pieces = pieces
-        self._asked: collections.Counter[Extent] = collections.Counter()
-        self.found_crcs: dict[Extent, int] = {}
-
-    @functools.cached_property
-    def _held(self) -> collections.Counter[Extent]:
-        held: collections.Counter[Extent] = collections.Counter()
-        for piece in itertools.chain.from_iterable(self._pieces.values()):
-            if piece.within:
-                held[piece.within] += boxes.volume(piece.box)
-        return held
-
-    def is_due(self, run: Extent, values: int) -> bool:
-        """Counts values that were asked for. A large run is not worth fetching until half of its values have been."""
-        self._asked[run] += values
-        return run.size <= _SMALL_ENCLOSURE or 2 * self._asked[run] >= self._held[run]
+        return self.decoder.has_checksum if self.decoder else self.checksummed_run is not None
 
 
 def raw_spec(dtype: DType, shape: Shape) -> Spec:
@@ -141,7 +121,9 @@ class Reader(Closing):
         self.notes: list[str] = []  # what a user who opens it should be warned of
         self.left_out: dict[str, str] = {}  # what the format's parser has dropped with such a warning, and why
         self.part_of: str | None = None  # the name of the set, if this is only one of its shards
-        self.enclosures = Enclosures(self.pieces)
+        self.block_crcs: dict[Extent, bytes] = {}  # for large extents, as they are stored: `Marks` judges them
+        self.sound_enclosures: dict[Extent, bool] = {}  # the verdict on each run that pieces lie `within`, once read
+        self._marks: dict[Extent, Marks] = {}
         self._record_crc: int | None = None
         self._open: dict[int, RandomAccessFile] = {}
         self._versions: dict[int, FileStat] = {}  # of the data files, as seen while the record stood
@@ -218,6 +200,13 @@ class Reader(Closing):
 
     def has_checksum(self, name: str) -> bool:
         return all(piece.found.has_checksum for piece in self.pieces_of(name))
+
+    def marks_of(self, run: Extent) -> Marks:
+        """For a run that has a CRC."""
+        assert run.crc is not None
+        if run not in self._marks:
+            self._marks.setdefault(run, Marks(run.size, run.crc, self.crc, self.block_crcs.get(run, b"")))
+        return self._marks[run]
 
     def check_opaque(self, name: str) -> bool:
         """Verifies a tensor that has no values to load. False if the format cannot."""

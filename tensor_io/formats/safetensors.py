@@ -16,9 +16,10 @@ from ..core import limits, packing, structure
 from ..core.checksum import crc32c
 from ..core.dtypes import PACKED_F4, DType
 from ..core.notices import some
-from ..core.tensors import Tensor, chunks, write_raw
+from ..core.tensors import Tensor, chunks
 from . import foreign
 from .base import Create, WritableFormat
+from .blocks import write_checksummed
 from .decoding import packed_piece
 from .extras import Extras, decode_extras, encode_extras, parse_any_json
 from .reader import Listed, Reader, raw_spec, read_whole
@@ -114,6 +115,7 @@ class _FileReader(_SafetensorsReader):
         super().__init__(file)
         header = _checked_header(file, 0)
         self.specs, self.extents, self.extras = header.specs, header.extents, header.extras
+        self.block_crcs = header.block_crcs
         self._note_truncation(0, header)
         self._describe_packed()
         if (count := _shard_count(file.location.name)) > 1:
@@ -188,6 +190,7 @@ class _SetReader(_SafetensorsReader):
             self.extras = _joined_extras(self._metadata, intact)
         for number, header in new.items():
             if isinstance(header, Header):
+                self.block_crcs |= header.block_crcs
                 self._note_truncation(number, header)
                 if omitted := [name for name in header.specs if name not in self._homes]:
                     file = self.data_files[number].name
@@ -315,13 +318,13 @@ class SafetensorsFormat(WritableFormat):
         limits.require_writable("the header", header.size - 8, limits.HEADER_BYTES, advice)
         with create(header.file_size) as file:
             if file.reserve(header.size):
-                encoded, crc = header.encode(write_raw(file, header.in_data_order, meter))
+                encoded, crc = header.encode(write_checksummed(file, header.in_data_order, meter))
                 file.write_at(0, encoded)
             else:
-                crcs = write_raw(None, header.in_data_order, meter)
-                encoded, crc = header.encode(crcs)
+                checksums = write_checksummed(None, header.in_data_order, meter)
+                encoded, crc = header.encode(checksums)
                 file.append(encoded)
-                if write_raw(file, header.in_data_order, meter) != crcs:
+                if write_checksummed(file, header.in_data_order, meter) != checksums:
                     raise AbortedError("a tensor changed while it was being saved")
         return _Shard([tensor.name for tensor in tensors], header.file_size - header.size, crc)
 

@@ -22,6 +22,7 @@ from ..core.checksum import crc32c
 from ..core.columns import rows_of
 from ..core.dtypes import Array, DType
 from ..core.tensors import Tensor
+from .blocks import CRC_BYTES, LARGEST_UNDIVIDED, Checksums, block_count
 from .extras import Extras, decode_extras, encode_extras, parse_json
 from .reader import Extent, Spec, raw_spec
 
@@ -29,7 +30,8 @@ METADATA = "__metadata__"
 EXTRAS_KEY = "tensorenv"
 _HEADER_CRC_KEY = "tensorenv.header_crc32c"
 _DATA_CRC_KEY = "tensorenv.crc32c"
-_OUR_KEYS = (EXTRAS_KEY, _HEADER_CRC_KEY, _DATA_CRC_KEY)
+_BLOCK_CRC_KEY = "tensorenv.block_crc32c"
+_OUR_KEYS = (EXTRAS_KEY, _HEADER_CRC_KEY, _DATA_CRC_KEY, _BLOCK_CRC_KEY)
 _OUR_ENTRY = re.compile(
     r',"([^"\\\x00-\x1f]*+)":\{"dtype":"(\w++","shape":\[[0-9,]*+\]),"data_offsets":\[([0-9]{1,18},[0-9]{1,18})\]\}'
 )
@@ -56,6 +58,7 @@ class Header(NamedTuple):
     extras: Extras
     crc: int | None  # of the header itself, if we wrote it
     file_size: int
+    block_crcs: dict[Extent, bytes]
 
 
 class HeaderWriter:
@@ -78,13 +81,18 @@ class HeaderWriter:
         metadata = {"format": "pt", **text_metadata(extras), EXTRAS_KEY: encode_extras(extras)}
         self._tail = f'",{json.dumps(metadata, separators=(",", ":"))[1:]}{"".join(entries)}}}'.encode()
         self._middle = f'","{_DATA_CRC_KEY}":"'.encode()
-        self._tail += b" " * (-(len(_SIGNATURE) + len(self._middle) + len(self._tail)) % 8)
-        self.size = 8 + len(_SIGNATURE) + 8 + len(self._middle) + 8 * len(tensors) + len(self._tail)
+        blocks = sum(block_count(tensor.nbytes) for tensor in tensors if tensor.nbytes > LARGEST_UNDIVIDED)
+        self._before_blocks = f'","{_BLOCK_CRC_KEY}":"'.encode() if blocks else b""
+        text_size = len(_SIGNATURE) + len(self._middle) + len(self._before_blocks) + len(self._tail)
+        padding = -text_size % 8
+        self._tail += b" " * padding
+        self.size = 8 + text_size + padding + 8 * (1 + len(tensors) + blocks)  # each CRC has 8 digits
         self.file_size = self.size + starts[-1]
 
-    def encode(self, crcs: Sequence[int]) -> tuple[bytes, int]:
+    def encode(self, checksums: Checksums) -> tuple[bytes, int]:
         """Takes the CRCs in data order. Returns the header and its own CRC."""
-        covered = self._middle + np.array(crcs, ">u4").tobytes().hex().encode() + self._tail
+        of_tensors, of_blocks = np.array(checksums.crcs, ">u4").tobytes(), b"".join(checksums.block_crcs)
+        covered = self._middle + of_tensors.hex().encode() + self._before_blocks + of_blocks.hex().encode() + self._tail
         crc = crc32c(covered)
         return (self.size - 8).to_bytes(8, "little") + _SIGNATURE + b"%08x" % crc + covered, crc
 
@@ -214,7 +222,21 @@ def read_header(file: RandomAccessFile, number: int) -> Header:
         crcs = _data_crcs(metadata.get(_DATA_CRC_KEY, ""), specs)
     extents = rows_of(Extent, zip([number] * len(specs), (offsets + 8 + size).tolist(), sizes, crcs, strict=True))
     by_name = dict(zip(names, specs, strict=True))
-    return Header(by_name, dict(zip(names, extents, strict=True)), extras, crc, 8 + size + sum(sizes))
+    block_crcs = {} if crc is None else _block_crcs(metadata.get(_BLOCK_CRC_KEY, ""), extents)
+    return Header(by_name, dict(zip(names, extents, strict=True)), extras, crc, 8 + size + sum(sizes), block_crcs)
+
+
+def _block_crcs(digits: str, extents: list[Extent]) -> dict[Extent, bytes]:
+    """They are stored in data order, for the large tensors only."""
+    try:
+        packed = bytes.fromhex(digits)
+    except ValueError as error:
+        raise DataLossError("its list of checksums is malformed") from error
+    found, start = {}, 0
+    for extent in sorted(each for each in extents if each.size > LARGEST_UNDIVIDED) if packed else ():
+        stop = start + CRC_BYTES * block_count(extent.size)
+        found[extent], start = packed[start:stop], stop
+    return found
 
 
 def _data_crcs(digits: str, specs: list[Spec]) -> list[int]:

@@ -17,6 +17,7 @@ from .region import Region
 
 MAGIC = b"PK\3\4"
 LOCAL_HEADER = struct.Struct("<4s2xHH16xHH")
+_FIELD_HEADER = struct.Struct("<HH")
 _LONGEST_DESCRIPTOR = 24  # the sizes and CRC that follow a member in a zip that was written as a stream
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _FIRST_READ, _LARGEST_READ = 1 << 10, 1 << 22
@@ -92,6 +93,22 @@ def find_member(stream: Any, entry: Entry) -> Member:
 
 def list_members(stream: Any) -> Iterator[Member]:
     return (find_member(stream, entry) for entry in list_entries(stream))
+
+
+def encode_field(kind: int, data: bytes) -> bytes:
+    """An extra field of a member, which a reader passes over unless it knows its kind."""
+    return _FIELD_HEADER.pack(kind, len(data)) + data
+
+
+def find_field(info: zipfile.ZipInfo, kind: int) -> bytes:
+    """The data of an extra field in the zip's directory; empty if there is none."""
+    at = 0
+    while at + _FIELD_HEADER.size <= len(info.extra):
+        found, size = _FIELD_HEADER.unpack_from(info.extra, at)
+        at += _FIELD_HEADER.size + size
+        if found == kind:
+            return info.extra[at - size : at]
+    return b""
 
 
 def first_name(start: bytes) -> bytes:

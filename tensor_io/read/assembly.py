@@ -17,7 +17,8 @@ from ..core import boxes, dtypes
 from ..core.boxes import Box
 from ..core.columns import columns
 from ..core.dtypes import Array
-from ..formats.reader import Piece, Reader
+from ..formats.blocks import BLOCK_BYTES
+from ..formats.reader import Extent, Piece, Reader
 from .extents import (
     ExtentCursor,
     Job,
@@ -27,10 +28,10 @@ from .extents import (
     read_extents,
     read_spans,
     require_crc,
-    require_enclosure,
     spans_of,
     stored_shape,
 )
+from .stretches import require_enclosure, verified_reads
 
 _MOST_PIECE_THREADS = 8
 
@@ -162,17 +163,20 @@ def piece_blocks(reader: Reader, name: str, piece: Piece, verify: bool) -> Itera
 
 
 def _sift(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter) -> None:
-    """Reads all of a piece, as checking it takes, and keeps the selection."""
+    """Reads all of a piece, as decoding or checking it takes, and keeps the selection."""
     for box, block in piece_blocks(reader, name, piece, verify):
         if shared := boxes.overlap(selection, box):
             out[boxes.as_index(shared.in_result)] = kept = block[boxes.as_index(shared.in_box)]
             meter.add(kept.nbytes)
 
 
-def fill(
-    reader: Reader, requests: Iterable[Request], verify: bool, meter: Meter = SILENT, *, verify_parts: bool = True
-) -> None:
-    """Call `require_readable` first. Without `verify_parts`, a piece that is only partly wanted is not read whole."""
+def fill(reader: Reader, requests: Iterable[Request], verify: bool, meter: Meter = SILENT) -> None:
+    """Reads each request into its array. Call `require_readable` first.
+
+    With `verify`, all that has a checksum is verified, however small a part of it is wanted.
+    """
+    store = reader.record
+    parts_by_run: dict[Extent, list[Span]] = {}
     jobs: list[Job] = []
     tasks: list[Iterable[Task]] = []
     views: list[Span] = []
@@ -188,17 +192,20 @@ def fill(
             if piece.order:
                 target, wanted = target.transpose(piece.order), tuple(wanted[axis] for axis in piece.order)
             is_all = boxes.volume(wanted) == boxes.volume(piece.box)
-            if piece.within and verify and verify_parts and reader.enclosures.is_due(piece.within, target.size):
-                require_enclosure(reader, name, piece.within)
             as_stored = dtypes.is_native(target.dtype) and piece.stored_as is None
-            must_be_whole = verify and verify_parts and piece.extent and piece.extent.crc is not None
-            if piece.extent and is_all and as_stored and target.flags.c_contiguous and not piece.strides:
+            run = piece.checksummed_run if verify else None
+            if run and piece.decoder:  # which reads the file by itself
+                require_enclosure(reader, name, run)
+            if run and piece.extent and (piece.within or not is_all):
+                # A gap within a block is fetched in any case.
+                parts_by_run.setdefault(run, []).extend(spans_of(name, piece, wanted, target, BLOCK_BYTES, BLOCK_BYTES))
+            elif piece.extent and is_all and as_stored and target.flags.c_contiguous and not piece.strides:
                 jobs.append(Job(piece.extent, name, target))
             elif piece.strides:
-                views += spans_of(reader, name, piece, wanted, target)
+                views += spans_of(name, piece, wanted, target, store.request_bytes, store.skip_bytes)
                 meter.add(target.nbytes)
-            elif piece.extent and not is_all and not must_be_whole:
-                spans = spans_of(reader, name, piece, wanted, target)
+            elif piece.extent and not is_all:
+                spans = spans_of(name, piece, wanted, target, store.request_bytes, store.skip_bytes)
                 tasks.append(functools.partial(read_spans, reader, [span]) for span in spans)
                 meter.add(target.nbytes)
             else:
@@ -206,10 +213,12 @@ def fill(
     extents, names, outs = columns(jobs, 0, 1, 2)
     read_extents(reader, extents, names, outs, verify, meter)
     if views:
-        groups = interleaved(views, reader.record.request_bytes)
+        groups = interleaved(views, store.request_bytes)
         tasks.append(functools.partial(read_spans, reader, group) for group in groups)
+    if parts_by_run:
+        tasks.append(verified_reads(reader, parts_by_run, meter))
     if tasks:
-        threads = min(reader.record.concurrency, _MOST_PIECE_THREADS)
+        threads = min(store.concurrency, _MOST_PIECE_THREADS)
         parallel.for_each(call, itertools.chain.from_iterable(tasks), threads)
 
 
@@ -238,6 +247,6 @@ def mapped(reader: Reader, name: str, verify: bool, maps: dict[int, memoryview |
     data = file[extent.offset : extent.offset + nbytes]
     if verify and extent.crc is not None:
         require_crc(reader, name, extent, reader.crc.update(data))
-    if verify and piece.within and reader.enclosures.is_due(piece.within, boxes.volume(piece.box)):
+    if verify and piece.within:
         require_enclosure(reader, name, piece.within)
     return np.frombuffer(data, dtype.storage).reshape(shape)

@@ -85,11 +85,11 @@ class Checkpoint(Mapping[str, Any], Closing):
     def info(self, name: str) -> TensorInfo:
         return self._catalog.info(name)
 
-    def read(self, name: str, index: Any = ..., *, verify: bool = False) -> Any:
+    def read(self, name: str, index: Any = ..., *, verify: bool | None = None) -> Any:
         """`self[name][index]`, fetching only the bytes needed. `index` has integers, slices, ... and None.
 
-        A checksum covers a whole stored piece, so one that is read in part is not verified. With `verify`, such
-        pieces are streamed whole, and are.
+        Verifying takes the whole of each MiB that they touch. A stored piece without checksums for its blocks is
+        streamed whole, the first time. `verify` overrides what `open` was given.
         """
         catalog = self._catalog
         key, (dtype, shape, _) = catalog.key(name), catalog.spec(name)
@@ -97,12 +97,9 @@ class Checkpoint(Mapping[str, Any], Closing):
             selection, finish = boxes.select(index, shape)
         catalog.require_types([key], [dtype])
         assembly.require_readable(catalog.reader, [(key, selection)])
-        if verify:
-            assembly.require_enclosures(catalog.reader, key)
         out = catalog.framework.empty(boxes.shape_of(selection), dtype)
-        assembly.fill(
-            catalog.reader, [assembly.Request(key, selection, out)], catalog.verify or verify, verify_parts=verify
-        )
+        verify = catalog.verify if verify is None else verify
+        assembly.fill(catalog.reader, [assembly.Request(key, selection, out)], verify)
         out = out[finish]
         return catalog.framework.wrap(out.copy() if min(out.strides, default=0) < 0 else out, dtype)
 

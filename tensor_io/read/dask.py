@@ -65,7 +65,7 @@ def _stored_grid(parts: list[Box], shape: boxes.Shape) -> Any:
 
 
 def lazy_array(reader: Reader, name: str, verify: bool) -> Any:
-    """Verifying reads whole stored pieces, so those are the chunks. Otherwise Dask chooses, and reads are ranged."""
+    """A checksum may cover a whole stored piece, so those are the chunks. Otherwise Dask chooses, and reads are ranged."""
     dtype, shape, _ = reader.specs[name]
     if not dtype.has_values:
         assembly.require_readable(reader, [(name, None)])

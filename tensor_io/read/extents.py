@@ -22,7 +22,6 @@ from ..formats.reader import Extent, Piece, Reader
 Task: TypeAlias = Callable[[], object]
 
 _PART_BYTES = 8 << 20
-_MOST_CHECKING_THREADS = 4
 _BYTES_PER_BUFFER = 1024  # a merged request has at most one buffer for this many of its bytes
 
 
@@ -161,23 +160,6 @@ class ExtentCursor:
             require_crc(self._reader, self._name, self._extent, self._crc)
 
 
-def require_enclosure(reader: Reader, name: str, run: Extent) -> None:
-    if run not in (found := reader.enclosures.found_crcs):
-        step = max(_PART_BYTES, reader.record.request_bytes)
-        sizes = [min(step, run.size - start) for start in range(0, run.size, step)]
-
-        def crc_of(part: int) -> int:
-            data = np.empty(sizes[part], np.uint8)
-            read_exactly(reader, name, run.file, run.offset + part * step, [data], len(data))
-            return reader.crc.update(data)
-
-        crc, threads = 0, min(reader.record.concurrency, _MOST_CHECKING_THREADS)
-        for part, size in zip(parallel.mapped(crc_of, range(len(sizes)), threads), sizes, strict=True):
-            crc = reader.crc.join(crc, part, size)
-        found[run] = crc
-    require_crc(reader, name, run, found[run])
-
-
 class Span(NamedTuple):
     """A run of a file in which the elements of `out` lie, `strides` apart."""
 
@@ -215,11 +197,11 @@ def interleaved(spans: Iterable[Span], most_bytes: int) -> Iterator[list[Span]]:
         yield group
 
 
-def spans_of(reader: Reader, name: str, piece: Piece, selection: Box, out: Array) -> Iterator[Span]:
-    """Only a selection's bytes, and gaps too small to be worth another request. Nothing in them can be verified."""
+def spans_of(name: str, piece: Piece, selection: Box, out: Array, most_bytes: int, widest_gap: int) -> Iterator[Span]:
+    """Spans of up to `most_bytes` that hold a selection's bytes, and the narrow gaps between them."""
     assert piece.extent is not None
     number, offset = piece.extent[:2]
-    itemsize, store, shape = out.itemsize, reader.record, stored_shape(piece)
+    itemsize, shape = out.itemsize, stored_shape(piece)
     stored_as = out.dtype.newbyteorder("=") if piece.stored_as is None else piece.stored_as
     strides = piece.strides or [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     offset += sum(stride * axis.start for stride, axis in zip(strides, selection, strict=True))
@@ -238,9 +220,9 @@ def spans_of(reader: Reader, name: str, piece: Piece, selection: Box, out: Array
 
     # From the last axis outwards, take whole axes into one request while the gaps stay small and the span bounded.
     everything = boxes.whole(out.shape)
-    most_bytes = max(store.request_bytes, itemsize)
+    most_bytes = max(most_bytes, itemsize)
     axis = len(shape)
-    while axis and steps[axis - 1] - span(everything[axis:]) <= store.skip_bytes:
+    while axis and steps[axis - 1] - span(everything[axis:]) <= widest_gap:
         axis -= 1
         if span(everything[axis:]) > most_bytes:
             count = max(1, (most_bytes - span(everything[axis + 1 :])) // steps[axis] + 1)

@@ -80,6 +80,9 @@ def stream(reader: Reader, name: str) -> Iterator[Array]:
     if any(piece.found.order or piece.found.strides for piece in reader.pieces_of(name)):
         yield from _reordered(reader, name)
         return
+    if any(piece.found.within and piece.found.extent for piece in reader.pieces_of(name)):
+        yield from (read_new(reader, name, box, verify=True) for box in blocks)  # a cursor has no CRC to go by
+        return
     # Blocks in C order meet each piece in that piece's own C order, so each is read once, from front to back.
     cursors: dict[Box, Cursor] = {}
     for box in blocks:

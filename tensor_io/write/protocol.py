@@ -82,8 +82,8 @@ class Coordinator:
     def collect(self, placements: list[list[Any]]) -> None:
         self._entries: list[list[Entry]] = [
             [
-                Entry(offer.name, dtypes.named(offer.dtype), offer.shape, offer.cut, *place)
-                for offer, place in zip(offers, placed, strict=True)
+                Entry(name, dtypes.named(dtype), shape, cut, offset, size, crc, bytes.fromhex(block_crcs))
+                for (name, dtype, shape, cut, _), (offset, size, crc, block_crcs) in zip(offers, placed, strict=True)
             ]
             for offers, placed in zip(self._offers, placements, strict=True)
         ]
@@ -107,7 +107,8 @@ def _take_part(plan: Plan, meeting: Meeting, coordinator: Coordinator) -> None:
         entries = shards.ShardWriter(plan.format, plan.durable, model and beside(model)).write(
             beside(name), mine, meter
         )
-    meeting.agree([(entry.offset, entry.size, entry.crc) for entry in entries], coordinator.collect)
+    placements = [(entry.offset, entry.size, entry.crc, entry.block_crcs.hex()) for entry in entries]
+    meeting.agree(placements, coordinator.collect)
     meeting.announce(coordinator.commit)
 
 

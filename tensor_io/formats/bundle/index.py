@@ -27,6 +27,7 @@ SHARD_SUFFIX = r"\.data-\d{5}-of-\d{5}"
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
 _CRC_TAG = _CRC << 3 | wire.FIXED32
 _EXTRAS_FIELD = 2026  # of the header; TensorFlow passes over fields that it does not know
+_BLOCK_CRCS_FIELD = 2026  # of an entry
 
 
 class Header(NamedTuple):
@@ -45,6 +46,7 @@ class Columns(NamedTuple):
     crcs: Array
     slices: dict[int, list[Message]]  # for the rows of tensors that are stored in pieces
     kinds: list[Spec]  # the distinct specs
+    block_crcs: dict[int, bytes]  # for the rows that have them
 
 
 def shard_name(prefix: str, number: int, count: int) -> str:
@@ -67,7 +69,7 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
     if extras:
         header += wire.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
     entries = [entry for shard in shards for entry in shard]
-    names, types, shapes, cuts, offsets, sizes, crcs = columns(entries, *range(7))
+    names, types, shapes, cuts, offsets, sizes, crcs, block_crcs = columns(entries, *range(8))
     keys = messages.encode_names(names)
     heads = list(map(_encode_head, types, shapes))
     shard_fields = wire.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards]))
@@ -93,6 +95,7 @@ def encode_index(shards: Sequence[Sequence[Entry]], count: int, extras: Extras, 
         wire.number_fields(_OFFSET, np.array(offsets, np.int64)),
         wire.number_fields(_SIZE, np.array(sizes, np.int64)),
         checksum_fields,
+        [packed and wire.bytes_field(_BLOCK_CRCS_FIELD, packed) for packed in block_crcs],
     )
     keys = [b"", *keys, *sliced]
     values = [header, *map(b"".join, zip(*fields, strict=True)), *map(b"".join, sliced.values())]
@@ -147,7 +150,7 @@ def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
 
     heads = [value[:size] for value, size in zip(values, np.where(usual, head_sizes, lengths).tolist(), strict=True)]
     specs: dict[bytes, Spec] = {}
-    slices = {}
+    slices, block_crcs = {}, {}
     unusual = np.flatnonzero(~usual).tolist()
     for row in {*dict(zip(heads, range(len(heads)), strict=True)).values(), *unusual}:
         try:
@@ -160,7 +163,8 @@ def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
         masked[row] = int.from_bytes(entry.data(_CRC, wire.FIXED32), "little")
         if entry.all(_SLICES):
             slices[row] = entry.messages(_SLICES)
+        if packed := entry.data(_BLOCK_CRCS_FIELD):
+            block_crcs[row] = bytes(packed)
     shards, offsets, sizes = numbers
-    return Columns(
-        list(map(specs.__getitem__, heads)), shards, offsets, sizes, unmask(masked), slices, [*specs.values()]
-    )
+    row_specs = list(map(specs.__getitem__, heads))
+    return Columns(row_specs, shards, offsets, sizes, unmask(masked), slices, [*specs.values()], block_crcs)

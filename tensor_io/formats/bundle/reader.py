@@ -80,6 +80,7 @@ class BundleReader(Reader):
         order = _check_layout(keys, columns, count, self.ties())
         places = (columns.shards, columns.offsets, columns.sizes, columns.crcs)
         extents = rows_of(Extent, zip(*(column.tolist() for column in places), strict=True))
+        self.block_crcs = {extents[row]: packed for row, packed in columns.block_crcs.items()}
         names = messages.decode_names(keys)
         self._stored: dict[str, list[_Stored]] = {}
         taken = self._find_slices(keys, names, columns, extents)
@@ -153,7 +154,9 @@ class BundleReader(Reader):
         shards: list[list[Entry]] = [[] for _ in self.data_files]
         for name, (dtype, shape, _) in self.specs.items():
             for cut, _, extent in self._stored.get(name) or [_Stored(None, (), self.extents[name])]:
-                shards[extent.file].append(Entry(name, dtype, shape, cut, extent.offset, extent.size, extent.crc or 0))
+                number, offset, size, crc = extent
+                block_crcs = self.block_crcs.get(extent, b"")
+                shards[number].append(Entry(name, dtype, shape, cut, offset, size, crc or 0, block_crcs))
         return shards
 
     def shards_as_written(self) -> list[tuple[list[str], Any]]:

@@ -9,8 +9,9 @@ from filesystems.internal import Meter, StagedFile
 
 from ...core.columns import columns, rows_of
 from ...core.dtypes import STRING
-from ...core.tensors import Tensor, chunks, write_raw
+from ...core.tensors import Tensor, chunks
 from ..base import Entry
+from ..blocks import write_checksummed
 from .strings import encode_strings
 
 
@@ -25,7 +26,7 @@ def write_tensors(file: StagedFile, tensors: Sequence[Tensor], meter: Meter) -> 
         run = list(group)
         start = file.tell()
         if are_strings:
-            sizes, crcs = [], []
+            sizes, crcs, block_crcs = [], [], [b""] * len(run)
             for tensor in run:
                 stored, crc = encode_strings(item for chunk in chunks(tensor) for item in chunk.ravel().tolist())
                 file.append(stored)
@@ -33,8 +34,9 @@ def write_tensors(file: StagedFile, tensors: Sequence[Tensor], meter: Meter) -> 
                 sizes.append(len(stored))
                 crcs.append(crc)
         else:
-            sizes, crcs = [tensor.nbytes for tensor in run], write_raw(file, run, meter)
+            sizes = [tensor.nbytes for tensor in run]
+            crcs, block_crcs = write_checksummed(file, run, meter)
         names, types, shapes, cuts = columns(run, 0, 1, 2, 5)
         offsets = itertools.accumulate(sizes, initial=start)
-        entries += rows_of(Entry, zip(names, types, shapes, cuts, offsets, sizes, crcs, strict=False))
+        entries += rows_of(Entry, zip(names, types, shapes, cuts, offsets, sizes, crcs, block_crcs, strict=False))
     return entries

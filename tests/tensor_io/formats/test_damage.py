@@ -181,7 +181,7 @@ def test_malformed_bundles(tmp_path, monkeypatch, entries, cause):
     with monkeypatch.context() as unchecked:
         unchecked.setattr(bundle_index, "_encode_head", bundle_index._encode_head.__wrapped__)
         unchecked.setattr(limits, "RANK", 99)
-        write(tmp_path / "c.index", encode_index([entries], 1, {}))
+        write(tmp_path / "c.index", encode_index([[(*entry, b"") for entry in entries]], 1, {}))
     write(tmp_path / "c.data-00000-of-00001", bytes(8))
     with pytest.raises(errors.DataLossError, match=cause):
         tensor_io.load(tmp_path / "c")

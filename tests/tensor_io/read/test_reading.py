@@ -62,21 +62,22 @@ def test_only_the_bytes_needed_are_fetched(store, name):
         )
         for index in (np.s_[100:102], np.s_[100::1000]):  # past what comes with the opening
             proxy.requests.clear()
-            assert np.array_equal(ckpt.read("table", index), table[index])
+            assert np.array_equal(ckpt.read("table", index, verify=False), table[index])
             assert sum(request.answered_bytes for request in proxy.requests) == 8000
     proxy.requests.clear()
     assert len(tensor_io.load(store.url(name), names=re.compile("small"))) == 300
     assert len(proxy.requests) <= most_requests + 3
 
 
-def test_a_partial_read_is_verified_only_on_request(tmp_path):
+def test_a_partial_read_is_verified_unless_the_caller_declines(tmp_path):
     tensor_io.save(tmp_path / "c", {"x": np.zeros(100, np.uint8)})
     flip_bit(tmp_path / "c.data-00000-of-00001", 99)
     ckpt = tensor_io.open(tmp_path / "c")
-    assert ckpt.read("x", np.s_[:5]).tolist() == [0] * 5
-    for arguments in ({"index": np.s_[:5], "verify": True}, {"index": np.s_[:]}):
+    trusting = tensor_io.open(tmp_path / "c", verify=False)
+    assert ckpt.read("x", np.s_[:5], verify=False).tolist() == trusting.read("x", np.s_[:5]).tolist() == [0] * 5
+    for opened, index, verify in [(ckpt, np.s_[:5], None), (ckpt, np.s_[:], None), (trusting, np.s_[:5], True)]:
         with pytest.raises(errors.DataLossError):
-            ckpt.read("x", **arguments)
+            opened.read("x", index, verify=verify)
     assert tensor_io.load(tmp_path / "c", verify=False)["x"][99] == 1
 
 
