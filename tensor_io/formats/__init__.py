@@ -109,7 +109,9 @@ def open_record(file: RandomAccessFile, format: Format | None, *, native_only: b
     """Without a `format`, the file's content decides. Names the file in any error, and closes it on one."""
     try:
         try:
-            return _open(file, format, native_only)
+            reader = _open(file, format, native_only)
+            reader.refuse_valueless()
+            return reader
         except DataLossError as error:
             if placeholder := foreign.placeholder_in(file):
                 raise DataLossError(placeholder) from error

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from filesystems.errors import DataLossError, NotFoundError, OpError, UnimplementedError
+from filesystems.errors import DataLossError, FailedPreconditionError, NotFoundError, OpError, UnimplementedError
 from filesystems.internal import RandomAccessFile, described, parallel, reporting
 
 from ..core import boxes, dtypes, limits
@@ -135,6 +135,7 @@ class _File:
             extent = Extent(self._number, offset, spec.nbytes // 4 // blocks.values * blocks.size)
             find = functools.partial(self._dequantizing, extent, shape, kind)
             tensor = Stored(spec, [Piece(boxes.whole(shape), find=find)], Listed(blocks.name, extent.size))
+            tensor.encoded = extent
         else:
             return stored_opaque(
                 f"unknown({kind})", shape, fault=UnimplementedError("its type is newer than this code")
@@ -208,10 +209,10 @@ class GgufFormat(TreeFormat):
                 lambda each: given if each == number else _read_part(reader, each), numbers, threads
             )
         elif type(count) is int and count > 1:
+            # Its name does not say that it is a part, so whoever gave it did not select one.
             reader.part_of = f"NAME-00001-of-{count:05d}.gguf"
-            reader.notes.append(
-                f"it is one of {count} parts, which are found by names such as NAME-00001-of-{count:05d}.gguf"
-            )
+            cause = f"the file is one of {count} parts, which are found by names such as {reader.part_of}: rename it"
+            given.tensors["(the other parts)"] = stored_opaque("missing parts", fault=FailedPreconditionError(cause))
         reader.metadata = parts[0].metadata
         tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
         expected = parts[0].metadata.get("split.tensors.count", len(tensors)) if len(parts) > 1 else len(tensors)

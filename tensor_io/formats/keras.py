@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from filesystems import internal as fs
 from filesystems.errors import DataLossError, OpError, UnimplementedError
 from filesystems.internal import RandomAccessFile
 
@@ -18,15 +18,14 @@ from ..core.checksum import ZIP
 from ..core.dtypes import Array
 from ..core.notices import some
 from ..core.structure import Tree
-from . import zip_members
-from .reader import Decoder, Extent, Piece, raw_spec
+from . import shard_names, zip_members
+from .reader import Decoder, Extent, Piece, Reader, raw_spec
 from .region import Region
 from .trees import Stored, TreeFormat, TreeReader, extra, limit_expansion, stored_opaque, stored_raw
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS = "model.weights.h5"
 _TEXTS = ("metadata.json", "config.json")
-_SHARD = re.compile(r"_\d{5}\.weights\.h5$")
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # for any other, HDF5 would look for a plugin to load
 _BLOCK_BYTES = 16 << 20
 
@@ -68,7 +67,9 @@ class _Parser:
 
         def visit(name: bytes, link: Any) -> None:
             shown = name.decode(errors="surrogateescape")
-            if link.type != self._h5py.h5l.TYPE_HARD or link.u in groups:  # any other may lead to another file
+            if link.type not in (self._h5py.h5l.TYPE_HARD, self._h5py.h5l.TYPE_SOFT):
+                tensors[shown] = stored_opaque("link", fault=UnimplementedError("its values are in another file"))
+            elif link.type == self._h5py.h5l.TYPE_SOFT or link.u in groups:  # a soft one may lead on to another file
                 links.append(shown)
             elif not isinstance(node := file[name], self._h5py.Dataset):
                 groups.add(link.u)
@@ -78,7 +79,9 @@ class _Parser:
         with _hdf5(self._reader.file(self._extent.file), self._extent) as file:
             file.id.links.visit(visit, info=True)
         if links:
-            self._reader.notes.append(f"the links {some(links)} are not followed")
+            why = "a link is a second name for what is listed under its first"
+            self._reader.left_out |= dict.fromkeys(links, why)
+            self._reader.notes.append(f"the links {some(links)} are not followed: {why}")
         limit_expansion(tensors.values(), self._extent.size)
         return tensors
 
@@ -133,8 +136,15 @@ class KerasFormat(TreeFormat):
     def usual_among(self, files: Sequence[str]) -> set[str]:
         indexes = {file for file in files if file.endswith(".weights.json")}
         return indexes | {
-            file for file in super().usual_among(files) if _SHARD.sub(".weights.json", file) not in indexes
+            file for file in super().usual_among(files) if shard_names.keras_index_of(file) not in indexes
         }
+
+    def open_file(self, file: RandomAccessFile) -> Reader:
+        reader, index = super().open_file(file), shard_names.keras_index_of(file.location.name)
+        with contextlib.suppress(PermissionError):  # as a server that forbids listing says of a missing file
+            if index and fs.find(file.location.sibling(index)):
+                reader.note_one_shard(index)
+        return reader
 
     def recognizes(self, start: bytes, file: RandomAccessFile) -> bool:
         if start.startswith(_SIGNATURE):

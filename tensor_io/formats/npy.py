@@ -70,6 +70,18 @@ def parse_header(header: bytes) -> ArrayHeader:
         raise UnimplementedError(f"NumPy does not know its header: {str(error)[:200]}") from error
 
 
+def _next_array(region: Region, number: int) -> Stored:
+    text = read_header_bytes(region) or b""
+    if not region.left and not text.endswith(b"\n"):
+        raise DataLossError("it is truncated within its header")
+    header = parse_header(text)
+    spec = header.spec(region.left)
+    extent = Extent(number, region.skip(spec.nbytes), spec.nbytes)  # a pickle is taken to fill the rest
+    if spec.dtype is _PICKLED:
+        return Stored(spec, fault=UnimplementedError("it is a pickle of Python objects, which is never run"))
+    return Stored(spec, [header.piece()._replace(extent=extent)])
+
+
 class NpyFormat(TreeFormat):
     name = "npy"
     usual_suffixes = (".npy",)
@@ -78,16 +90,16 @@ class NpyFormat(TreeFormat):
         return start.startswith(MAGIC)
 
     def parse(self, reader: TreeReader, number: int) -> Tree:
+        """Several calls of `np.save` on one open file leave as many arrays, which come as a list."""
         region = Region(reader.file(number))
-        text = read_header_bytes(region) or b""
-        if not region.left and not text.endswith(b"\n"):
-            raise DataLossError("it is truncated within its header")
-        header = parse_header(text)
-        if (spec := header.spec(region.left)).dtype is _PICKLED:
-            return Stored(spec, fault=UnimplementedError("it is a pickle of Python objects, which is never run"))
-        if region.left > spec.nbytes:
-            reader.notes.append(f"left out the {region.left - spec.nbytes} bytes that follow its first array")
-        return Stored(spec, [header.piece()._replace(extent=Extent(number, region.position, spec.nbytes))])
+        arrays = [_next_array(region, number)]
+        while spare := region.left:
+            if region.read(len(MAGIC)) != MAGIC:
+                reader.leave_out(f"the {spare} bytes after its last array", "they are no array")
+                break
+            region.seek(-len(MAGIC), io.SEEK_CUR)
+            arrays.append(_next_array(region, number))
+        return arrays[0] if len(arrays) == 1 else arrays
 
 
 FORMAT = NpyFormat()

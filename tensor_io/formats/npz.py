@@ -22,14 +22,13 @@ from . import blocks
 from .base import Create, WritableFormat
 from .extras import Extras, decode_extras, encode_extras
 from .npy import MAGIC, ArrayHeader, parse_header, read_header_bytes
-from .reader import RUN_BYTES, Decoder, Extent, Reader, Spec
+from .reader import OTHER_FILE, RUN_BYTES, Decoder, Extent, Reader, Spec
 from .zip_members import Member, MemberStream, encode_field, find_field, list_members
 
 _EXTRAS_MEMBER = "__tensorenv__.json"
 _BLOCK_CRCS_FIELD = 0x6574  # "te"; an extra field of a member, since NumPy would list one more member as an array
 _MOST_BLOCKS = 16_000  # a member has 64 KiB for such fields
 _UNPACK = "if you trust the file, zip its members again without compression"
-_OTHER_FILE = DType("other file", 0, None)
 _UNREADABLE = DType("unreadable", 0, None)
 
 
@@ -50,6 +49,7 @@ class _NpzReader(Reader):
         super().__init__(file)
         self._buffered = io.BufferedReader(Source(file))
         self._headers: dict[bytes, ArrayHeader] = {}
+        self._opaque_members: dict[str, Member] = {}  # pickles, and files that are no arrays
         self._header_bytes_left = limits.INFLATED_HEADER_BYTES + 8 * file.size
         for member in list_members(self._buffered):
             if member.info.filename == _EXTRAS_MEMBER:
@@ -57,8 +57,8 @@ class _NpzReader(Reader):
             elif not member.info.is_dir():
                 self._add(member.info.filename.removesuffix(".npy"), member)
         kinds = {spec.dtype for spec in self.specs.values()}
-        self.holds_other_files = _OTHER_FILE in kinds
-        if kinds == {_OTHER_FILE} and not (self.extras or self.broken):
+        self.holds_other_files = OTHER_FILE in kinds
+        if kinds == {OTHER_FILE} and not (self.extras or self.broken):
             raise InvalidArgumentError("it is a zip file that holds no arrays")
 
     def _read_at(self, offset: int, size: int) -> bytes:
@@ -80,7 +80,8 @@ class _NpzReader(Reader):
     def _add(self, name: str, member: Member) -> None:
         if name in self.specs and not member.info.filename.endswith(".npy"):
             return
-        for table in (self.specs, self.extents, self.pieces, self.unreadable):  # as in NumPy, the last of a name counts
+        # As in NumPy, the last of a name counts.
+        for table in (self.specs, self.extents, self.pieces, self.unreadable, self._opaque_members):
             table.pop(name, None)
         try:
             stream = MemberStream(member, self._read_at)
@@ -100,7 +101,7 @@ class _NpzReader(Reader):
 
     def _add_unreadable(self, name: str, member: Member, why: OpError) -> None:
         is_array = member.info.filename.endswith(".npy")
-        self.specs[name] = Spec(_UNREADABLE if is_array else _OTHER_FILE, (), member.info.file_size)
+        self.specs[name] = Spec(_UNREADABLE if is_array else OTHER_FILE, (), member.info.file_size)
         if is_array:
             cause = type(why)(f"tensor {name!r} cannot be read: {why}; `names=` can select the others")
             self.unreadable[name] = described(cause, "read", self.location)
@@ -117,7 +118,7 @@ class _NpzReader(Reader):
         if (header := read_header_bytes(stream)) is None:
             if member.info.filename.endswith(".npy"):  # as the `._` files are that macOS adds to a zip
                 stream.check()
-            self.specs[name] = Spec(_OTHER_FILE, (), member.info.file_size)
+            self.specs[name], self._opaque_members[name] = Spec(OTHER_FILE, (), member.info.file_size), member
             return
         parsed, size = self._parse(header), stream.left
         spec = parsed.spec(size)
@@ -125,6 +126,7 @@ class _NpzReader(Reader):
             stream.check()  # or a damaged shape would pass for padding
         self.specs[name] = spec
         if not spec.dtype.has_values:
+            self._opaque_members[name] = member
             return
         piece = parsed.piece()
         if member.is_compressed or spec.nbytes < size:  # padding, which NumPy passes over, is under the CRC too
@@ -139,6 +141,15 @@ class _NpzReader(Reader):
             self.pieces[name] = [piece._replace(extent=extent)]
         else:
             self.extents[name] = extent
+
+    def check_opaque(self, name: str) -> bool:
+        if name not in self._opaque_members:
+            return super().check_opaque(name)
+        try:
+            MemberStream(self._opaque_members[name], self.record.read).check()
+        except DataLossError as error:
+            raise self.damage(name, 0, error.message) from error
+        return True
 
     def _inflate(self, member: Member, skip: int, size: int, verify: bool) -> Iterator[Array]:
         stream = MemberStream(member, self.record.read)

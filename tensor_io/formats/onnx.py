@@ -15,7 +15,6 @@ from filesystems.internal import RandomAccessFile, parallel
 
 from ..core import dtypes, limits, packing
 from ..core.dtypes import STRING, Array
-from ..core.notices import some
 from ..core.structure import Tree
 from . import wire
 from .decoding import packed_piece, whole_piece
@@ -148,12 +147,14 @@ class _Parser:
         if not self.has_graph:
             raise DataLossError("it has no graph")
         parallel.for_each(self._check_external, list(self._external), parallel.for_requests(self._reader.location))
-        large = [name for name, tensor in self._constants if tensor.spec.nbytes >= _LARGE_CONSTANT]
-        if self._initializers and large:
-            self._reader.notes.append(f"left out the constants {some(large, 3)}, which are nodes and not initializers")
+        # Beside initializers, a small constant is an operator's argument, such as a shape; a large one is a weight.
+        least = _LARGE_CONSTANT if self._initializers else 0
+        constants = [(name, tensor) for name, tensor in self._constants if tensor.spec.nbytes >= least]
+        arguments = [name for name, tensor in self._constants if tensor.spec.nbytes < least]
+        self._reader.left_out |= dict.fromkeys(arguments, "a small Constant node is a part of the graph")
         tree: dict[str, Tree] = {}
         repeats: collections.Counter[str] = collections.Counter()
-        for name, tensor in self._initializers or self._constants:  # two branches of a graph may use one name
+        for name, tensor in [*self._initializers, *constants]:  # two branches of a graph may use one name
             while name in tree:
                 repeats[name] += 1
                 name = f"{name}~{repeats[name] + 1}"

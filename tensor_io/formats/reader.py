@@ -8,18 +8,19 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from filesystems import internal as fs
-from filesystems.errors import DataLossError, NotFoundError, OpError, ReplacedError
+from filesystems.errors import DataLossError, NotFoundError, OpError, ReplacedError, UnimplementedError
 from filesystems.internal import Closing, FileStat, Location, RandomAccessFile, described
 
 from ..core import boxes, limits
 from ..core.boxes import Box, Shape
 from ..core.checksum import CASTAGNOLI, crc32c
-from ..core.dtypes import Array, DType
+from ..core.dtypes import VARIANT, Array, DType
 from .extras import Extras
 from .foreign import placeholder_in
 from .marks import Marks
@@ -27,6 +28,10 @@ from .marks import Marks
 RUN_BYTES = 4 << 20  # about how much a decoder should yield at a time
 _MOST_OPEN_FILES = 64
 _FEWEST_TO_LIST = 3
+
+OTHER_FILE = DType("other file", 0, None)  # a member of an archive that is no array
+UNLISTED_SHARD = DType("unlisted shard", 0, None)  # stands for the tensors of a shard that the index omits
+MAY_BE_LEFT_OUT = (VARIANT, OTHER_FILE)  # they are listed, but hold no weights
 
 
 class Extent(NamedTuple):
@@ -116,7 +121,9 @@ class Reader(Closing):
         self.listed: dict[str, Listed] = {}
         self.extras: Extras = {}
         self.broken: dict[str, OpError] = {}  # tensors already known to be damaged
-        self.unreadable: dict[str, OpError] = {}  # tensors that are sound, but stored in a way that we cannot read
+        self.unreadable: dict[str, OpError] = {}  # tensors that are listed, and fail only the reads that want them
+        self.unlisted: dict[str, OpError] = {}  # the tensors and shards of a set that its index omits
+        self.encoded: dict[str, Extent] = {}  # the bytes of tensors that we may lack the means to decode
         self.holds_other_files = False  # it is an archive with more in it than a checkpoint
         self.notes: list[str] = []  # what a user who opens it should be warned of
         self.left_out: dict[str, str] = {}  # what the format's parser has dropped with such a warning, and why
@@ -181,6 +188,38 @@ class Reader(Closing):
         if order := self.saved_order():
             self.specs = {name: self.specs[name] for name in order if name in self.specs} | self.specs
 
+    def refuse_valueless(self) -> None:
+        """Makes every tensor without an array form `unreadable`, so that no load or conversion passes over it."""
+        kinds = {dtype for dtype in set(map(itemgetter(0), self.specs.values())) if not dtype.has_values}
+        if not (kinds := kinds.difference(MAY_BE_LEFT_OUT)):
+            return
+        way_on = "; `names=` can select the others" if len(self.names()) > 1 else ""
+        for name, (dtype, _, _) in self.specs.items():
+            if dtype in kinds and name not in self.unreadable and name not in self.broken:
+                cause = UnimplementedError(f"tensor {name!r} is of type {dtype}, which has no array form{way_on}")
+                self.unreadable[name] = described(cause, "read", self.location)
+
+    def note_one_shard(self, whole: str, count: int | None = None) -> None:
+        """For a reader that was given one shard of the set `whole`, and so has only that shard's tensors."""
+        self.part_of = whole
+        self.notes.append(f"it is one of {count or 'several'} shards; their index or directory gives all of {whole}")
+
+    def note_unlisted(self, name: str, file: str) -> None:
+        """For a tensor that a shard holds and the index omits."""
+        way_on = "add it to the index's weight_map, or select the others with `names=`"
+        cause = DataLossError(f"its index omits tensor {name!r}, which {file} holds: {way_on}")
+        self.unlisted[name] = described(cause, "read", self.location)
+
+    def add_unlisted_shard(self, file: str) -> None:
+        """Lists the shard in place of its tensors, whose names are unknown, so that asking for everything fails."""
+        way_on = "restore the index, or give `names=` the very names of the tensors that you want"
+        cause = DataLossError(f"its index omits the shard {file}, and so some tensors: {way_on}")
+        self.specs[file] = Spec(UNLISTED_SHARD, (), 0)
+        self.unlisted[file] = self.unreadable[file] = described(cause, "read", self.location)
+
+    def unlisted_shards(self) -> list[str]:
+        return [name for name in self.unlisted if name in self.specs and self.specs[name].dtype is UNLISTED_SHARD]
+
     def shards_as_written(self) -> list[tuple[list[str], Any]]:
         """For each shard that another checkpoint could list too: its tensors, and what `write_file` gave."""
         return []
@@ -209,8 +248,21 @@ class Reader(Closing):
         return self._marks[run]
 
     def check_opaque(self, name: str) -> bool:
-        """Verifies a tensor that has no values to load. False if the format cannot."""
-        return False
+        """Goes through the bytes of a tensor that has no values to load, and tells whether they have a checksum.
+
+        Gives UNIMPLEMENTED if they cannot be found.
+        """
+        if (extent := self.encoded.get(name) or self.extents.get(name)) is None:
+            cause = UnimplementedError(f"tensor {name!r} is of type {self.specs[name].dtype}, which cannot be read")
+            raise self.unreadable.get(name) or described(cause, "read", self.location)
+        self.require_present(name, extent)
+        crc = 0
+        for start in range(0, extent.size, RUN_BYTES):
+            data = self.file(extent.file).read(extent.offset + start, min(RUN_BYTES, extent.size - start))
+            crc = self.crc.update(data, crc)
+        if extent.crc not in (None, crc):
+            raise self.damage(name, extent.file, "its checksum does not match")
+        return extent.crc is not None
 
     def file(self, number: int) -> RandomAccessFile:
         if self._closed or self.data_files[number].path == self.record.location.path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import threading
@@ -15,9 +16,8 @@ from filesystems.internal import Meter, RandomAccessFile, parallel
 from ..core import limits, packing, structure
 from ..core.checksum import crc32c
 from ..core.dtypes import PACKED_F4, DType
-from ..core.notices import some
 from ..core.tensors import Tensor, chunks
-from . import foreign
+from . import foreign, shard_names
 from .base import Create, WritableFormat
 from .blocks import write_checksummed
 from .decoding import packed_piece
@@ -118,9 +118,8 @@ class _FileReader(_SafetensorsReader):
         self.block_crcs = header.block_crcs
         self._note_truncation(0, header)
         self._describe_packed()
-        if (count := _shard_count(file.location.name)) > 1:
-            self.part_of = FORMAT.whole_of(file.location.name)
-            self.notes.append(f"it is one of {count} shards; their index or directory gives the whole checkpoint")
+        if (whole := FORMAT.whole_of(file.location.name)) and (count := _shard_count(file.location.name)) > 1:
+            self.note_one_shard(whole, count)
 
 
 class _SetReader(_SafetensorsReader):
@@ -141,16 +140,22 @@ class _SetReader(_SafetensorsReader):
         self._homes = {name: self._homes[name] for name in super().saved_order() if name in self._homes} | self._homes
         self._headers: dict[int, Header | OpError] = {}
         self._describing, self._looks = threading.Lock(), 0
-        count = len(self._crcs) if isinstance(self._crcs, list) else max(map(_shard_count, files), default=0)
-        if len(files) < count:
-            self.notes.append(f"its index lists only {len(files)} of {count} shards")
+        for file in self._omitted_shards(files):
+            self.add_unlisted_shard(file)
         if not record.location.is_remote:
             self.describe()
         elif self._crcs is None:  # the first shard may have extras
             self._read_headers(range(len(files))[:1])
 
+    def _omitted_shards(self, files: Collection[str]) -> list[str]:
+        if not isinstance(self._crcs, list):
+            return shard_names.gaps_among(files)
+        # Our own index counts its shards. Their names may count further, to keep clear of those that they replaced.
+        lacking = max(0, len(self._crcs) - len(files))
+        return [*shard_names.gaps_among(files), "(of unknown name)"][:lacking]
+
     def names(self) -> Collection[str]:
-        return self._homes
+        return self._homes | self.unlisted if self.unlisted else self._homes
 
     def saved_order(self) -> Iterable[str]:
         return self._homes
@@ -192,9 +197,9 @@ class _SetReader(_SafetensorsReader):
             if isinstance(header, Header):
                 self.block_crcs |= header.block_crcs
                 self._note_truncation(number, header)
-                if omitted := [name for name in header.specs if name not in self._homes]:
-                    file = self.data_files[number].name
-                    self.notes.append(f"left out {some(omitted)}, which {file} holds and the index does not list")
+                for name in itertools.filterfalse(self._homes.__contains__, header.specs):
+                    self.note_unlisted(name, self.data_files[number].name)
+                    self.specs[name], self.unreadable[name] = header.specs[name], self.unlisted[name]
                 if isinstance(self._crcs, list) and header.crc not in (None, *self._crcs):
                     new[number] = DataLossError("this shard belongs to another save")
         self._take_in(new)
@@ -208,6 +213,7 @@ class _SetReader(_SafetensorsReader):
                 self.broken[name] = self.lost(name, number, error)
         self._describe_packed()
         self.name_as_saved()
+        self.refuse_valueless()
 
     def shards_as_written(self) -> list[tuple[list[str], Any]]:
         self.describe()
@@ -221,6 +227,8 @@ class _SetReader(_SafetensorsReader):
         return found
 
     def record_for_copy(self, name: str, count: int) -> bytes:
+        for shard in self.unlisted_shards():  # a copy numbers its shards anew, and so would look whole
+            raise self.unlisted[shard]
         index = _parse_index(self.record.location.name, self.read_record(limits.HEADER_BYTES))
         renamed = {file.name: _shard_name(name, number, count) for number, file in enumerate(self.data_files)}
         return _encode_index(index.get("metadata"), {each: renamed[file] for each, file in index["weight_map"].items()})

@@ -9,11 +9,11 @@ from filesystems.internal import RandomAccessFile, described, parallel
 
 from ..core import limits, structure
 from ..core.structure import Tree
-from . import flax, foreign, keras, pytorch
+from . import flax, foreign, keras, pytorch, shard_names
 from .base import START_BYTES
 from .extras import parse_json
 from .reader import Reader, read_whole
-from .trees import TreeFormat, TreeReader, file_below, malformed_as_damage, stored_opaque
+from .trees import Stored, TreeFormat, TreeReader, file_below, malformed_as_damage, stored_opaque
 
 _BY_SUFFIX: dict[str, TreeFormat] = {
     suffix: format for format in (pytorch.FORMAT, flax.FORMAT, keras.FORMAT) for suffix in format.usual_suffixes
@@ -50,6 +50,11 @@ def _at_home(tree: Tree, file: str, homes: dict[str, list[str]], path: structure
     }
 
 
+def _unlisted_in(shard: Tree, homes: dict[str, list[str]]) -> list[str]:
+    paths = [path for path, leaf in structure.leaves(shard) if isinstance(leaf, Stored)]
+    return [structure.join(path) for path in paths if structure.join(path) not in homes and path[0] not in homes]
+
+
 def open_set(record: RandomAccessFile) -> Reader:
     with malformed_as_damage("its weight_map"):
         listed = parse_json(read_whole(record, limits.HEADER_BYTES), "the index")["weight_map"]
@@ -72,5 +77,11 @@ def open_set(record: RandomAccessFile) -> Reader:
             fault = DataLossError(f"{', '.join(each)} does not hold it")
         if fault:
             tree[name] = stored_opaque("lost", fault=fault)
-    reader.adopt(tree)
+    omitted_shards = shard_names.gaps_among(files)
+    reader.adopt(tree | {file: stored_opaque("unlisted") for file in omitted_shards} if omitted_shards else tree)
+    for file in omitted_shards:
+        reader.add_unlisted_shard(file)
+    for file, shard in shards.items() if format is not keras.FORMAT else ():
+        for name in _unlisted_in(shard, homes):  # they load, as in the library that wrote them, but `verify` tells
+            reader.note_unlisted(name, file)
     return reader

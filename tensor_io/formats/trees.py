@@ -17,6 +17,7 @@ from ..core import boxes, limits, structure
 from ..core.boxes import Shape
 from ..core.dtypes import DType
 from ..core.structure import Path, Ref, Tree, Typed
+from . import shard_names
 from .base import Format
 from .extras import extras_of_tree
 from .reader import Extent, Listed, Piece, Reader, Spec, raw_spec
@@ -27,7 +28,7 @@ _MOST_KINDS = 50
 class Stored(Ref):
     """A tensor in a parser's tree, whose place there gives it its name."""
 
-    __slots__ = ("fault", "listed", "pieces", "spec")
+    __slots__ = ("encoded", "fault", "listed", "pieces", "spec")
 
     def __init__(
         self, spec: Spec, pieces: Sequence[Piece] = (), listed: Listed | None = None, fault: OpError | None = None
@@ -35,6 +36,7 @@ class Stored(Ref):
         super().__init__("")
         self.spec, self.pieces, self.listed = spec, pieces, listed
         self.fault = fault  # DATA_LOSS or NOT_FOUND if it is damaged; any other if it is sound, but beyond us
+        self.encoded: Extent | None = None  # its bytes, if decoding them takes a package that may be missing
 
 
 class KindOfDict(dict[Any, Tree]):
@@ -54,7 +56,7 @@ def stored_raw(dtype: DType, shape: Shape, extent: Extent, **layout: Any) -> Sto
 
 
 def stored_opaque(kind: str, shape: Shape = (), nbytes: int = 0, fault: OpError | None = None) -> Stored:
-    """It is listed, and has no values to load. Without a `fault`, loading leaves it out."""
+    """It is listed, and has no values to load. A load that wants it fails, with its `fault` if it has one."""
     limits.element_count(shape, 1)
     return Stored(Spec(DType(kind, 0, None), shape, nbytes), fault=fault)
 
@@ -122,17 +124,11 @@ def file_below(directory: Location, path: str) -> Location:
 
 
 def _as_loaded(tree: Tree) -> Tree:
-    """With its types, and without the tensors that have no values."""
-
-    def is_opaque(node: Tree) -> bool:
-        return isinstance(node, Stored) and not node.spec.dtype.has_values and not node.fault
-
+    """With its types."""
     if isinstance(tree, dict):
-        items = {key: _as_loaded(node) for key, node in tree.items() if not is_opaque(node)}
+        items = {key: _as_loaded(node) for key, node in tree.items()}
         return Typed(tree.kind, items, tree.notes) if isinstance(tree, KindOfDict) else items
-    if isinstance(tree, list | tuple):
-        return type(tree)(map(_as_loaded, tree))
-    return None if is_opaque(tree) else tree
+    return type(tree)(map(_as_loaded, tree)) if isinstance(tree, list | tuple) else tree
 
 
 class TreeReader(Reader):
@@ -143,7 +139,7 @@ class TreeReader(Reader):
         self.format, self.crc = format.name, format.crc
         self.metadata: dict[Any, Any] = {}  # plain values
         self.unbuilt: dict[str, None] = {}  # the kinds of object that are not in the tree
-        self.omitted: dict[str, None] = {}  # and what is not, though it may hold tensors
+        self.omitted: dict[str, None] = {}  # and what else is not; neither holds a tensor
         self._framework = format.framework
         self._numbers = {record.location.path: 0}
         self._numbering = threading.Lock()
@@ -165,6 +161,11 @@ class TreeReader(Reader):
                 self.data_files.append(file)
             return self._numbers[file.path]
 
+    def leave_out(self, name: str, why: str) -> None:
+        """For what holds no tensor of its own. Whatever may hold one belongs in the tree, as `stored_opaque`."""
+        self.left_out[name] = why
+        self.notes.append(f"left out {name}: {why}")
+
     def adopt(self, tree: Tree) -> None:
         found = list(self._tensors_in(tree))
         for path, tensor in found:
@@ -179,6 +180,7 @@ class TreeReader(Reader):
         if self.metadata:
             self.extras["metadata"] = structure.encode(self.metadata)
         self.left_out |= dict.fromkeys(self.unbuilt, "no code from a file is run, so only its tensors are kept")
+        self.left_out |= dict.fromkeys(self.omitted, "it holds no tensor")
         kinds = ", ".join(each[:200] for each in itertools.islice(self.unbuilt, _MOST_KINDS))
         more = f" and {len(self.unbuilt) - _MOST_KINDS} more" if len(self.unbuilt) > _MOST_KINDS else ""
         notes = [f"no code from a file is run, so all but the tensors is left out of {kinds}{more}"] * bool(kinds)
@@ -198,6 +200,8 @@ class TreeReader(Reader):
         self.specs[name] = tensor.spec
         if tensor.listed:
             self.listed[name] = tensor.listed
+        if tensor.encoded:
+            self.encoded[name] = tensor.encoded
         pieces = list(tensor.pieces)
         if len(pieces) == 1 and pieces[0].extent and pieces[0].is_plain:
             self.extents[name] = pieces[0].extent
@@ -225,4 +229,6 @@ class TreeFormat(Format):
     def open_file(self, file: RandomAccessFile) -> Reader:
         reader = TreeReader(file, self)
         reader.adopt(self.parse(reader, 0))
+        if len(reader.data_files) == 1 and (whole := shard_names.set_of(file.location.name)):
+            reader.note_one_shard(*whole)
         return reader

@@ -20,12 +20,13 @@ from ..core.notices import some, warn
 from ..core.structure import Ref, Tree, Typed
 from ..formats import object_graph
 from ..formats.extras import why_no_file_names, with_types
-from ..formats.reader import Reader, Spec
+from ..formats.reader import MAY_BE_LEFT_OUT, Reader, Spec
 from ..frameworks import adapters
 from ..storage.finding import open_reader, warn_of_notes
 from . import assembly
 
 _MOST_COMPARED = 2000  # names, for a hint
+_EVERY_NAME = re.compile("")
 
 Selector: TypeAlias = str | re.Pattern[str] | Callable[[str], object]
 Names: TypeAlias = Selector | Iterable[Selector] | None
@@ -86,6 +87,7 @@ class Catalog(Closing):
         self.path = str(self.reader.location)
         self.is_nested = "structure" in self.reader.extras
         self.files = self._side_files()
+        self._unlisted_at_open = set(self.reader.unlisted)
         hidden = set(self.files.values())
         stored = self.reader.names() if lazy else self.reader.specs
         keys = [key for key in stored if key not in hidden] if hidden else stored
@@ -145,14 +147,18 @@ class Catalog(Closing):
         return TensorInfo(name, shown, shape, nbytes)
 
     def select(self, names: Names, others: Container[str] = ()) -> list[str]:
-        """A literal name must be a tensor's, or among `others`."""
+        """A literal name must be a tensor's, or among `others`. Any other selector also gets the unlisted shards."""
         if names is None:
             return list(self.keys)
         selected: dict[str, None] = {}
         for each in _selectors(names):
             if isinstance(each, str) and each not in others:
                 self._require(each)
-            selected |= dict.fromkeys([each] if isinstance(each, str) else _matching(each, self.keys))
+            if isinstance(each, str):
+                selected[each] = None
+            else:  # which might match a tensor of such a shard
+                shards = filter(self.keys.__contains__, self.reader.unlisted_shards())
+                selected |= dict.fromkeys([*_matching(each, self.keys), *shards])
         return list(selected)
 
     def select_plain(self, names: Names) -> set[str]:
@@ -160,18 +166,29 @@ class Catalog(Closing):
         plain = self.plain_values()
         return {name for each in _selectors(names) for name in _matching(each, plain)}
 
-    def loadable(self, names: list[str]) -> list[str]:
-        """Leaves out, with a warning, what has no array form."""
+    def loadable(self, names: list[str], selectors: Names = None) -> list[str]:
+        """Leaves out, with a warning, TensorFlow's variants and an archive's other files, unless `selectors` name them.
+
+        Any other tensor that cannot be read stays, and is in `reader.unreadable`, so that reading it fails.
+        """
         self.describe(self.keys[name] for name in names if name in self.keys)
-        specs, unreadable = self.reader.specs, self.reader.unreadable
-        if all(dtype.has_values for dtype in set(map(itemgetter(0), specs.values()))):
+        self.require_listed(selectors)
+        specs = self.reader.specs
+        if set(map(itemgetter(0), specs.values())).isdisjoint(MAY_BE_LEFT_OUT):
             return names
-        opaque = {key: s.dtype for key, s in specs.items() if not s.dtype.has_values and key not in unreadable}
-        if not opaque or not (left_out := [name for name in names if self.keys.get(name) in opaque]):
-            return names
-        kinds = ", ".join(sorted({opaque[self.keys[name]].name for name in left_out}))
-        warn(f"{self.path}: left out {some(left_out)}, since {kinds} tensors have no array form")
-        return [name for name in names if self.keys.get(name) not in opaque]
+        named = {each for each in _selectors(selectors or ()) if isinstance(each, str)}
+        types = {name: specs[self.keys[name]].dtype for name in names if name in self.keys and name not in named}
+        if left_out := {name: dtype.name for name, dtype in types.items() if dtype in MAY_BE_LEFT_OUT}:
+            kinds = ", ".join(sorted(set(left_out.values())))
+            warn(f"{self.path}: left out {some(list(left_out))}, since {kinds} tensors have no array form")
+        return [name for name in names if name not in left_out]
+
+    def require_listed(self, selectors: Names = None) -> None:
+        """A shard that is opened late may hold tensors that the index omits. Fails if they would have been selected."""
+        late = {name: why for name, why in self.reader.unlisted.items() if name not in self._unlisted_at_open}
+        for selector in _selectors(_EVERY_NAME if selectors is None else selectors) if late else ():
+            for name in _matching(selector, late):
+                raise late[name]
 
     def metadata(self) -> dict[Any, Any]:
         with reporting("read", self.path):

@@ -48,6 +48,7 @@ class Checkpoint(Mapping[str, Any], Closing):
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._has_listed = False  # so the caller may take its names for all that there are
 
     @property
     def path(self) -> str:
@@ -71,13 +72,17 @@ class Checkpoint(Mapping[str, Any], Closing):
         return len(self._catalog.keys)
 
     def __iter__(self) -> Iterator[str]:
+        self._has_listed = True
         return iter(self._catalog.keys)
 
     def __contains__(self, name: object) -> bool:
         return name in self._catalog.keys
 
     def __getitem__(self, name: str) -> Any:
-        return self._catalog.load([self._catalog.key(name)])[0]
+        key = self._catalog.key(name)
+        if self._has_listed:
+            self._catalog.require_listed()
+        return self._catalog.load([key])[0]
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self._catalog.keys else default  # a miss would work out a hint

@@ -67,7 +67,7 @@ def _stored_grid(parts: list[Box], shape: boxes.Shape) -> Any:
 def lazy_array(reader: Reader, name: str, verify: bool) -> Any:
     """A checksum may cover a whole stored piece, so those are the chunks. Otherwise Dask chooses, and reads are ranged."""
     dtype, shape, _ = reader.specs[name]
-    if not dtype.has_values:
+    if not dtype.has_values or name in reader.unreadable:
         assembly.require_readable(reader, [(name, None)])
     is_one_run = dtype.is_raw and 0 not in shape and name in reader.extents
     may_cut_anywhere = is_one_run and not (verify and reader.has_checksum(name))

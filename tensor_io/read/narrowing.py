@@ -136,6 +136,8 @@ def _view(catalog: Catalog, tree: Tree) -> Catalog:
 def below(catalog: Catalog, subtree: str | None) -> Catalog:
     if subtree is None:
         return catalog
+    for shard in catalog.reader.unlisted_shards():  # it might hold a part of the subtree
+        raise catalog.reader.unlisted[shard]
     with reporting("load", catalog.path):
         require_type("subtree", subtree, str, "a name such as 'model'")
         if (tree := _below(catalog.tree, subtree.removesuffix("/").removesuffix("."))) is ABSENT:

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from filesystems.errors import DataLossError, NotFoundError, UnimplementedError
+from filesystems.errors import DataLossError, NotFoundError, OpError, UnimplementedError
 from filesystems.internal import Location, Meter, PathArg, Progress, locate
 
 from ..core.rereading import rereading
@@ -19,7 +19,7 @@ from .catalog import Catalog
 
 @dataclasses.dataclass(frozen=True)
 class VerifyReport:
-    """True if nothing is damaged, and, where that was asked, all values are finite."""
+    """True if all was read and nothing is damaged, and, where that was asked, all values are finite."""
 
     path: str
     verified: list[str]  # tensors whose checksums match
@@ -27,25 +27,28 @@ class VerifyReport:
     damaged: dict[str, str]  # tensor name -> what is wrong
     error: str | None = None  # damage to the index or header, which hides any other
     non_finite: dict[str, str] = dataclasses.field(default_factory=dict)  # tensor name -> how many NaN and Inf it has
+    unread: dict[str, str] = dataclasses.field(default_factory=dict)  # those of `unverified` that were not read -> why
 
     @property
     def ok(self) -> bool:
-        return not self.damaged and not self.non_finite and self.error is None
+        return not self.damaged and not self.non_finite and not self.unread and self.error is None
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        counts = (
-            f"{len(self.verified)} verified, {len(self.unverified)} without a checksum, {len(self.damaged)} damaged"
-        )
+        unchecked = len(self.unverified) - len(self.unread)
+        counts = f"{len(self.verified)} verified, {unchecked} without a checksum, {len(self.damaged)} damaged"
         counts += f", {len(self.non_finite)} not finite" if self.non_finite else ""
-        return self.error or "\n  ".join([f"{self.path}: {counts}", *self.damaged.values(), *self.non_finite.values()])
+        counts += f", {len(self.unread)} not read" if self.unread else ""
+        findings = [*self.damaged.values(), *self.non_finite.values(), *self.unread.values()]
+        return self.error or "\n  ".join([f"{self.path}: {counts}", *findings])
 
 
 def _check(reader: Reader, name: str, streams: streaming.Streams, meter: Meter) -> bool:
     """Whether there was a checksum to check."""
-    if not reader.specs[name].dtype.has_values or name in reader.unreadable:
+    if not reader.specs[name].dtype.has_values or name in reader.unreadable or name in reader.encoded:
+        meter.add(reader.specs[name].nbytes)
         return reader.check_opaque(name)
     if streams.prefetched(name) is None:
         streaming.check(reader, name, meter)
@@ -57,7 +60,10 @@ def _check(reader: Reader, name: str, streams: streaming.Streams, meter: Meter) 
 def _check_values(reader: Reader, name: str, streams: streaming.Streams, meter: Meter, found: dict[str, str]) -> bool:
     """`_check`, which also notes NaN and Inf."""
     dtype, counts = reader.specs[name].dtype, {"NaN": 0, "Inf": 0}
-    if not values.is_inexact(dtype) or name in reader.unreadable:
+    if name in reader.unreadable:
+        _check(reader, name, streams, meter)
+        raise reader.unreadable[name]  # its bytes are sound, but its values were not seen
+    if not values.is_inexact(dtype):
         return _check(reader, name, streams, meter)
     dtype.require_in_numpy(name)
     for run in values.runs(streams.chunks(name), dtype):
@@ -83,8 +89,9 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
         reader = open_reader(path, tolerant=True)
     except DataLossError as error:
         return VerifyReport(str(locate(path)), [], [], {}, error.message)
-    report = VerifyReport(str(reader.location), [], [], {name: error.message for name, error in reader.broken.items()})
-    names = [name for name in reader.specs if name not in reader.broken]
+    damaged = {name: error.message for name, error in (reader.unlisted | reader.broken).items()}
+    report = VerifyReport(str(reader.location), [], [], damaged)
+    names = [name for name in reader.specs if name not in damaged]
     # The checksum of a view with gaps is its storage's, so its own values need no fetching.
     views = {name for name, pieces in reader.pieces.items() if any(piece.strides for piece in pieces)}
     streams = streaming.Streams(reader, [name for name in names if name not in views])
@@ -96,8 +103,11 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
                 (report.verified if check(reader, name, streams, meter) else report.unverified).append(name)
             except (DataLossError, NotFoundError) as error:
                 report.damaged[name] = error.message
-            except UnimplementedError:
+            except OpError as error:
+                if not isinstance(error, UnimplementedError) and error is not reader.unreadable.get(name):
+                    raise
                 report.unverified.append(name)
+                report.unread[name] = error.message
         try:
             _ = report.damaged or (catalog.tree, catalog.metadata())
         except DataLossError as error:

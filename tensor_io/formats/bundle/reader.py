@@ -139,7 +139,7 @@ class BundleReader(Reader):
     def check_opaque(self, name: str) -> bool:
         spec = self.specs[name]
         if spec.dtype is not VARIANT or len(self._stored[name]) != 1:
-            return False
+            return super().check_opaque(name)
         extent = self._stored[name][0].extent
         self.require_present(name, extent)
         stored = self.file(extent.file).read(extent.offset, extent.size)

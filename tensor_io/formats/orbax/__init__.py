@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from filesystems import internal as fs
-from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError
+from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError, UnimplementedError
 from filesystems.internal import Listing, Location, RandomAccessFile, parallel
 
 from ...core import limits, structure
@@ -23,6 +23,7 @@ from .stores import MANIFEST, Database, Files, Store
 _OF_STEP, _OF_TREE, _AGGREGATE, _STRINGS = "_CHECKPOINT_METADATA", "_METADATA", "checkpoint", "_strings.json"
 _OF_LATER_STEP = "orbax.checkpoint"
 _JSON_ITEMS = ("metadata", "metrics", "data.json")
+_TEXT_SUFFIXES = (".json", ".pbtxt", ".txt", ".yaml")  # such as a data iterator's state
 _UNFINISHED, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
 _PLACEHOLDER = "PLACEHOLDER://"
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": None}
@@ -39,9 +40,11 @@ def _has_tree(files: Any) -> bool:
 class _Item:
     """One saved tree."""
 
-    def __init__(self, reader: TreeReader, directory: Location, files: Any) -> None:
+    def __init__(self, reader: TreeReader, directory: Location, files: Any, is_finished: bool) -> None:
         self._reader, self._directory = reader, directory
         self._described = _json(reader, directory, _OF_TREE) if _OF_TREE in files else {}
+        # Older releases omit a chunk of zeros. In an unfinished save, one that is not there may be yet to come.
+        self._has_every_chunk = bool(self._described.get("store_array_data_equal_to_fill_value")) or not is_finished
         self._strings = _json(reader, directory, _STRINGS) if _STRINGS in files else {}
         has_database = MANIFEST in files or self._described.get("use_ocdbt")
         self._store: Store = Database(reader, directory) if has_database else Files(reader, directory)
@@ -54,9 +57,9 @@ class _Item:
     def _stored(self, name: str, is_scalar: bool = False) -> Tree:
         if isinstance(self._strings.get(name), str):
             return self._strings[name]
-        has_every_chunk = bool(self._described.get("store_array_data_equal_to_fill_value"))
+        is_zarr3 = bool(self._described.get("use_zarr3"))
         try:
-            array = find_array(self._reader, self._store, name, has_every_chunk, bool(self._described.get("use_zarr3")))
+            array = find_array(self._reader, self._store, name, self._has_every_chunk, is_zarr3)
             if array is None:
                 raise NotFoundError("its array is missing")
             stored = array.stored()
@@ -122,25 +125,29 @@ def _files_in(directory: Location) -> Listing:
 def _step(reader: TreeReader, directory: Location) -> Tree:
     listing = _files_in(directory)
     described = _json(reader, directory, _OF_STEP) if _OF_STEP in listing.files else {}
-    if described.get("commit_timestamp_nsecs", 0) is None:
+    is_finished = described.get("commit_timestamp_nsecs", 0) is not None or _COMMITTED in listing.files
+    if not is_finished:
         reader.notes.append("Orbax has not recorded that it finished saving this")
     for key in ("custom_metadata", "metrics"):
         reader.metadata |= {key: _plain(described[key])} if described.get(key) else {}
     if _has_tree(listing.files):
-        return _Item(reader, directory, listing.files).tree()
+        return _Item(reader, directory, listing.files, is_finished).tree()
     handlers = described.get("item_handlers")
     handlers = handlers if isinstance(handlers, dict) else {}
     items: dict[str, Tree] = {}
     for name in sorted({*listing.directories, *handlers}):
-        files = _files_in(place := file_below(directory, name)).files
+        inner = _files_in(place := file_below(directory, name))
+        files, is_item = inner.files, name in handlers or not (handlers or name.startswith("."))
         if _has_tree(files):
-            items[name] = _Item(reader, place, files).tree()
+            items[name] = _Item(reader, place, files, is_finished).tree()
         elif text := next(filter(files.__contains__, _JSON_ITEMS), None):
             items[name] = _plain(_json(reader, place, text))
         elif not files and re.search("PyTree|Standard", str(handlers.get(name))):
             items[name] = stored_opaque("lost", fault=NotFoundError("this item of the step is missing"))
+        elif is_item and (inner.directories or not all(file.endswith(_TEXT_SUFFIXES) for file in files)):
+            items[name] = stored_opaque("item", fault=UnimplementedError("it is neither a tree of arrays nor JSON"))
         elif files:
-            reader.notes.append(f"left out the item {name!r}, which is neither a tree of arrays nor JSON")
+            reader.leave_out(f"the folder {name!r}", "it holds only text" if is_item else "it is no item of the step")
     if not items:
         raise DataLossError("it is an Orbax step with nothing in it")
     if "default" in items and items.keys() <= {"default", "metrics"}:  # saved without names

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from filesystems.errors import UnimplementedError
+
 from ...core import kinds, limits, structure
 from ...core.structure import Tree
 from ..pickles import StandIn, fields_of, name_of
@@ -32,6 +34,17 @@ _SPARSE_PARTS = {
 
 class _Whole(dict[Any, Tree]):
     """Its plain values stay even inside an unknown object, as a quantized tensor's scale must."""
+
+
+class _WithAttributes(_Whole):
+    """A tensor or a list, under "data", and the tensors that it has as "attributes"."""
+
+
+def _placed(key: Any, node: Tree) -> list[tuple[Any, Tree]]:
+    """Within a dict, a value keeps its own key, and its attributes go beside it."""
+    if isinstance(node, _WithAttributes):
+        return [(key, node["data"]), (f"{key}.attributes", node["attributes"])]
+    return [(key, node)]
 
 
 def _plain_key(key: Any) -> Any:
@@ -71,6 +84,7 @@ class _Walk:
         self._steps = _SPARE_STEPS + 4 * pickle_size
         self._above: set[int] = set()
         self._searched: set[int] = set()
+        self._deep: dict[int, Any] = {}  # what `_too_deep` has looked at, kept so that no id is used again
         self._outermost: dict[int, Tree] = {}  # what was found in each unknown object that lies in no other
         self._searching = 0  # how many unknown objects we are inside
 
@@ -82,8 +96,18 @@ class _Walk:
     def _leave_out(self, kind: str) -> None:
         self._reader.unbuilt[_MANGLING.sub("", kind)] = None
 
-    def _lose(self, what: str) -> None:
-        self._reader.omitted[what] = None
+    def _too_deep(self, value: Any) -> Tree:
+        """It is left out if no tensor lies below it. Over all calls, each object is looked at once."""
+        waiting = [value]
+        while waiting:
+            each = waiting.pop()
+            if isinstance(each, Storage) or name_of(each).endswith(("multiarray._reconstruct", "._frombuffer")):
+                return stored_opaque("unreadable", fault=limits.LimitError(f"it is nested about {limits.NESTING} deep"))
+            if isinstance(each, StandIn | list | tuple) and id(each) not in self._above and id(each) not in self._deep:
+                self._deep[id(each)] = each
+                waiting += [each.args, each.state, each.items, each.pairs] if isinstance(each, StandIn) else each
+        self._reader.omitted[f"what is nested about {limits.NESTING} deep"] = None
+        return _NOTHING
 
     def node(self, value: Any) -> Tree:
         if structure.is_plain(value):
@@ -95,8 +119,7 @@ class _Walk:
                 self._leave_out("a container that holds itself")
             return _NOTHING
         if len(self._above) >= limits.NESTING - 2:
-            self._lose(f"what is nested about {limits.NESTING} deep")
-            return _NOTHING
+            return self._too_deep(value)
         self._above.add(id(value))
         tree = self._compound(value)
         self._above.remove(id(value))
@@ -127,7 +150,8 @@ class _Walk:
                     key += f"#{place}"
                 taken.add(key)
             if (node := self.node(item)) is not _NOTHING:
-                tree[key] = node
+                placed = dict(_placed(key, node))
+                tree |= placed if taken.isdisjoint(placed.keys() - {key}) else {key: node}
         return tree
 
     def _mapping(self, pairs: list[tuple[Any, Any]], attributes: Any) -> Tree:
@@ -140,10 +164,12 @@ class _Walk:
                 tree[f".{name}" if name in tree else name] = found
         return tree
 
-    def _pass_over(self, attributes: Any, owner: str) -> None:
-        """For an owner that has no place for them."""
-        if attributes is not None and self._search(attributes) is not _NOTHING:
-            self._lose(f"the tensors among the attributes of {owner}")
+    def _with_attributes(self, node: Tree, attributes: Any) -> Tree:
+        """For a tensor or a list, which has no place of its own for the tensors among them."""
+        found = _NOTHING if attributes is None else self._search(attributes)
+        if found is _NOTHING or node is _NOTHING:
+            return node if found is _NOTHING else found
+        return _WithAttributes(data=node, attributes=found)
 
     def _builtin(self, value: StandIn, args: tuple[Any, ...]) -> Tree:
         name, first = value.name, args[0] if args else None
@@ -174,8 +200,8 @@ class _Walk:
             if array := array_in(value, self._file, self._has_checksum):
                 self._spend(array.spec.nbytes >> 4)
             elif name.endswith("reconstruct") and value.state and type(value.state[-1]) is not list:
-                self._lose("a NumPy array with fields, a mask or a rare type")
-                return _NOTHING
+                why = UnimplementedError("it is a NumPy array with fields, a mask or a rare type")
+                return stored_opaque("unreadable", fault=why)
             return array
         match name.removeprefix("torch._utils.").removeprefix("torch._tensor."):
             case "_rebuild_tensor" | "_rebuild_tensor_v2":
@@ -183,8 +209,7 @@ class _Walk:
             case "_rebuild_tensor_v3":
                 return view(reader, *args[:4], dtype=dtype_named(args[6]), flags=self._flags(args[7:]))
             case "_rebuild_parameter" | "_rebuild_parameter_with_state":
-                self._pass_over(args[3:], "a tensor")
-                return self.node(args[0])
+                return self._with_attributes(self.node(args[0]), args[3] if len(args) > 3 else None)
             case "_rebuild_from_type" | "_rebuild_from_type_v2":
                 return self._subclass(*args)
             case "_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy" | "_rebuild_xla_tensor":
@@ -211,8 +236,7 @@ class _Walk:
             self._leave_out(name_of(kind))
         if name_of(maker).endswith("._rebuild_wrapper_subclass"):  # as a DTensor is: its values are its attributes
             return self._search(state)
-        self._pass_over(state, "a tensor")
-        return self.node(StandIn(maker.name, args))
+        return self._with_attributes(self.node(StandIn(maker.name, args)), state)
 
     def _search(self, value: Any) -> Tree:
         self._searching += 1
@@ -228,8 +252,7 @@ class _Walk:
         if value.pairs:  # a dict or a list of a class of its own
             return self._mapping(value.pairs, value.state)
         if value.items:
-            self._pass_over(value.state, "a list")
-            return self._items(value.items)
+            return self._with_attributes(self._items(value.items), value.state)
         if self._searching:  # objects point at each other freely, so each is searched only once
             return _NOTHING if id(value) in self._searched else self._inside(value, args[2:] if is_indirect else args)
         if id(value) not in self._outermost:
@@ -264,7 +287,7 @@ class _Walk:
             if key in own:
                 self._searched.discard(id(item))
             if (found := self._search(item)) is not _NOTHING:
-                for path, leaf in structure.leaves(found, (key,)):
+                for path, leaf in structure.leaves(dict(_placed(key, found))):
                     name = ".".join(map(str, path))
                     self._spend(1 + (len(name) >> 4))
                     flat.setdefault(name, leaf)

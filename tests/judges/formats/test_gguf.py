@@ -84,7 +84,9 @@ def test_a_split_model(tmp_path):
     assert_reads(folder, state, tmp_path)
     with tensor_io.open(folder / "m-00002-of-00003.gguf") as ckpt:
         assert list(ckpt) == list(state) and ckpt.metadata["small"] == -3
-    (folder / "m-00003-of-00003.gguf").unlink()
+    (folder / "m-00003-of-00003.gguf").rename(tmp_path / "renamed.gguf")
+    with pytest.raises(errors.FailedPreconditionError, match="one of 3 parts"):
+        tensor_io.load(tmp_path / "renamed.gguf")
     with pytest.raises(errors.NotFoundError, match="m-00003-of-00003.gguf: this shard is missing"):
         tensor_io.load(folder)
 

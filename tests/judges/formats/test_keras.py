@@ -99,10 +99,10 @@ def test_it_cannot_lead_to_another_file(tmp_path):
         layout[:] = h5py.VirtualSource(str(other), "x", (8,))
         file.create_virtual_dataset("virtual", layout)
         file["soft"] = h5py.SoftLink("/link")
-    with pytest.warns(tensor_io.CheckpointWarning, match="'link', 'soft' are not followed"):
+    with pytest.warns(tensor_io.CheckpointWarning, match="'soft' are not followed"):
         ckpt = tensor_io.open(path)
     with ckpt:
-        assert list(ckpt) == ["external", "virtual"]
+        assert list(ckpt) == ["external", "link", "virtual"]
         for name in ckpt:
             with pytest.raises(errors.UnimplementedError, match="in another file"):
                 ckpt[name]

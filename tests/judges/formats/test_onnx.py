@@ -52,8 +52,9 @@ def test_branches_sparse_tensors_and_constants(tmp_path):
     assert_same(found, {"w": two, "w~2": one, "s": {"values": two, "indices": places, "size": (5,)}})
     constant = helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(large := np.ones(10_000)))
     assert_same(tensor_io.load(saved(tmp_path / "m.onnx", graph(nodes=[constant]))), {"c": large})
-    with pytest.warns(tensor_io.CheckpointWarning, match="left out the constants 'c'"):
-        assert_same(tensor_io.load(saved(tmp_path / "m.onnx", graph({"w": one}, [constant]))), {"w": one})
+    shape = helper.make_node("Constant", [], ["shape"], value=numpy_helper.from_array(places))
+    found = tensor_io.load(saved(tmp_path / "m.onnx", graph({"w": one}, [constant, shape])))
+    assert_same(found, {"w": one, "c": large})
 
 
 @pytest.mark.parametrize("is_one_file", [True, False])

@@ -109,6 +109,22 @@ def test_a_missing_chunk_is_zeros_only_if_orbax_left_such_chunks_out(tmp_path):
     assert "chunk 0.0 is missing" in tensor_io.verify(path).damaged["w"]
     (path / "_METADATA").write_text(json.dumps(described | {"store_array_data_equal_to_fill_value": False}))
     assert_same(tensor_io.load(path), {"w": 0 * WHOLE})
+    (path / "commit_success.txt").unlink(missing_ok=True)
+    (path / "_CHECKPOINT_METADATA").write_text(json.dumps({"commit_timestamp_nsecs": None}))
+    with pytest.warns(tensor_io.CheckpointWarning, match="finished saving"):
+        assert "chunk 0.0 is missing" in tensor_io.verify(path).damaged["w"]
+
+
+def test_an_item_that_may_hold_tensors_is_not_passed_over(tmp_path):
+    saved(tmp_path / "5/state", {"w": WHOLE})
+    for item, file in [("data", "process_0-of-1.json"), ("custom", "arrays.bin")]:
+        (tmp_path / "5" / item).mkdir()
+        (tmp_path / "5" / item / file).write_text("{}")
+    (tmp_path / "5/_CHECKPOINT_METADATA").write_text("{}")
+    with pytest.warns(tensor_io.CheckpointWarning, match="'data': it holds only text"):
+        assert_same(tensor_io.load(tmp_path / "5", subtree="state"), {"w": WHOLE})
+        with pytest.raises(errors.UnimplementedError, match="'custom' cannot be read"):
+            tensor_io.load(tmp_path / "5")
 
 
 @pytest.mark.parametrize(("chunk", "cause"), [(1, "more chunks than"), (1 << 34, "omits a chunk above")])

@@ -157,8 +157,9 @@ def test_tensors_of_several_parts_and_of_none(tmp_path):
         dense.to_sparse_csr(),
     )
     torch.save({"q": quantized, "coo": sparse, "csr": rows, "meta": dense.to("meta")}, path := tmp_path / "m.pt")
-    with pytest.warns(tensor_io.CheckpointWarning, match="left out 'meta'"):
-        found = tensor_io.load(path)
+    with pytest.raises(errors.UnimplementedError, match="'meta' is of type meta"):
+        tensor_io.load(path)
+    found = tensor_io.load(path, rename={"meta": None})
     assert_same(found["q"], {"values": quantized.int_repr().numpy(), "scale": 0.5, "zero_point": 1})
     parts = {"indices": sparse.indices(), "values": sparse.values(), "size": (2, 2), "layout": "torch.sparse_coo"}
     assert_same(found["coo"], as_numpy(parts))

@@ -104,7 +104,6 @@ def entry(shape, start, stop, dtype="U8"):
 
 
 @on("memory")
-@pytest.mark.filterwarnings("ignore:.*unknown.* tensors have no array form")
 def test_mutating_safetensors_without_checksums(store):
     original = safetensors_file(
         {"__metadata__": {"k": "v"}, "a": entry([2], 0, 2), "b": entry([1, 2], 2, 10, "F32")}, bytes(10)
@@ -116,6 +115,8 @@ def test_mutating_safetensors_without_checksums(store):
             tensor_io.load(store.url("m.safetensors"))
         except errors.DataLossError:
             refusals += 1
+        except errors.UnimplementedError as error:
+            assert "of type unknown(" in error.message
     assert refusals > 100
 
 

@@ -135,22 +135,19 @@ def test_a_padded_header(tmp_path, padding):
 
 def test_a_dtype_from_the_future_spoils_only_its_tensor(tmp_path):
     write_safetensors(tmp_path / "m.safetensors", {"future": "F3_E1M1", "x": "U8"})
-    with pytest.warns(CheckpointWarning, match="left out 'future'"):
-        assert_same(tensor_io.load(tmp_path / "m.safetensors"), {"x": X})
+    assert_same(tensor_io.load(tmp_path / "m.safetensors", names="x"), {"x": X})
     with tensor_io.open(tmp_path / "m.safetensors") as ckpt:
         assert ckpt.info("future") == ("future", "unknown(F3_E1M1)", (100,), 100)
         with pytest.raises(errors.UnimplementedError, match="F3_E1M1"):
             ckpt["future"]
 
 
-def write_set(directory, index, shard, leave_out=(), **more):
+def write_set(directory, index, shard, **more):
     homes = {"a": shard.format(1), "b": shard.format(2), "draft": shard.format(2)}
     write_safetensors(directory / shard.format(1), {"a": "U8"})
     write_safetensors(directory / shard.format(2), {"b": "U8", "draft": "U8"}, {"licence": "MIT"})
     if index:
-        write(
-            directory / index, json.dumps({"weight_map": {k: v for k, v in homes.items() if k not in leave_out}} | more)
-        )
+        write(directory / index, json.dumps({"weight_map": homes} | more))
 
 
 @pytest.mark.parametrize(
@@ -194,15 +191,6 @@ def test_a_shard_does_not_pass_for_the_model(tmp_path, shard):
     with pytest.warns(CheckpointWarning, match="one of 2 shards"):
         assert list(tensor_io.load(tmp_path / shard.format(1))) == ["a"]
     with pytest.raises(errors.NotFoundError, match="model.safetensors.index.json is missing"):
-        tensor_io.load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("leave_out", "told"), [(["draft"], "left out 'draft'"), (["b", "draft"], "only 1 of 2 shards")]
-)
-def test_what_the_index_omits_is_named(tmp_path, leave_out, told):
-    write_set(tmp_path, "model.safetensors.index.json", SHARD, leave_out)
-    with pytest.warns(CheckpointWarning, match=told):
         tensor_io.load(tmp_path)
 
 

@@ -103,8 +103,14 @@ def test_no_tensor_is_left_out_in_silence(saved):
     with_attribute = call("collections.OrderedDict", [["a", 1]], state={"_metadata": {"v": 1}, "ema": tensor()})
     assert_same(tensor_io.load(saved(torch_zip(with_attribute))), collections.OrderedDict(a=1, ema=X))
     parameter = call("torch._utils._rebuild_parameter_with_state", tensor(), False, {}, {"scale": tensor()})
-    with pytest.warns(tensor_io.CheckpointWarning, match="among the attributes of a tensor; .*array with fields"):
-        assert_same(tensor_io.load(saved(torch_zip({"p": parameter, "rows": np.zeros(2, "i2,f4")}))), {"p": X})
+    found = tensor_io.load(saved(torch_zip({"p": parameter, "all": [parameter]})))
+    assert_same(found, {"p": X, "p.attributes": {"scale": X}, "all": [{"data": X, "attributes": {"scale": X}}]})
+    deep = Raw(b"]" * 200 + tensor().code + b"a" * 200)
+    for odd, cause in [(np.zeros(2, "i2,f4"), "array with fields"), (deep, "nested about 100 deep")]:
+        path = saved(torch_zip({"x": tensor(), "odd": odd}))
+        assert_same(tensor_io.load(path, names="x"), {"x": X})
+        with pytest.raises(errors.OpError, match=f"'odd.*{cause}"):
+            tensor_io.load(path)
 
 
 @on("http")
