@@ -29,7 +29,7 @@ def _selected(catalog: Catalog, names: Names) -> Tree:
     """As a flat dict."""
     refs = {ref.name: ref for ref in structure.refs(catalog.tree)} if catalog.is_nested else {}
     values = catalog.plain_values(typed=True)
-    keys = {name: catalog.keys.get(name) for name in catalog.loadable(catalog.select(names, values))}
+    keys = {name: catalog.keys.get(name) for name in catalog.loadable(catalog.select(names, values), names)}
     return {name: values[name] if key is None else refs.get(key, Ref(key)) for name, key in keys.items()}
 
 
