@@ -15,13 +15,14 @@ import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, NotFoundError, OpError, ReplacedError, UnimplementedError
-from filesystems.internal import Closing, FileStat, Location, RandomAccessFile, described
+from filesystems.internal import Closing, FileStat, Location, RandomAccessFile, described, parallel
 
 from ..core import boxes, limits
 from ..core.boxes import Box, Shape
 from ..core.checksum import CASTAGNOLI, crc32c
 from ..core.dtypes import VARIANT, Array, DType
 from .extras import Extras
+from .folder import Folder
 from .foreign import placeholder_in
 from .marks import Marks
 
@@ -115,6 +116,7 @@ class Reader(Closing):
         self.record = record  # the file whose appearance committed the checkpoint
         self.location = record.location  # the path that people know it by
         self.data_files: Sequence[Location] = [record.location]
+        self.folder = Folder(record.location)  # which they must not lead out of
         self.specs: dict[str, Spec] = {}  # every tensor, in the order in which it was saved
         self.extents: dict[str, Extent] = {}  # the tensors that are one little-endian run, which most are
         self.pieces: dict[str, list[Piece]] = {}  # the others
@@ -158,7 +160,9 @@ class Reader(Closing):
     def files(self) -> list[Location]:
         """Every file of the checkpoint, the commit record last."""
         record = self.record.location
-        return [*(file for file in self.data_files if file.path != record.path), record]
+        others = [file for file in self.data_files if file.path != record.path]
+        parallel.for_each(self.folder.require_inside, others, parallel.for_requests(record))
+        return [*others, record]
 
     def ties(self) -> dict[str, str]:
         """For each further name of a tensor that is stored once, its first."""
@@ -269,6 +273,7 @@ class Reader(Closing):
             return self.record
         if (file := self._open.get(number)) is None:
             location, seen = self.data_files[number], self._versions.get(number)
+            self.folder.require_inside(location)
             if not (file := fs.open_unread(location, seen) if seen else None):
                 try:
                     file = fs.open_unread(location) or RandomAccessFile(location)

@@ -243,6 +243,10 @@ class _SetReader(_SafetensorsReader):
 
     def _try_header(self, number: int) -> Header | OpError:
         try:
+            self.folder.require_inside(self.data_files[number])
+        except InvalidArgumentError as error:  # not raised, so that a run still counts this as one of its steps
+            return error
+        try:
             self.keep_open(number, file := RandomAccessFile(self.data_files[number]))
         except NotFoundError:
             return self.missing_shard(number)

@@ -65,7 +65,7 @@ def _stored_grid(parts: list[Box], shape: boxes.Shape) -> Any:
 
 
 def lazy_array(reader: Reader, name: str, verify: bool) -> Any:
-    """A checksum may cover a whole stored piece, so those are the chunks. Otherwise Dask chooses, and reads are ranged."""
+    """A checksum may cover a whole stored piece, so those are the chunks. Without verifying, Dask chooses."""
     dtype, shape, _ = reader.specs[name]
     if not dtype.has_values or name in reader.unreadable:
         assembly.require_readable(reader, [(name, None)])

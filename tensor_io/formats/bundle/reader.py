@@ -151,6 +151,8 @@ class BundleReader(Reader):
 
     def entries(self) -> list[list[Entry]]:
         """What each shard holds, for building another index over the same data."""
+        for file in self.data_files:
+            self.folder.require_inside(file)
         shards: list[list[Entry]] = [[] for _ in self.data_files]
         for name, (dtype, shape, _) in self.specs.items():
             for cut, _, extent in self._stored.get(name) or [_Stored(None, (), self.extents[name])]:

@@ -57,6 +57,18 @@ def test_branches_sparse_tensors_and_constants(tmp_path):
     assert_same(found, {"w": one, "c": large})
 
 
+@pytest.mark.posix
+@pytest.mark.parametrize("link", ["data", "data/weights"])
+def test_external_data_behind_a_link_that_leads_out(tmp_path, link):
+    (tmp_path / "model/data").mkdir(parents=True)
+    options = {"save_as_external_data": True, "location": "data/weights", "size_threshold": 0}
+    path = saved(tmp_path / "model/m.onnx", graph({"w": np.ones(9)}), **options)
+    (tmp_path / "model" / link).rename(tmp_path / "private")
+    (tmp_path / "model" / link).symlink_to(tmp_path / "private")
+    with pytest.raises(errors.InvalidArgumentError, match="leads out of its folder"):
+        tensor_io.load(path)
+
+
 @pytest.mark.parametrize("is_one_file", [True, False])
 def test_external_data(tmp_path, is_one_file):
     state = {"a": sample("float32", (40, 40)), "b": sample("int4", (4001,)), "small": np.ones(1)}

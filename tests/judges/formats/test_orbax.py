@@ -145,6 +145,15 @@ def test_a_database_without_its_nodes_is_damaged(tmp_path):
     assert "a part of its index is missing" in tensor_io.verify(path).error
 
 
+@pytest.mark.posix
+def test_an_array_behind_a_link_that_leads_out(tmp_path):
+    path = saved(tmp_path / "c", {"w": WHOLE}, use_ocdbt=False)
+    (path / "w/0.0").rename(tmp_path / "private")
+    (path / "w/0.0").symlink_to(tmp_path / "private")
+    with pytest.raises(errors.InvalidArgumentError, match="leads out of its folder"):
+        tensor_io.load(path)
+
+
 def test_an_arrays_name_cannot_leave_the_directory(tmp_path):
     path = saved(tmp_path / "c", {"w": WHOLE}, use_ocdbt=False)
     shutil.move(path / "w", tmp_path / "w")
