@@ -132,6 +132,7 @@ class Reader(Closing):
         self.part_of: str | None = None  # the name of the set, if this is only one of its shards
         self.block_crcs: dict[Extent, bytes] = {}  # for large extents, as they are stored: `Marks` judges them
         self.sound_enclosures: dict[Extent, bool] = {}  # the verdict on each run that pieces lie `within`, once read
+        self.last_decoded: tuple[object, Array] | None = None  # which piece was last decoded for a part, and its values
         self._marks: dict[Extent, Marks] = {}
         self._record_crc: int | None = None
         self._open: dict[int, RandomAccessFile] = {}

@@ -34,6 +34,7 @@ from .extents import (
 from .stretches import require_enclosure, verified_reads
 
 _MOST_PIECE_THREADS = 8
+_LARGEST_KEPT = 32 << 20  # of a decoded piece
 
 
 class Request(NamedTuple):
@@ -170,6 +171,16 @@ def _sift(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, v
             meter.add(kept.nbytes)
 
 
+def _pick(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter) -> None:
+    """`_sift` for a part of a small piece that must be decoded. The next part of it then costs no reading."""
+    key, last = (name, piece.box, verify), reader.last_decoded
+    if last is None or last[0] != key:
+        cursor = cursor_for(reader, name, piece, verify)
+        last = reader.last_decoded = key, next_block(reader, name, piece, cursor, boxes.whole(stored_shape(piece)))
+    out[...] = last[1][boxes.as_index(selection)]
+    meter.add(out.nbytes)
+
+
 def fill(reader: Reader, requests: Iterable[Request], verify: bool, meter: Meter = SILENT) -> None:
     """Reads each request into its array. Call `require_readable` first.
 
@@ -208,6 +219,8 @@ def fill(reader: Reader, requests: Iterable[Request], verify: bool, meter: Meter
                 spans = spans_of(name, piece, wanted, target, store.request_bytes, store.skip_bytes)
                 tasks.append(functools.partial(read_spans, reader, [span]) for span in spans)
                 meter.add(target.nbytes)
+            elif not is_all and boxes.volume(piece.box) * dtype.itemsize <= _LARGEST_KEPT:
+                tasks.append([functools.partial(_pick, reader, name, piece, wanted, target, verify, meter)])
             else:
                 tasks.append([functools.partial(_sift, reader, name, piece, wanted, target, verify, meter)])
     extents, names, outs = columns(jobs, 0, 1, 2)

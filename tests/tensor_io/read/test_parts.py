@@ -154,6 +154,15 @@ def test_many_parts_under_one_checksum_cost_the_whole_only_once(tmp_path, fetche
             ckpt.read("table", 100)
 
 
+def test_many_rows_of_a_compressed_array_cost_it_only_once(tmp_path, fetched):
+    np.savez_compressed(path := tmp_path / "a.npz", table=TABLE[:100])
+    with tensor_io.open(path) as ckpt:
+        fetched.clear()
+        for row in range(100):
+            assert_same(ckpt.read("table", row), TABLE[row])
+    assert sum(fetched) <= path.stat().st_size
+
+
 @pytest.mark.parametrize("how", ["names", "open", "mmap", "into"])
 def test_a_small_view_of_a_large_storage(tmp_path, fetched, how):
     path, flat = tmp_path / "m.pt", np.arange(600_000, dtype=np.float32)
