@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -168,14 +170,19 @@ def _array_header(tensor: Tensor) -> bytes:
     return MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text
 
 
-def _write_in_blocks(out: IO[bytes], tensor: Tensor, meter: Meter) -> bytes:
-    """Gives the extra field with the CRCs of its blocks. zipfile does not show its own CRC until the end."""
+def _write_in_blocks(out: Any, tensor: Tensor, meter: Meter) -> bytes:
+    """Gives the extra field with the CRCs of its blocks.
+
+    They come from zipfile's running CRC, since a second pass would slow a save by a fifth. That is private; without
+    it, or if it came to mean something else, a reader would find no block CRCs that fit, and verify the whole.
+    """
     block_bytes = blocks.BLOCK_BYTES * -(-blocks.block_count(tensor.nbytes) // _MOST_BLOCKS)
-    crcs = [0] * -(-tensor.nbytes // block_bytes)
-    for number, part in blocks.numbered_parts(tensor, block_bytes):
-        out.write(as_bytes(part))
-        crcs[number] = ZIP.update(part, crcs[number])
-        meter.add(len(part))
+    crcs = []
+    for _, parts in itertools.groupby(blocks.numbered_parts(tensor, block_bytes), itemgetter(0)):
+        before = getattr(out, "_crc", 0)
+        size = sum(out.write(as_bytes(part)) for _, part in parts)
+        crcs.append(ZIP.join(before, getattr(out, "_crc", 0), size))  # an XOR, which takes out what came before
+        meter.add(size)
     return encode_field(_BLOCK_CRCS_FIELD, blocks.pack(crcs))
 
 
