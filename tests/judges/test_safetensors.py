@@ -58,6 +58,17 @@ def test_metadata_both_ways_and_a_resave_with_our_stale_checksums(tmp_path):
     assert tensor_io.open(path).metadata["licence"] == "MIT" and tensor_io.verify(path).unverified == ["x"]
 
 
+def test_the_checksums_of_blocks_are_passed_over_and_may_go_stale(tmp_path):
+    tensor_io.save(path := tmp_path / "m.safetensors", state := {"x": np.arange(600_000.0)})
+    with safetensors.safe_open(path, "np") as file:
+        assert_same(file.get_tensor("x"), state["x"])
+        metadata = file.metadata()
+    assert len(metadata["tensorenv.block_crc32c"]) == 5 * 8
+    safetensors.numpy.save_file({"x": -state["x"]}, path, metadata)
+    with tensor_io.open(path) as ckpt:
+        assert ckpt.read("x", 7) == -7 and ckpt.metadata == {"format": "pt"}
+
+
 def test_a_flipped_bit_that_the_library_loads_is_data_loss(tmp_path):
     tensor_io.save(path := tmp_path / "m.safetensors", {"x": np.zeros(4, np.uint8)})
     flip_bit(path, -1)

@@ -37,6 +37,13 @@ def test_it_reads_every_dtype_and_writes_the_same_bytes(tmp_path, name):
         assert read(tmp_path / "ours" / file) == read(tmp_path / "theirs" / file)
 
 
+def test_it_passes_over_the_checksums_of_blocks(tmp_path):
+    tensor_io.save(tmp_path / "c", state := {"x": np.arange(600_000.0)})
+    tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=[f"{tmp_path}/c"], destination_prefix=f"{tmp_path}/merged")
+    assert_same(tf.train.load_variable(f"{tmp_path}/merged", "x"), state["x"])
+    assert tensor_io.open(tmp_path / "merged").read("x", 7) == 7
+
+
 def test_it_reads_shards_structure_and_a_replaced_checkpoint(tmp_path):
     for step in (1, 2):
         tensor_io.save(tmp_path / "c", state_at(step), metadata={"a": 1}, max_shard_size=64)

@@ -141,7 +141,8 @@ class _Walk:
 
     def _pairs(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Tree]:
         pairs = [(_plain_key(key), item) for key, item in pairs]
-        taken, tree = {key for key, _ in pairs if _is_kept_as_key(key)}, {}
+        taken = {key for key, _ in pairs if _is_kept_as_key(key)}
+        tree: dict[Any, Tree] = {}
         for place, (key, item) in enumerate(pairs):
             self.node(key if structure.is_plain(key) or type(key) is tuple else None)  # for what its name costs
             if not _is_kept_as_key(key):

@@ -88,6 +88,16 @@ def test_a_tied_dataset_has_both_its_names(tmp_path):
     assert_same(tensor_io.load(path), {"tied": np.ones(2), "w": np.ones(2)})
 
 
+def test_one_small_layer_of_a_large_archive_is_verified(tmp_path):
+    with h5py.File(weights := io.BytesIO(), "w") as file:
+        file.update(small=np.arange(5.0), large=np.zeros(300_000))
+    with zipfile.ZipFile(path := tmp_path / "m.keras", "w") as archive:
+        archive.writestr("model.weights.h5", weights.getvalue())
+    flip_bit(path, path.read_bytes().index(np.arange(5.0).tobytes()))
+    with pytest.raises(errors.DataLossError, match="'small' is damaged"):
+        tensor_io.load(path, names="small")
+
+
 def test_it_cannot_lead_to_another_file(tmp_path):
     (secret := tmp_path / "secret").write_bytes(b"password")
     with h5py.File(other := tmp_path / "other.h5", "w") as file:

@@ -12,7 +12,7 @@ from tests.support.foreign import VALUES, tensor, torch_zip
 from tests.support.helpers import names, symlink, write
 from tests.support.internals import raw_bundles
 
-STATE = dict.fromkeys("ab", VALUES.reshape(2, 3))
+STATE = {name: VALUES.reshape(2, 3).copy() for name in "ab"}
 kinds = pytest.mark.parametrize("name", ["c", "model.safetensors", "pytorch_model.bin"])
 
 
