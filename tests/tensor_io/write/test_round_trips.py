@@ -231,10 +231,11 @@ def test_numpy_judges_npz(tmp_path, save):
     state = {"f": np.asfortranarray(sample("int32", (4, 5, 6))), "b": np.arange(4, dtype=">i4"), "s": np.array("é")}
     save(tmp_path / "theirs.npz", pickled=np.array([{}]), **state)
     wanted = state | {"b": np.arange(4, dtype="i4")}
-    with pytest.warns(tensor_io.CheckpointWarning, match="'pickled'"):
-        assert_same(tensor_io.load(tmp_path / "theirs.npz"), wanted)
-    with pytest.warns(tensor_io.CheckpointWarning):
-        tensor_io.convert(tmp_path / "theirs.npz", tmp_path / "ours.npz", compress=save is np.savez_compressed)
+    with pytest.raises(errors.UnimplementedError, match="'pickled'"):
+        tensor_io.load(tmp_path / "theirs.npz")
+    assert_same(tensor_io.load(tmp_path / "theirs.npz", names=list(state)), wanted)
+    compress = save is np.savez_compressed
+    tensor_io.convert(tmp_path / "theirs.npz", tmp_path / "ours.npz", names=list(state), compress=compress)
     assert_same(dict(np.load(tmp_path / "ours.npz")), wanted)
 
 
