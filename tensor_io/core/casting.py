@@ -10,7 +10,9 @@ import numpy as np
 from filesystems.errors import InvalidArgumentError
 
 from . import boxes, dtypes
+from .boxes import Shape
 from .dtypes import Array, DType
+from .names import last_words
 from .tensors import BLOCK_BYTES
 
 _SHORT_NAMES = {
@@ -21,6 +23,11 @@ _SHORT_NAMES = {
     "fp32": "float32",
     "f32": "float32",
 }
+_COUNT_WORDS = frozenset({
+    "step", "steps", "count", "counts", "counter", "iter", "iters", "iteration", "iterations", "epoch", "epochs",
+    "n", "num", "t", "seen", "tokens", "samples", "examples", "batches", "updates",
+})  # fmt: skip
+_LARGEST_COUNT = 2**53  # above it, every float is a whole number
 
 
 def float_type(wanted: Any, option: str) -> DType:
@@ -41,6 +48,25 @@ def is_castable(old: DType, new: DType) -> bool:
     return are_integers or (old.is_float and new.is_float)
 
 
+def is_exact(old: DType, new: DType) -> bool:
+    """Whether every value is sure to survive the cast, so that none need be looked at."""
+    if new.is_float:
+        return new.itemsize >= 4 and new.itemsize > old.itemsize
+    return bool(np.can_cast(old.storage, new.storage))
+
+
+def overflows(values: Array, result: Array, new: DType) -> bool:
+    """Whether `result`, which is `values` in the new type, differs from them by more than a float's rounding."""
+    if new.plain.name.startswith(("int", "uint")):
+        return bool((values != result).any())
+    if new.plain.name == "float4_e2m1fn":  # it has neither Inf nor NaN, and gives its largest value, 6, instead
+        return not (np.abs(values) < 7).all()
+    if np.isfinite(result).all():
+        return False
+    # Most float8 types have no Inf, and make NaN of it.
+    return bool(((np.isfinite(values) != np.isfinite(result)) | (np.isnan(values) != np.isnan(result))).any())
+
+
 def cast(array: Array, old: DType, new: DType, on_overflow: Callable[[], object]) -> Array:
     """From one storage type to the other."""
     values, out = array.view(old.numpy), np.empty(array.shape, new.numpy)
@@ -49,6 +75,45 @@ def cast(array: Array, old: DType, new: DType, on_overflow: Callable[[], object]
             # The types of ml_dtypes do not cast to each other.
             wide = values[index].astype(np.float32) if old.from_ml_dtypes else values[index]
             out[index] = result = wide.astype(new.numpy)
-            if (np.isfinite(wide) & ~np.isfinite(result) if new.is_float else wide != result).any():
+            if overflows(wide, result, new):
                 on_overflow()
     return out.view(new.storage)
+
+
+def checked_cast(name: str, array: Array, old: DType, new: DType, advice: str) -> Array:
+    """`cast`, which gives INVALID_ARGUMENT, ending in `advice`, for a value that the new type cannot hold."""
+
+    def refuse() -> None:
+        raise InvalidArgumentError(f"tensor {name!r} has values outside the range of {new}: {advice}")
+
+    return cast(array, old, new, refuse)
+
+
+def may_be_count(dtype: DType, shape: Shape) -> bool:
+    """Whether the value must be seen to tell."""
+    return dtype.is_float and shape in ((), (1,))
+
+
+def _whole_number(array: Array, dtype: DType) -> float | None:
+    value = float(array.view(dtype.numpy).flat[0])
+    return value if value.is_integer() and 0 <= value <= _LARGEST_COUNT else None
+
+
+def is_named_count(name: str, array: Array, dtype: DType) -> bool:
+    """A whole number in a float scalar with a name such as `step`, as torch's optimizers keep one."""
+    if not may_be_count(dtype, array.shape) or _COUNT_WORDS.isdisjoint(last_words(name)):
+        return False
+    return _whole_number(array, dtype) is not None
+
+
+def rounds_count(name: str, array: Array, old: DType, new: DType) -> bool:
+    """Whether the cast would change a count. Any whole scalar that it would change is taken for one."""
+    if not (is_named_count(name, array, old) or (old.is_float and not array.shape)):
+        return False
+    count = _whole_number(array, old)
+    return count is not None and count != _whole_number(cast(array, old, new, lambda: None), new)
+
+
+def keeps_type(name: str, array: Array, old: DType, new: DType) -> bool:
+    """Whether a cast of all floats passes over this one. In bfloat16, a step of 1001 is 1000, and 256 + 1 is 256."""
+    return is_named_count(name, array, old) or rounds_count(name, array, old, new)

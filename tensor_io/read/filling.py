@@ -10,13 +10,13 @@ from typing import Any
 from filesystems.errors import AbortedError, InvalidArgumentError, OpError
 from filesystems.internal import Meter, Progress, described, reporting
 
-from ..core import boxes, casting
+from ..core import boxes, casting, quantized
 from ..core.dtypes import Array, DType
 from ..core.notices import some, warn
 from ..formats.reader import Reader
 from ..frameworks import adapters
 from ..frameworks.base import Framework, Slot
-from . import assembly, pouring
+from . import assembly, pouring, rehearsal
 from .advice import Attempt, advice_for
 from .assembly import Request
 from .catalog import Catalog
@@ -27,21 +27,14 @@ from .ties import Filling
 _STAGING_BYTES = 32 << 20
 
 
-def _through_cast(filling: Filling, old: DType, overflowed: dict[str, None]) -> Filling:
-    key, _, slot, new = filling
-    if new is None:
+def _through_cast(catalog: Catalog, filling: Filling) -> Filling:
+    if filling.cast_to is None:
         return filling
 
     def deliver(array: Array) -> None:
-        values = casting.cast(array, old, new, functools.partial(overflowed.setdefault, key))
-        if slot.memory is not None:
-            slot.memory[...] = values.view(slot.memory.dtype.newbyteorder("="))
-        elif slot.deliver:
-            slot.deliver(values)
+        rehearsal.put(filling.slot, rehearsal.as_target_takes(catalog, filling, array))
 
-    for each in (old, new):
-        each.require_in_numpy(key)
-    return filling._replace(slot=Slot(slot.box, deliver=deliver))
+    return filling._replace(slot=Slot(filling.slot.box, deliver=deliver))
 
 
 def _in_place_rounds(fillings: list[Filling], tied: set[int]) -> Iterator[list[Request]]:
@@ -59,8 +52,8 @@ def _can_pour(reader: Reader, filling: Filling) -> bool:
 
 
 def _read(catalog: Catalog, fillings: list[Filling], tied: set[int], progress: Progress) -> None:
-    reader, specs, overflowed = catalog.reader, catalog.reader.specs, dict[str, None]()
-    fillings = [_through_cast(each, specs[each.key].dtype, overflowed) for each in fillings]
+    reader, specs = catalog.reader, catalog.reader.specs
+    fillings = [_through_cast(catalog, each) for each in fillings]
     assembly.require_readable(reader, [(each.key, each.slot.box) for each in fillings])
     shapes = [specs[key].shape if slot.box is None else boxes.shape_of(slot.box) for key, _, slot, _ in fillings]
     sizes = [math.prod(shape) * specs[each.key].dtype.itemsize for shape, each in zip(shapes, fillings, strict=True)]
@@ -85,8 +78,26 @@ def _read(catalog: Catalog, fillings: list[Filling], tied: set[int], progress: P
                     deliver(request.out)
                     del request
                 staged_bytes = 0
-    if overflowed:
-        warn(f"{catalog.path}: values of {some(sorted(overflowed))} are too large for the type that they were cast to")
+
+
+def _refuse_quantized(catalog: Catalog, keys: Sequence[str]) -> None:
+    members = quantized.members(catalog.reader.specs, catalog.plain_values())
+    if found := [key for key in keys if key in members]:
+        cause = f"{some(found, 3)} are quantized weights, whose codes and scales no cast may change"
+        raise described(InvalidArgumentError(f"{cause}: load them without cast"), "load", catalog.path)
+
+
+def _require_castable(catalog: Catalog, fillings: list[Filling]) -> None:
+    """Codes that are cast without their scales would pass for the weights."""
+    cast = {each.key: each.cast_to for each in fillings if each.cast_to}
+    for key, new in cast.items():
+        catalog.reader.specs[key].dtype.require_in_numpy(key)
+        new.require_in_numpy(key)
+    filled = {each.key for each in fillings}
+    for codes, scales in quantized.groups(catalog.reader.specs) if cast else ():
+        if scales and filled.isdisjoint(scales) and (found := [key for key in codes if key in cast]):
+            cause = f"{some(found, 3)} are quantized codes, and into has no place for {some(scales, 3)}"
+            raise InvalidArgumentError(f"{cause}: load into a model that is quantized alike")
 
 
 def load_converted(
@@ -105,15 +116,28 @@ def load_converted(
         value = framework.wrap(array, dtype)
         loaded[key] = value if device is None else framework.place(value, device)
 
+    def keep_cast(key: str, old: DType, new: DType, array: Array) -> None:
+        if casting.keeps_type(key, array, old, new):
+            return keep(key, old, array)
+        with reporting("load", catalog.path):
+            array = casting.checked_cast(key, array, old, new, "cast to a wider type, or load it without cast")
+        keep(key, new, array)
+
+    if cast_to:
+        _refuse_quantized(catalog, keys)
     assembly.require_whole(catalog.reader, keys)  # before memory is allocated
     fillings = []
     for key, stored in zip(keys, types, strict=True):
         new = cast_to if stored.is_float and stored is not cast_to else None
-        slot = Slot(None, deliver=functools.partial(keep, key, new or stored))
-        if device is not None and new is None and key in catalog.reader.extents:
+        slot = Slot(None, deliver=functools.partial(keep, key, stored))
+        if new:
+            for each in (stored, new):
+                each.require_in_numpy(key)
+            slot = Slot(None, deliver=functools.partial(keep_cast, key, stored, new))
+        elif device is not None and key in catalog.reader.extents:
             loaded[key] = framework.empty_on(device, catalog.reader.specs[key].shape, stored)
             slot = slot if loaded[key] is None else framework.target(loaded[key]).slots[0]
-        fillings.append(Filling(key, framework, slot, new))
+        fillings.append(Filling(key, framework, slot))
     _read(catalog, fillings, set(), progress)
     return [loaded[key] for key in keys]
 
@@ -152,8 +176,13 @@ def _restore(restorings: list[Restoring], placing: Placing, path: str) -> None:
             holder.move(value, placing.given)
 
 
-def load_into(attempt: Attempt, strict: bool, placing: Placing, progress: Progress, filled: set[str]) -> Any:
-    """`filled` has the tensors that were begun from an earlier version of the checkpoint, and gains this one's."""
+def load_into(
+    attempt: Attempt, strict: bool, placing: Placing, progress: Progress, filled: set[str], *, verify_first: bool
+) -> Any:
+    """Loads into a template. With `verify_first`, no target changes before all that is needed has been read once.
+
+    `filled` has the tensors that were begun from an earlier version of the checkpoint, and gains this one's.
+    """
     catalog, names = attempt.narrowed()
     matching = Matching(catalog, names, attempt.cast, placing)
     try:
@@ -161,6 +190,7 @@ def load_into(attempt: Attempt, strict: bool, placing: Placing, progress: Progre
         tied = matching.settle_ties()
         if (problems := matching.problems()) and strict:
             raise InvalidArgumentError(f"it does not fit into; {advice_for(attempt, matching, strict)}{problems}")
+        _require_castable(catalog, matching.fillings)
         keys = {filling.key for filling in matching.fillings}
         if not filled <= keys:
             raise AbortedError(f"it was replaced by one without {some(sorted(filled - keys))}, which are half loaded")
@@ -172,8 +202,14 @@ def load_into(attempt: Attempt, strict: bool, placing: Placing, progress: Progre
     if matching.dropped:
         warn(f"{catalog.path}: left out {some(matching.dropped)}, for which into has no place")
     matching.loaded = _load_fresh(catalog, matching, placing)
-    filled |= keys
-    _read(catalog, matching.fillings, tied, progress)
+    if verify_first and rehearsal.may_vanish(catalog.reader):
+        with rehearsal.LocalCopy() as copy:
+            copy.fetch(catalog, matching.fillings, progress)
+            copy.fill_targets()
+    else:
+        rehearsal.check(catalog, matching.fillings, everything=verify_first)
+        filled |= keys
+        _read(catalog, matching.fillings, tied, progress)
     state = result()
     _restore(matching.restorings, placing, catalog.path)
     return state

@@ -81,7 +81,8 @@ def load(
         into: a state whose arrays, modules, optimizers and the like are loaded in place. Use the result: it has the
             plain values and immutable arrays. After DATA_LOSS the arrays' contents are undefined.
         strict: False loads what fits `into`, and warns of the rest.
-        cast: with `into`, True casts floats and integers to their targets' types. Without, the type for all floats.
+        cast: with `into`, True casts floats and integers to their targets' types. Without, the type for all floats
+            but counts, such as Adam's step. A value that does not fit is an error, and then no target has changed.
         device: where new tensors and the modules of `into` go, such as "cuda". Any other array of `into` stays put.
         framework: "numpy", "torch", "jax", "tensorflow", or "dask" for lazy arrays.
         verify: False skips the tensors' checksums.
@@ -90,7 +91,36 @@ def load(
         optimizer_slots: False leaves the optimizer's slot variables out of the plain names.
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
     """
-    options = {"verify": verify, "mmap": mmap, "plain_names": plain_names, "optimizer_slots": optimizer_slots}
+    selection: dict[str, Any] = {"names": names, "subtree": subtree, "rename": rename}
+    result: dict[str, Any] = {"into": into, "strict": strict, "cast": cast, "device": device, "framework": framework}
+    opening = {"verify": verify, "mmap": mmap, "plain_names": plain_names, "optimizer_slots": optimizer_slots}
+    return _load(path, verify_first=False, progress=progress, **selection, **result, **opening)
+
+
+def load_untouched_on_damage(path: PathArg | Location, **load_options: Any) -> Any:
+    """`load`, which changes no target of `into` until all that it needs has been verified, in one version.
+
+    It reads only what `load` would. A local checkpoint is read twice; a remote one once, and waits in `$TMPDIR`.
+    """
+    return _load(path, verify_first=True, **load_options)
+
+
+def _load(
+    path: PathArg | Location,
+    *,
+    verify_first: bool,
+    names: Names = None,
+    subtree: str | None = None,
+    rename: Rename = None,
+    into: Any = None,
+    strict: bool = True,
+    cast: Any = False,
+    device: Any = None,
+    framework: str = "numpy",
+    progress: Progress = None,
+    **options: bool,
+) -> Any:
+    """`options` are those of `Catalog`."""
     names, placing, filled = listed(names), Placing(device), set[str]()
     with reporting("load", locate(path)):
         narrowing.require_rename(rename)
@@ -107,6 +137,6 @@ def load(
             if into is None:
                 return _load_new(*narrowing.narrowed(catalog, subtree, rename, names), cast_to, placing, progress)
             whole = Attempt(catalog, into, names, subtree, rename, bool(cast))
-            return load_into(whole, strict, placing, progress, filled)
+            return load_into(whole, strict, placing, progress, filled, verify_first=verify_first)
 
     return rereading(attempt)

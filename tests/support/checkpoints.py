@@ -96,3 +96,13 @@ def on_ranks(work, size, keys, ranks=None, timeout=30):
     with concurrent.futures.ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(work, Group(rank, size, keys, timeout=timeout)) for rank in ranks or range(size)]
     return [future.exception() or future.result() for future in futures]
+
+
+def write_packed(path, data):
+    """A safetensors file with a float "norm", and a "weight" of three bytes that has no array form."""
+    header = {
+        "norm": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]},
+        "weight": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [4, 7]},
+    }
+    text = json.dumps(header).encode()
+    Path(path).write_bytes(len(text).to_bytes(8, "little") + text + bytes(4) + data)

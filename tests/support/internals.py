@@ -95,6 +95,7 @@ HOMES = {
     "claim": "tensor_io.storage.claim",
     "Claim": "tensor_io.storage.claim.Claim",
     "commit": "tensor_io.storage.commit",
+    "load_untouched_on_damage": "tensor_io.read.loading.load_untouched_on_damage",
     "open_reader": "tensor_io.storage.finding.open_reader",
     "journal": "tensor_io.storage.journal",
     "state_file": "tensor_io.storage.state_file",

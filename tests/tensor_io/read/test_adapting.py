@@ -139,7 +139,7 @@ def test_a_cast_without_a_template_changes_floats_alone(load):
 def test_a_cast_loses_nothing_silently(load):
     with pytest.raises(errors.InvalidArgumentError, match=r"'w' is stored as float64\[6\], not int32"):
         load({"w": X}, into=zeros("w", np.int32), cast=True)
-    with pytest.warns(tensor_io.CheckpointWarning, match="'n', 'w' are too large"):
+    with pytest.raises(errors.InvalidArgumentError, match="'w' has values outside the range of float16"):
         load({"w": X * 1e9, "n": np.int64([300] * 6)}, into=zeros("w", "f2") | zeros("n", "i1"), cast=True)
 
 
