@@ -6,13 +6,16 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, ReplacedError
 from filesystems.internal import FileStat, Location, as_bytes, logger
 
+from ..core.dtypes import Array
 from ..core.notices import warn
 from ..core.tensors import Tensor, chunks, split_into_shards
 from ..formats.reader import Reader
@@ -31,13 +34,37 @@ _MOST_REUSED = 256  # a smaller share of the whole is written again, and so merg
 _TRIES = 2  # saves in which a store shares nothing, before they stop asking
 
 
-def _digest(tensor: Tensor) -> str:
+def _new_hash(tensor: Tensor) -> Any:
     import xxhash
 
-    digest = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode())
-    for chunk in chunks(tensor):
-        digest.update(as_bytes(chunk))
+    return xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode())
+
+
+def _digest(tensor: Tensor, runs: Iterable[Array]) -> str:
+    """Of the tensor's type and shape, and these values."""
+    digest = _new_hash(tensor)
+    for run in runs:
+        digest.update(as_bytes(np.ascontiguousarray(run)))
     return str(digest.hexdigest())
+
+
+def _held_to(digest: str, tensor: Tensor) -> Tensor:
+    """The same tensor, whose writing gives ABORTED unless its bytes have this digest.
+
+    A step that stored other bytes under it would hand them on to every later step in which the tensor has it.
+    """
+
+    def checked_chunks() -> Iterator[Array]:
+        found = _new_hash(tensor)
+        for chunk in chunks(tensor):
+            copy = chunk.copy()  # which nothing can change between the hash and the write
+            found.update(as_bytes(copy))
+            yield copy
+        if found.hexdigest() != digest:
+            cause = f"tensor {tensor.name!r} changed while it was being saved"
+            raise AbortedError(f"{cause}: save between updates, or with blocking=False, which copies the state first")
+
+    return tensor._replace(data=checked_chunks)
 
 
 def _own_shards(tensors: list[Tensor], limit: int | None) -> list[ShardPlan]:
@@ -64,7 +91,8 @@ class Reuse:
         if self._refusals >= _TRIES or not plan.format.record_suffix:
             write_alone(plan)
             return
-        digests = {tensor.name: _digest(tensor) for tensor in plan.tensors if tensor.dtype.is_raw}
+        digests = {tensor.name: _digest(tensor, chunks(tensor)) for tensor in plan.tensors if tensor.dtype.is_raw}
+        plan.tensors = [_held_to(digests[each.name], each) if each.name in digests else each for each in plan.tensors]
         plan.extras["digests"] = {_HASH: digests, "durable": plan.durable}
         with contextlib.ExitStack() as opened:
             shards = None
@@ -98,9 +126,10 @@ class Reuse:
         shards = []
         for number, (names, written) in enumerate(base.shards_as_written() if may_share else ()):
             if names and unchanged.issuperset(names) and left.keys() >= set(names):
-                size = sum(left[name].nbytes for name in names)
+                tensors = [left[name] for name in names]
+                size = sum(tensor.nbytes for tensor in tensors)
                 fits = plan.shard_bytes is None or size <= plan.shard_bytes or len(names) == 1
-                if fits and size * _MOST_REUSED >= total and self._is_sound(base, number, names):
+                if fits and size * _MOST_REUSED >= total and self._is_sound(base, number, tensors, digests):
                     share = functools.partial(self._share, base, number, written)
                     shards.append(ShardPlan([left.pop(name) for name in names], share))
         return [*shards, *self._new_shards(list(left.values()), unchanged, total, plan.shard_bytes)]
@@ -115,15 +144,16 @@ class Reuse:
             yield from _own_shards([tensor for tensor in frozen if least <= tensor.nbytes < above], frozen_limit)
         yield from _own_shards([tensor for tensor in tensors if tensor.name not in unchanged], limit)
 
-    def _is_sound(self, base: Reader, number: int, names: Sequence[str]) -> bool:
-        """A local one is read each time, since a disk may rot in silence. A remote one, once for each version."""
+    def _is_sound(self, base: Reader, number: int, tensors: Sequence[Tensor], digests: dict[str, str]) -> bool:
+        """Whether a shard is intact, and holds the bytes of these digests.
+
+        A local one is read each time, since a disk may rot in silence. A remote one, once for each version.
+        """
         file = base.data_files[number]
         try:
             if base.file(number).stat != self._sound.get(file.name):
-                streams = streaming.Streams(base, names)
-                for name in names:
-                    if streams.prefetched(name) is None:
-                        streaming.check(base, name)
+                streams = streaming.Streams(base, [tensor.name for tensor in tensors])
+                return all(_digest(each, streams.chunks(each.name)) == digests[each.name] for each in tensors)
         except (DataLossError, FileNotFoundError) as error:
             warn(f"a damaged shard is written anew, but the steps that share it stay damaged: {error}")
             return False

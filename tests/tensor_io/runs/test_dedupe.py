@@ -10,7 +10,7 @@ from tensor_io import CheckpointManager
 from tensor_io.distributed import Group, MemoryStore
 from tests.support.checkpoints import assert_same, layouts
 from tests.support.helpers import contents, copy_tree, flip_bit
-from tests.support.internals import checksum, limits, reusing
+from tests.support.internals import checksum, encode_index, limits, open_reader, reusing
 from tests.support.stores import ONE_OF_EACH, on
 
 sharded = pytest.mark.parametrize("format", ["bundle", "safetensors"])
@@ -182,3 +182,28 @@ def test_the_names_of_one_tensor_are_limited(tmp_path, monkeypatch):
 def test_a_group_is_refused(tmp_path):
     with pytest.raises(errors.InvalidArgumentError, match="dedupe"):
         CheckpointManager(tmp_path, dedupe=True, group=Group(0, 1, MemoryStore()))
+
+
+@sharded
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_tensor_that_changes_under_a_save_reaches_no_later_step(tmp_path, format, steps_before):
+    manager, frozen = CheckpointManager(tmp_path, format=format, dedupe=True), np.zeros(10_000)
+    for step in range(steps_before):
+        manager.save(step, {"frozen": frozen, "count": np.array(step)}, durable=False)
+    with pytest.raises(errors.AbortedError, match="'frozen' changed while"):
+        manager.save(1, {"frozen": frozen, "count": np.array(1)}, durable=False, progress=lambda *_: frozen.fill(5))
+    frozen.fill(0)
+    for step in (2, 3):
+        manager.save(step, {"frozen": frozen, "count": np.array(step)}, durable=False)
+    assert 1 not in manager.steps() and not manager.restore()[1]["frozen"].any()
+
+
+def test_a_shard_whose_stored_digest_is_of_other_bytes_is_not_shared(tmp_path):
+    manager = CheckpointManager(tmp_path, dedupe=True)
+    for step in (0, 1):
+        manager.save(step, {"w": np.full(1000, step)}, durable=False)
+    with open_reader(manager.path(0)) as zeros, open_reader(manager.path(1)) as ones:
+        index = encode_index(ones.entries(), 1, ones.extras | {"digests": zeros.extras["digests"]})
+    (tmp_path / "ckpt-1.index").write_bytes(index)
+    manager.save(2, {"w": np.full(1000, 0)}, durable=False)
+    assert not manager.restore(2)[1]["w"].any()
