@@ -11,9 +11,10 @@ import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, InvalidArgumentError
-from filesystems.internal import Location, PathArg, RandomAccessFile, as_bytes, described, locate, require_type
+from filesystems.internal import Location, PathArg, RandomAccessFile, described, locate, require_type
 
 from ..core import dtypes, structure
+from ..core.checksum import crc32c
 from ..core.dtypes import Array
 from ..core.structure import Ref
 from ..core.tensors import Data, Tensor
@@ -29,13 +30,22 @@ def files_below(directory: Location) -> dict[str, Location]:
 
 
 def _chunks(source: Location, size: int) -> Iterator[Array]:
+    """The bytes of one version of a file. If it changes meanwhile, they end in ABORTED."""
+    crc = 0
     with RandomAccessFile(source) as file:
         for chunk in file.chunks():
             if (size := size - len(chunk)) < 0:
                 break
+            crc = crc32c(chunk, crc)
             yield np.frombuffer(chunk, np.uint8)
-    if size:
-        raise described(AbortedError("it changed while it was being saved"), "read", source)
+        # Only a second reading tells: a file's time may stay the same through a quick write, or one to a mapping.
+        if size or not (source.backend.reads_by_version or _checksum(file) == crc):
+            cause = "it changed while it was being saved: save when nothing writes to it, or give its bytes"
+            raise described(AbortedError(cause), "read", source)
+
+
+def _checksum(file: RandomAccessFile) -> int:
+    return functools.reduce(lambda crc, chunk: crc32c(chunk, crc), file.chunks(), 0)
 
 
 def _content(name: str, given: Any) -> tuple[int, Data]:
@@ -43,10 +53,9 @@ def _content(name: str, given: Any) -> tuple[int, Data]:
         size = fs.file_size(source := locate(given).absolute())
         return size, functools.partial(_chunks, source, size)
     require_type(f"files[{name!r}]", given, bytes | bytearray | memoryview | str, "bytes, text or a pathlib.Path")
-    data = np.frombuffer(
-        as_bytes(given.encode(errors="surrogateescape") if isinstance(given, str) else given), np.uint8
-    )
-    return len(data), data
+    # `bytes` copies a buffer, which its owner may go on changing.
+    data = given.encode(errors="surrogateescape") if isinstance(given, str) else bytes(given)
+    return len(data), np.frombuffer(data, np.uint8)
 
 
 def add_files(plan: Plan, files: Files) -> None:

@@ -11,7 +11,7 @@ from tensor_io.distributed import MemoryStore
 from tests.support.checkpoints import assert_same, layouts, on_ranks
 from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import flip_bit, names, read, write
-from tests.support.internals import encode_index, open_reader
+from tests.support.internals import encode_index, internal, open_reader
 from tests.support.stores import on
 
 MODEL = {"layer.weight": np.arange(6.0), "layer.bias": np.ones(2)}
@@ -123,6 +123,28 @@ def test_a_file_that_changes_fails_the_save(tmp_path):
     with pytest.raises(errors.AbortedError, match="config.json.*changed"):
         tensor_io.save(tmp_path / "c", MODEL, files=folder, progress=lambda *_: fill(folder, {"config.json": b"{}"}))
     assert names(tmp_path) == ["folder"]
+
+
+@pytest.mark.parametrize("name", ["c", "c.npz"])
+def test_a_file_that_is_rewritten_at_the_same_size_and_time_fails_the_save(tmp_path, monkeypatch, name):
+    mapped = np.memmap(tmp_path / "replay", np.uint8, "w+", shape=1000)
+    chunks = internal.RandomAccessFile.chunks
+
+    def and_rewrite(file):
+        for chunk in chunks(file):
+            yield chunk
+            mapped[:] = 1
+
+    monkeypatch.setattr(internal.RandomAccessFile, "chunks", and_rewrite)
+    with pytest.raises(errors.AbortedError, match="replay.*changed"):
+        tensor_io.save(tmp_path / name, MODEL, files={"replay": tmp_path / "replay"})
+    assert names(tmp_path) == ["replay"]
+
+
+def test_a_buffer_is_stored_as_it_was_at_the_call(tmp_path):
+    buffer = bytearray(b"old")
+    tensor_io.save(tmp_path / "c", MODEL, files={"a": buffer}, progress=lambda *_: buffer.__setitem__(0, 0))
+    assert files_of(tmp_path / "c") == {"a": b"old"} and buffer == b"\0ld"
 
 
 @on("local", "s3", "sftp")
