@@ -8,70 +8,32 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-import numpy as np
 
-from filesystems.errors import DataLossError, FailedPreconditionError, NotFoundError
-from filesystems.internal import Location, Meter, locate
+from filesystems.errors import DataLossError, FailedPreconditionError, NotFoundError, UnimplementedError
+from filesystems.internal import Location, described, locate
 
 from ..core.limits import LimitError
+from ..core.notices import some
 from ..read import verifying
 from ..read.catalog import Catalog, Names
-from ..read.streaming import Streams
 from ..storage import latest
 from ..storage.scanning import run_at
 from ..storage.steps import Run
-from ..tools import analysis
+from ..tools import comparing
 from . import options, output
 from .output import Cell, number, plural, say
 
-_ABSENT = "(absent)"
 
-
-def _compare_values(a: Catalog, b: Catalog, names: list[str], atol: float, rtol: float) -> list[dict[str, Any]]:
-    """The tensors that changed, the largest difference first."""
-    old_values, new_values = (Streams(catalog.reader, map(catalog.key, names)) for catalog in (a, b))
-    changed: list[dict[str, Any]] = []
-    with output.progress_bar("comparing") as bar, Meter(bar, sum(a.spec(name).nbytes for name in names)) as meter:
-        for name in names:
-            old, new = a.spec(name), b.spec(name)
-            if old.dtype is not new.dtype:  # or their bits can be compared
-                for catalog, spec in ((a, old), (b, new)):
-                    catalog.require_types([name], [spec.dtype])
-            chunks = old_values.chunks(a.key(name)), new_values.chunks(b.key(name))
-            found = analysis.difference(*chunks, (old.dtype, new.dtype), atol, rtol)
-            # With a tolerance, the question is about values, and a cast is no difference.
-            if found.count or (old.dtype.plain is not new.dtype.plain and not (atol or rtol)):
-                at = None if found.at is None else list(map(int, np.unravel_index(found.at, old.shape)))
-                change = {"name": name, "dtypes": [old.dtype.name, new.dtype.name], "differing": found.count}
-                changed.append(change | {"of": math.prod(old.shape), "largest": found.largest, "at": at})
-            meter.add(old.nbytes)
-    return sorted(changed, key=lambda change: -(change["largest"] or 0))
-
-
-def _compare(a: Catalog, b: Catalog, names: Names, atol: float, rtol: float) -> dict[str, Any]:
-    in_a, in_b = a.select(names), b.select(names)
-    if names and not in_a and not in_b:
-        raise click.UsageError("--filter matches no tensor in either checkpoint")
-    shared = [name for name in in_a if name in b.keys]
-    alike = [name for name in shared if a.info(name).shape == b.info(name).shape]
-    readable = [name for name in alike if all(catalog.spec(name).dtype.has_values for catalog in (a, b))]
-    changed = _compare_values(a, b, readable, atol, rtol)
-    old, new = ({} if names else {name: repr(v) for name, v in catalog.plain_values().items()} for catalog in (a, b))
-    values = {name: [old.get(name, _ABSENT), new.get(name, _ABSENT)] for name in old | new}
-    shapes = {name: [a.info(name).shape, b.info(name).shape] for name in shared}
-    return {
-        "removed": [name for name in in_a if name not in b.keys],
-        "added": [name for name in in_b if name not in a.keys],
-        "reshaped": [{"name": name, "shapes": pair} for name, pair in shapes.items() if len(set(pair)) > 1],
-        "changed": changed,
-        "values": [{"name": name, "values": pair} for name, pair in values.items() if len(set(pair)) > 1],
-        "same": len(readable) - len(changed),
-        "not_compared": sorted({*alike} - {*readable}),
-    }
+def _tolerance(context: click.Context, parameter: click.Parameter, value: float) -> float:
+    if not 0 <= value < math.inf:  # nothing is beyond a tolerance of NaN
+        raise click.BadParameter(f"{value} is not a finite number of at least 0")
+    return value
 
 
 def _describe_change(change: dict[str, Any]) -> str:
     cast = f"{' -> '.join(change['dtypes'])}, " if len(set(change["dtypes"])) > 1 else ""
+    if change["differing"] is None:  # it has no array form
+        return f"{cast}its stored bytes differ"
     largest = f", by up to {number(change['largest'])} at {change['at']}" if change["largest"] else ""
     return f"{cast}{change['differing']:,} of {plural(change['of'], 'value')}{largest}"
 
@@ -79,8 +41,8 @@ def _describe_change(change: dict[str, Any]) -> str:
 @click.command()
 @click.argument("a")
 @click.argument("b")
-@click.option("--atol", "--tolerance", type=click.FloatRange(min=0), default=0.0, help="Values this close are equal.")
-@click.option("--rtol", type=click.FloatRange(min=0), default=0.0, help="Adds this share of B's value to --atol.")
+@click.option("--atol", "--tolerance", default=0.0, callback=_tolerance, help="Values this close are equal.")
+@click.option("--rtol", default=0.0, callback=_tolerance, help="Adds this share of B's value to --atol.")
 @options.name_filter
 @options.plain_names
 @options.as_json
@@ -88,8 +50,8 @@ def _describe_change(change: dict[str, Any]) -> str:
 def diff(a: str, b: str, atol: float, rtol: float, names: Names, plain_names: bool, as_json: bool) -> bool:
     """Compare two checkpoints, of any formats.
 
-    NaN equals NaN. With a tolerance, a change of dtype alone is no difference. Metadata and side files are
-    not compared.
+    It compares tensors, plain values, types, metadata and side files. NaN equals NaN. With a tolerance, a change of
+    dtype alone is no difference. If it finds none, but could not read something, it exits with 2.
 
     \b
     Examples:
@@ -97,19 +59,28 @@ def diff(a: str, b: str, atol: float, rtol: float, names: Names, plain_names: bo
       tensorenv diff model.safetensors half.safetensors --rtol 1e-3 --atol 1e-5
     """
     with Catalog(a, plain_names=plain_names) as old, Catalog(b, plain_names=plain_names) as new:
-        report = _compare(old, new, names, atol, rtol)
+        if names and not any(comparing.selects_any(catalog, names) for catalog in (old, new)):
+            raise click.UsageError("--filter matches no tensor in either checkpoint")
+        with output.progress_bar("comparing") as bar:
+            report = comparing.compare(old, new, names, atol, rtol, bar)
     rows: list[list[Cell]] = [[("removed", "red"), name, ""] for name in report["removed"]]
     rows += [[("added", "green"), name, ""] for name in report["added"]]
     for each in report["reshaped"]:
         rows.append([("reshaped", "magenta"), each["name"], " -> ".join(str(list(shape)) for shape in each["shapes"])])
     rows += [[("changed", "yellow"), each["name"], _describe_change(each)] for each in report["changed"]]
-    for each in report["values"]:
-        rows.append([("changed", "yellow"), each["name"], " -> ".join(text[:80] for text in each["values"])])
+    for key, label in {"values": "", "types": "type of ", "metadata": "metadata ", "files": "file "}.items():
+        for each in report[key]:
+            change = " -> ".join(text[:80] for text in each["values"])
+            rows.append([("changed", "yellow"), label + each["name"], change])
+    unread = report["not_compared"]
     if as_json:
         output.print_json({"differs": bool(rows), **report})
     else:
-        output.table([], rows + [[("skipped", "dim"), name, "it has no array form"] for name in report["not_compared"]])
+        output.table([], rows + [[("skipped", "dim"), name, "it cannot be read"] for name in unread])
         say(f"{plural(len(rows), 'difference')}, {plural(report['same'], 'tensor')} the same", "bold")
+    if unread and not rows:
+        cause = f"the rest is the same, but {some(unread)} cannot be read: select the rest with --filter"
+        raise described(UnimplementedError(cause), "compare", old.path, new.path)
     return bool(rows)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array, DType
+from ..core.dtypes import Array, DType, named
 from ..read import values
 from ..read.streaming import Streams
 
@@ -100,3 +100,9 @@ def difference(
             found.largest, found.at = float(gaps.max()), position + int(gaps.argmax())
         position += len(a)
     return found
+
+
+def differ_in_bytes(first: Iterable[Array], second: Iterable[Array]) -> bool:
+    """For two runs of bytes of the same length, which may be cut differently."""
+    runs = (values.runs(each, named("uint8")) for each in (first, second))
+    return not all(np.array_equal(a, b) for a, b in values.in_step(*runs))

@@ -1,0 +1,162 @@
+"""`diff`: everything in which two checkpoints differ, and whatever could not be looked at."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from filesystems.internal import Meter, Progress, format_size
+
+from ..core import kinds, structure
+from ..core.structure import Path, Tree, Typed
+from ..core.tensors import BLOCK_BYTES
+from ..formats.bundle.reader import BundleReader
+from ..formats.reader import Extent, Reader
+from ..read.catalog import Catalog, Names
+from ..read.extents import read_exactly
+from ..read.streaming import Streams
+from . import analysis
+
+_ABSENT = "(absent)"
+
+Change = dict[str, Any]
+
+
+def _picked(items: dict[str, Any], patterns: Any) -> dict[str, Any]:
+    """Those that the command's patterns match; without any, all."""
+    return {name: item for name, item in items.items() if not patterns or any(re.search(p, name) for p in patterns)}
+
+
+def selects_any(catalog: Catalog, patterns: Names) -> bool:
+    return any(_picked(items, patterns) for items in (catalog.keys, catalog.plain_values(), catalog.files))
+
+
+def _changed_texts(old: dict[str, str], new: dict[str, str]) -> list[Change]:
+    pairs = {name: [old.get(name, _ABSENT), new.get(name, _ABSENT)] for name in old | new}
+    return [{"name": name, "values": pair} for name, pair in pairs.items() if pair[0] != pair[1]]
+
+
+def _plain_texts(catalog: Catalog) -> dict[str, str]:
+    return {name: repr(value) for name, value in catalog.plain_values().items()}
+
+
+def _metadata_texts(catalog: Catalog) -> dict[str, str]:
+    metadata = catalog.metadata()
+    if metadata.get("format") == "pt":  # which every safetensors file that we write has, for transformers
+        del metadata["format"]
+    return {str(key): repr(value) for key, value in metadata.items()}
+
+
+def _types_in(node: Tree, path: Path = ()) -> Iterator[tuple[str, str]]:
+    """The nodes that load as objects of a class of their own, such as a set or a date."""
+    if isinstance(node, Typed):
+        if node.kind not in kinds.HARMLESS_TO_IGNORE:
+            yield structure.join(path), node.kind if node.notes is None else f"{node.kind}({node.notes!r})"
+        yield from _types_in(node.content, path)
+    elif isinstance(node, dict | list | tuple):
+        for key, item in structure.children(node) or ():
+            yield from _types_in(item, (*path, key))
+
+
+def _type_texts(catalog: Catalog) -> dict[str, str]:
+    return dict(_types_in(catalog.tree)) if "types" in catalog.reader.extras else {}
+
+
+def _changed_files(a: Catalog, b: Catalog, patterns: Names) -> list[Change]:
+    old, new = (_picked(catalog.files, patterns) for catalog in (a, b))
+    old_bytes, new_bytes = Streams(a.reader, old.values()), Streams(b.reader, new.values())
+    changed = []
+    for name in old | new:
+        sizes = [each.reader.specs[each.files[name]].nbytes if name in each.files else None for each in (a, b)]
+        texts = [_ABSENT if size is None else format_size(size) for size in sizes]
+        if sizes[0] == sizes[1]:
+            runs = old_bytes.chunks(old[name]), new_bytes.chunks(new[name])
+            if not analysis.differ_in_bytes(*runs):
+                continue
+            texts[1] += " of other bytes"
+        changed.append({"name": name, "values": texts})
+    return changed
+
+
+def _stored_runs(reader: Reader) -> dict[str, list[Extent]]:
+    """Where the bytes of each tensor lie, if the format says so even of one that has no array form."""
+    if not isinstance(reader, BundleReader):
+        return {key: [extent] for key, extent in reader.extents.items()}
+    runs: dict[str, list[Extent]] = {}
+    for number, entries in enumerate(reader.entries()):
+        for entry in entries:
+            runs.setdefault(entry.name, []).append(Extent(number, entry.offset, entry.size))
+    return runs
+
+
+def _stored_bytes(reader: Reader, key: str, runs: list[Extent]) -> Iterator[Any]:
+    for run in runs:
+        reader.require_present(key, run)
+        for start in range(0, run.size, BLOCK_BYTES):
+            block = np.empty(min(BLOCK_BYTES, run.size - start), np.uint8)
+            read_exactly(reader, key, run.file, run.offset + start, [block], len(block))
+            yield block
+
+
+def _compare_packed(a: Catalog, b: Catalog, names: list[str]) -> tuple[list[Change], list[str]]:
+    """For tensors without an array form: those whose types or bytes differ, and those whose bytes cannot be found."""
+    old_runs, new_runs = (_stored_runs(catalog.reader) if names else {} for catalog in (a, b))
+    changed, unread = [], []
+    for name in names:
+        old, new, old_key, new_key = a.spec(name), b.spec(name), a.key(name), b.key(name)
+        if (old.dtype.name, old.nbytes) == (new.dtype.name, new.nbytes):
+            if old_key not in old_runs or new_key not in new_runs:
+                unread.append(name)
+                continue
+            old_bytes = _stored_bytes(a.reader, old_key, old_runs[old_key])
+            if not analysis.differ_in_bytes(old_bytes, _stored_bytes(b.reader, new_key, new_runs[new_key])):
+                continue
+        change = {"name": name, "dtypes": [old.dtype.name, new.dtype.name], "differing": None}
+        changed.append(change | {"of": math.prod(old.shape), "largest": None, "at": None})
+    return changed, unread
+
+
+def _compare_values(a: Catalog, b: Catalog, names: list[str], atol: float, rtol: float, bar: Progress) -> list[Change]:
+    """The tensors that changed, the largest difference first."""
+    old_values, new_values = (Streams(catalog.reader, map(catalog.key, names)) for catalog in (a, b))
+    changed: list[Change] = []
+    with Meter(bar, sum(a.spec(name).nbytes for name in names)) as meter:
+        for name in names:
+            old, new = a.spec(name), b.spec(name)
+            if old.dtype is not new.dtype:  # or their bits can be compared
+                for catalog, spec in ((a, old), (b, new)):
+                    catalog.require_types([name], [spec.dtype])
+            chunks = old_values.chunks(a.key(name)), new_values.chunks(b.key(name))
+            found = analysis.difference(*chunks, (old.dtype, new.dtype), atol, rtol)
+            # With a tolerance, the question is about values, and a cast is no difference.
+            if found.count or (old.dtype.plain is not new.dtype.plain and not (atol or rtol)):
+                at = None if found.at is None else list(map(int, np.unravel_index(found.at, old.shape)))
+                change = {"name": name, "dtypes": [old.dtype.name, new.dtype.name], "differing": found.count}
+                changed.append(change | {"of": math.prod(old.shape), "largest": found.largest, "at": at})
+            meter.add(old.nbytes)
+    return sorted(changed, key=lambda change: -(change["largest"] or 0))
+
+
+def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, progress: Progress) -> dict[str, Any]:
+    """The report of `tensorenv diff --json`. With `patterns`, it covers only the names that they match."""
+    in_a, in_b = (_picked(catalog.keys, patterns) for catalog in (a, b))
+    shapes = {name: [a.spec(name).shape, b.spec(name).shape] for name in in_a if name in in_b}
+    alike = [name for name, (old, new) in shapes.items() if old == new]
+    packed = {name: None for name in alike if not all(each.spec(name).dtype.has_values for each in (a, b))}
+    changed = _compare_values(a, b, [name for name in alike if name not in packed], atol, rtol, progress)
+    changed_packed, unread = _compare_packed(a, b, list(packed))
+    texts = {"values": _plain_texts, "types": _type_texts, "metadata": _metadata_texts}
+    return {
+        "removed": [name for name in in_a if name not in in_b],
+        "added": [name for name in in_b if name not in in_a],
+        "reshaped": [{"name": name, "shapes": pair} for name, pair in shapes.items() if pair[0] != pair[1]],
+        "changed": changed + changed_packed,
+        **{key: _changed_texts(_picked(of(a), patterns), _picked(of(b), patterns)) for key, of in texts.items()},
+        "files": _changed_files(a, b, patterns),
+        "same": len(alike) - len(changed) - len(changed_packed) - len(unread),
+        "not_compared": sorted({*unread, *_picked(a.reader.left_out | b.reader.left_out, patterns)}),
+    }
