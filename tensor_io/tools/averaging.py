@@ -5,66 +5,161 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import PathArg, is_path, locate, reporting, require_options
+from filesystems.internal import (
+    Closing,
+    Location,
+    PathArg,
+    Spool,
+    described,
+    is_path,
+    locate,
+    reporting,
+    require_options,
+)
 
+from ..core import casting
 from ..core.dtypes import Array, DType
-from ..core.notices import some, warn
+from ..core.notices import some
 from ..core.rereading import rereading
 from ..core.tensors import Tensor
 from ..formats.object_graph import GRAPH_NAME
+from ..formats.reader import Reader
 from ..read import assembly, narrowing, streaming, values
 from ..read.catalog import Catalog, Names, listed
 from ..write.plan import PLAN_OPTIONS, plan_for
-from .changes import Change
-from .converting import ConvertReport, new_metadata, write_converted
+from . import in_place
+from .changes import Change, quantized_in
+from .converting import Conversion, ConvertReport, new_metadata, require_whole
+
+_SOURCES_AT_ONCE = 32  # the sum of any before them waits in a temporary file
+_FEW_FILES = 2  # a source with more keeps none open between its reads
+
+_Runs: TypeAlias = Callable[[str], Iterator[Array]]  # gives a tensor's values, with a complex one as two real ones
 
 
-class _Mean(Change):
-    def __init__(self, catalogs: Sequence[Catalog], weights: Sequence[float], names: list[str]) -> None:
-        self._names = {name for name in names if values.is_inexact(catalogs[-1].spec(name).dtype)}
-        self._weights = [weight for weight in weights if weight]  # or a NaN that is given no weight would spread
-        self._sources = []
-        self._overflowed: dict[str, None] = {}
-        for catalog, weight in zip(catalogs, weights, strict=True):
-            if weight:
-                keys = [catalog.key(name) for name in names if name in self._names]
-                assembly.require_readable(catalog.reader, [(key, None) for key in keys])
-                self._sources.append((catalog, streaming.Streams(catalog.reader, keys)))
+def _sum_type(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(np.longdouble if dtype.name in ("float64", "complex128") else np.float64)
 
-    def apply(self, name: str, tensor: Tensor) -> Tensor:
-        if name not in self._names:
-            return tensor
-        tensor.dtype.require_in_numpy(name)
-        return tensor._replace(data=functools.partial(self._chunks, name, tensor.dtype))
 
-    def _chunks(self, name: str, dtype: DType) -> Iterator[Array]:
-        is_double = dtype.name in ("float64", "complex128")
-        real = np.dtype(np.longdouble if is_double else np.float64)
-        weights = np.array(self._weights, real)
-        sources = [values.runs(streams.chunks(catalog.key(name)), dtype) for catalog, streams in self._sources]
-        for runs in values.in_step(*sources):
-            # A complex product would spread an Inf in one part to the other.
-            first, *others = (run.view(run.real.dtype) for run in runs)
+def _close_shards(reader: Reader) -> None:
+    """They open again when they are needed. An object store's files hold nothing open."""
+    if len(reader.data_files) > _FEW_FILES and not reader.location.backend.reads_by_version:
+        reader.forget(range(len(reader.data_files)))
+
+
+def _runs_of(catalog: Catalog, names: Iterable[str]) -> _Runs:
+    reader, keys = catalog.reader, list(map(catalog.key, names))
+    assembly.require_readable(reader, [(key, None) for key in keys])
+    _close_shards(reader)
+    streams = streaming.Streams(reader, keys)
+
+    def runs(name: str) -> Iterator[Array]:
+        for run in values.runs(streams.chunks(catalog.key(name)), catalog.spec(name).dtype):
+            _close_shards(reader)
+            yield run.view(run.real.dtype)  # a complex product would spread an Inf in one part to the other
+        _close_shards(reader)
+
+    return runs
+
+
+class _Mean(Change, Closing):
+    """The weighted mean of the tensors in `types`, over the sources that are added to it."""
+
+    def __init__(self, types: dict[str, DType], weights: Sequence[float], target: Location) -> None:
+        self._types, self._weights, self._target = types, weights, target
+        self._terms: list[tuple[float, _Runs]] = []
+        self._spool = Spool()
+
+    def add(self, catalog: Catalog, weight: float) -> None:
+        """It must stay open until the next `set_aside`, or the end."""
+        if weight:  # or a NaN that is given no weight would spread
+            self._terms.append((weight, _runs_of(catalog, self._types)))
+
+    def _sums(self, name: str) -> Iterator[Array]:
+        real = _sum_type(self._types[name])
+        weights = np.array([weight for weight, _ in self._terms], real)
+        for first, *others in values.in_step(*(runs(name) for _, runs in self._terms)):
             with np.errstate(all="ignore"):
                 total = np.multiply(first, weights[0], dtype=real)
                 for run, weight in zip(others, weights[1:], strict=True):
                     total += np.multiply(run, weight, dtype=real)
-                total /= weights.sum()
-                mean = total.astype(dtype.numpy if dtype.from_ml_dtypes else first.dtype)
-                if min(self._weights) < 0 and (np.isfinite(total) & ~np.isfinite(mean)).any():
-                    self._overflowed[name] = None
+            yield total
+
+    def set_aside(self) -> None:
+        """Adds up the sources so far in a temporary file, so that they can be closed."""
+        if not self._terms:
+            return
+        spool, spans = Spool(), dict[str, list[range]]()
+
+        def runs(name: str) -> Iterator[Array]:
+            real = _sum_type(self._types[name])
+            return (np.frombuffer(spool.read(span.start, span.stop), real) for span in spans.get(name, ()))
+
+        earlier, self._spool = self._spool, spool
+        try:
+            for name in self._types:
+                for total in self._sums(name):
+                    with reporting("keep a sum in", "the temporary directory ($TMPDIR)"):
+                        spans.setdefault(name, []).append(spool.add(total.view(np.uint8).data))
+        finally:
+            earlier.clear()
+        self._terms = [(1.0, runs)]
+
+    def apply(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor._replace(data=functools.partial(self._chunks, name)) if name in self._types else tensor
+
+    def _chunks(self, name: str) -> Iterator[Array]:
+        dtype = self._types[name]
+        real = dtype.numpy if dtype.from_ml_dtypes else np.empty(0, dtype.storage).real.dtype
+        divisor = np.array(self._weights, _sum_type(dtype)).sum()
+        for total in self._sums(name):
+            with np.errstate(all="ignore"):
+                total /= divisor
+                mean = total.astype(real)
+            if min(self._weights) < 0 and casting.overflows(total, mean, dtype):
+                cause = f"with these weights, tensor {name!r} has values outside the range of {dtype}"
+                error = InvalidArgumentError(f"{cause}: convert the sources to a wider type first")
+                raise described(error, "average into", self._target)
             yield mean.view(dtype.storage)
 
-    def finish(self, path: str) -> list[str]:
-        if overflowed := list(self._overflowed):
-            warn(f"{path}: with these weights, values of {some(overflowed)} are too large, and became Inf or NaN")
-        return overflowed
+    def close(self) -> None:
+        self._spool.clear()
+
+
+def _averaged(last: Catalog, names: list[str]) -> dict[str, DType]:
+    """The floats among these, but for counts: Adam's step, like an integer, comes from the last source."""
+    specs = {name: last.spec(name) for name in names}
+    types = {name: spec.dtype for name, spec in specs.items() if values.is_inexact(spec.dtype)}
+    for name, dtype in types.items():
+        dtype.require_in_numpy(name)
+    scalars = {last.key(name): name for name in types if casting.may_be_count(*specs[name][:2])}
+    streams = streaming.Streams(last.reader, scalars)
+    for key, name in scalars.items():
+        [value] = streams.chunks(key)
+        if casting.is_named_count(key, value, types[name]):
+            del types[name]
+    return types
+
+
+def _require_averageable(catalog: Catalog, names: Names, chosen: list[str]) -> None:
+    if names is None:
+        require_whole(catalog.reader, ", or select this shard's tensors with names")
+    members = quantized_in(catalog)
+    if found := [name for name in chosen if name in members]:
+        cause = f"{some(found, 3)} in {catalog.path} are quantized weights, whose codes and scales have no mean"
+        raise InvalidArgumentError(f"{cause}: average them before they are quantized, or select the others with names")
+
+
+def _lacking_in(last: Catalog, catalog: Catalog) -> list[str]:
+    """A source's plain values and side files for which the result, which has the last's, has no new version."""
+    own, taken = ([*each.plain_values(), *each.files] for each in (catalog, last))
+    return sorted(set(own).difference(taken))
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -109,6 +204,8 @@ def average(
 ) -> ConvertReport:
     """Streams the mean of checkpoints' float tensors into a new one. All else comes from the last source.
 
+    So do counts that are stored as floats, such as Adam's step. It refuses quantized weights.
+
     Args:
         weights: one for each source. They are divided by their sum.
         save_options: with `names`, `subtree` and `metadata`, as for `convert`.
@@ -121,13 +218,38 @@ def average(
         plan = plan_for(target, **save_options)
 
     def attempt() -> ConvertReport:
-        with contextlib.ExitStack() as opened:
-            catalogs = [narrowing.below(opened.enter_context(Catalog(path)), subtree) for path in paths]
-            chosen = (last := catalogs[-1]).select(names)
+        with contextlib.ExitStack() as opened, contextlib.ExitStack() as group:
+            whole = opened.enter_context(Catalog(paths[-1]))
+            chosen = (last := narrowing.below(whole, subtree)).select(names)
             with reporting("average into", plan.location):
-                if found := [line for catalog in catalogs[:-1] for line in _mismatches(catalog, last, names)]:
-                    raise InvalidArgumentError("\n  ".join([f"the sources differ from the last, {last.path}:", *found]))
-            mean = _Mean(catalogs, shares, chosen)
-            return write_converted(last, plan, {name: name for name in chosen}, [mean], extras)
+                _require_averageable(last, names, chosen)
+                mean = opened.enter_context(_Mean(_averaged(last, chosen), shares, plan.location))
+                replaced = whole if in_place.replaces(plan, whole.reader) else None
+            differences: list[str] = []
+            for number, path in enumerate(paths[:-1]):
+                if number and number % _SOURCES_AT_ONCE == 0:
+                    if not differences:
+                        mean.set_aside()
+                    group.close()
+                source = group.enter_context(Catalog(path))
+                catalog = narrowing.below(source, subtree)
+                with reporting("average into", plan.location):
+                    differences += _mismatches(catalog, last, names)
+                    _require_averageable(catalog, names, chosen)
+                    if not replaced and in_place.replaces(plan, source.reader):
+                        replaced = source
+                        lost_metadata = [] if extras else sorted(map(str, source.metadata().keys() - last.metadata()))
+                        in_place.require_none(_lacking_in(last, catalog) + lost_metadata, "give another target")
+                if not differences:
+                    mean.add(catalog, shares[number])
+                _close_shards(source.reader)
+            if differences:
+                cause = "\n  ".join([f"the sources differ from the last, {last.path}:", *differences])
+                raise described(InvalidArgumentError(cause), "average into", plan.location)
+            mean.add(last, shares[-1])
+            conversion = Conversion(whole, subtree, plan, {name: name for name in chosen})
+            if replaced:
+                conversion.replace(replaced, names)
+            return conversion.write([mean], extras)
 
     return rereading(attempt)

@@ -10,65 +10,71 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import Closing, Spool, as_bytes, reporting
+from filesystems.internal import Closing, Spool, as_bytes, described, reporting
 
-from ..core import casting, dtypes
+from ..core import casting, dtypes, quantized
 from ..core.dtypes import Array, DType
-from ..core.notices import some, warn
 from ..core.structure import Ref
 from ..core.tensors import BLOCK_BYTES, Tensor, chunks, in_blocks, materialize
 from ..formats.base import WritableFormat
 from ..frameworks import adapters
 from ..frameworks.base import as_numpy
+from ..read.catalog import Catalog
 from ..write.flattening import tensors_of
 
 Transform: TypeAlias = Callable[[str, Array], Any]
+
+_SPARE_IT = "cast only the others, with convert's cast_names (--cast-filter)"
 
 
 class Change:
     """This one changes nothing."""
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
-        """`name` is the source's."""
+        """Gives what to store for a tensor, before anything is written. `name` is the source's."""
         return tensor
 
-    def finish(self, path: str) -> list[str]:
-        """Once all is written, it gives its warnings, and the tensors that overflowed."""
-        return []
+
+def quantized_in(catalog: Catalog) -> set[str]:
+    """The names of the tensors that are the codes, scales or offsets of quantized weights."""
+    keys = quantized.members(catalog.reader.specs, catalog.plain_values())
+    return {name for name, key in catalog.keys.items() if key in keys}
 
 
 class Cast(Change):
-    def __init__(self, dtype: DType, only: Container[str] | None = None) -> None:
-        self._dtype, self._only = dtype, only
-        self._overflowed: dict[str, None] = {}
-        self._rounded_counts: dict[str, None] = {}
+    """Casts floats, but for counts. It refuses quantized weights, and values that the new type cannot hold."""
+
+    def __init__(self, catalog: Catalog, dtype: DType, only: Container[str] | None = None) -> None:
+        self._catalog, self._dtype, self._only = catalog, dtype, only
+        self._quantized = quantized_in(catalog)
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         old, new = tensor.dtype, self._dtype
-        if not old.is_float or old.plain is new or (self._only is not None and name not in self._only):
+        if self._only is not None and name not in self._only:
+            return tensor
+        # Codes that a transform has turned into weights are ordinary floats.
+        if name in self._quantized and old is self._catalog.spec(name).dtype:
+            cause = f"{name!r} is part of quantized weights, whose codes and scales no cast may change"
+            raise described(InvalidArgumentError(f"{cause}: {_SPARE_IT}"), "cast", self._catalog.path)
+        if not old.is_float or old.plain is new:
             return tensor
         old.require_in_numpy(name)
         new.require_in_numpy(tensor.name)
+        if casting.may_be_count(old, tensor.shape):
+            value = materialize(tensor)
+            tensor = tensor._replace(data=value)
+            if casting.keeps_type(self._catalog.keys[name], value, old, new):
+                return tensor
         nbytes = math.prod(tensor.shape) * new.itemsize
-        return tensor._replace(dtype=new, nbytes=nbytes, data=functools.partial(self._chunks, tensor))
+        return tensor._replace(dtype=new, nbytes=nbytes, data=functools.partial(self._chunks, name, tensor))
 
-    def _chunks(self, tensor: Tensor) -> Iterator[Array]:
-        on_overflow = functools.partial(self._overflowed.setdefault, tensor.name)
+    def _chunks(self, name: str, tensor: Tensor) -> Iterator[Array]:
+        advice = f"choose a wider type, or {_SPARE_IT}"
         for chunk in chunks(tensor):
             for block in in_blocks(chunk, chunk.shape, dtypes.named("float64")):
-                yield (result := casting.cast(block, tensor.dtype, self._dtype, on_overflow))
-                if not tensor.shape:
-                    before, after = float(as_numpy(block, tensor.dtype).flat[0]), as_numpy(result, self._dtype).flat[0]
-                    if before.is_integer() and before != float(after) and tensor.name not in self._overflowed:
-                        self._rounded_counts[tensor.name] = None
-
-    def finish(self, path: str) -> list[str]:
-        if overflowed := list(self._overflowed):
-            warn(f"{path}: values of {some(overflowed)} are too large for {self._dtype}, and became Inf or NaN")
-        if counts := list(self._rounded_counts):
-            advice = "limit the cast with cast_names (--cast-filter)"
-            warn(f"{path}: {self._dtype} has rounded the whole numbers {some(counts, 3)}; if they are counts, {advice}")
-        return overflowed
+                with reporting("cast", self._catalog.path):
+                    result = casting.checked_cast(name, block, tensor.dtype, self._dtype, advice)
+                yield result
 
 
 class Transformed(Change, Closing):

@@ -9,24 +9,26 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from filesystems import internal as fs
-from filesystems.errors import FailedPreconditionError, InvalidArgumentError
+from filesystems.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from filesystems.internal import PathArg, locate, reporting, require_options
 
 from ..core import casting, structure
+from ..core.dtypes import VARIANT
 from ..core.notices import some, warn
 from ..core.rereading import rereading
-from ..core.structure import Ref
+from ..core.structure import Ref, Tree
 from ..core.tensors import Tensor
 from ..formats.base import WritableFormat
 from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..formats.object_graph import GRAPH_NAME
 from ..formats.reader import Reader
-from ..read import assembly, narrowing, streaming
+from ..read import assembly, narrowing
 from ..read.catalog import Catalog, Names, listed
 from ..read.narrowing import Rename
+from ..read.streaming import Streams
 from ..write.flattening import require_held
 from ..write.plan import PLAN_OPTIONS, Plan, plan_for, write_alone
+from . import in_place
 from .changes import Cast, Change, Transform, Transformed
 
 
@@ -34,7 +36,7 @@ from .changes import Cast, Change, Transform, Transformed
 class ConvertReport:
     written: list[str]  # under their new names
     left_out: dict[str, str]  # old name -> why
-    overflowed: list[str]  # tensors in which the cast turned a finite value into Inf or NaN
+    overflowed: list[str]  # always empty: a value that does not fit its type is an error
     files: list[str] = dataclasses.field(default_factory=list)  # what was written, the commit record last
 
 
@@ -48,31 +50,26 @@ def _check_new_names(names: list[Any], format: WritableFormat) -> None:
     format.check_names(names)
 
 
-def _carried_extras(catalog: Catalog, kept: dict[str, str], is_whole: bool, left_out: dict[str, str]) -> Extras:
-    """A step's place in its run stays behind, and so does a structure that no longer fits."""
-    extras = catalog.reader.extras
-    if is_whole and not catalog.is_narrowed:
-        return {key: extras[key] for key in ("metadata", "structure", "types", "framework", "version") if key in extras}
-    carried = {key: extras[key] for key in ("metadata",) if key in extras}
-    if not is_whole:
-        left_out.update(dict.fromkeys(catalog.plain_values(), "a plain value, and the result is flat"))
-        return carried
-    tree = structure.put_together(catalog.tree, lambda ref: Ref(kept[ref.name], ref.text, ref.origin))
-    items = structure.bare(tree)
+def _extras_of(catalog: Catalog, tree: Tree, kept: dict[str, str]) -> Extras:
+    """The structure and the types of a tree, whose tensors get their new names."""
+    tree = structure.put_together(tree, lambda ref: Ref(kept[ref.name], ref.text, ref.origin))
+    items, extras = structure.bare(tree), catalog.reader.extras
     is_flat = isinstance(items, dict) and all(
         isinstance(node, Ref) and node.name == key and not node.text for key, node in items.items()
     )
     framework = {key: extras[key] for key in ("framework",) if key in extras and not is_flat}
-    return carried | framework | extras_of_tree(tree, is_flat=is_flat)
+    return framework | extras_of_tree(tree, is_flat=is_flat)
 
 
 def new_metadata(metadata: Mapping[Any, Any] | None) -> Extras:
     return {} if metadata is None else {"metadata": structure.encode_plain(metadata)}
 
 
-def _replaces(plan: Plan, reader: Reader) -> bool:
-    record = reader.record.location
-    return plan.location.name == reader.location.name and fs.is_same(record, plan.location.sibling(record.name))
+def require_whole(reader: Reader, advice: str = "") -> None:
+    """Refuses one shard of a set, whose tensors would pass for the whole model."""
+    if reader.part_of:
+        cause = f"{reader.location.name} is only one shard of {reader.part_of}"
+        raise FailedPreconditionError(f"{cause}: give the path of the whole set{advice}")
 
 
 def convert(
@@ -92,10 +89,13 @@ def convert(
 ) -> ConvertReport:
     """Streams a checkpoint into another format or store, verifying it on the way.
 
+    In place, with the source as its own target, it keeps the structure, the plain values and a step's place in its
+    run, and refuses to lose anything but what `names`, `rename` or `subtree` drops.
+
     Args:
         names: which tensors to keep, as for `load`.
         rename: old name to new name, as a dict or a function. A function may return None to leave a tensor out.
-        dtype: the type to cast every float tensor to.
+        dtype: the type for every float tensor but counts, such as Adam's step. A value that does not fit is an error.
         cast_names: limits that cast to some tensors, selected as by `names`.
         subtree: takes one branch for the whole, as for `load`.
         transform: `transform(name, array)` gives the array to store, before any cast. It is not called for strings.
@@ -116,69 +116,133 @@ def convert(
     def attempt() -> ConvertReport:
         with contextlib.ExitStack() as opened:
             whole = opened.enter_context(Catalog(source, plain_names=plain_names, optimizer_slots=optimizer_slots))
+            with reporting("convert", whole.path, plan.location):
+                if names is None:
+                    require_whole(whole.reader, ", or select this shard's tensors with names (--filter)")
+                is_in_place = in_place.replaces(plan, whole.reader)
             catalog = narrowing.below(whole, subtree)
             new_names = narrowing.new_names(catalog, catalog.select(names), rename)
             changes: list[Change] = (
                 [opened.enter_context(Transformed(transform, whole.path, plan.format))] if transform else []
             )
-            changes += [Cast(cast_to, set(catalog.select(cast_names)))] if cast_to else []
-            return write_converted(catalog, plan, new_names, changes, extras)
+            changes += [Cast(catalog, cast_to, set(catalog.select(cast_names)))] if cast_to else []
+            conversion = Conversion(whole, subtree, plan, new_names)
+            if is_in_place:
+                conversion.replace(whole, names)
+            return conversion.write(changes, extras)
 
     return rereading(attempt)
 
 
-def write_converted(
-    catalog: Catalog,
-    plan: Plan,
-    new_names: dict[str, Any],
-    changes: Sequence[Change],
-    more_extras: Extras,
-    *,
-    tensors_only: bool = False,
-) -> ConvertReport:
-    reader, report = catalog.reader, ConvertReport([], {}, [])
-    file_keys = set(catalog.files.values())
-    specs = {key: spec for key, spec in reader.specs.items() if key not in file_keys}
-    shown = {stored: name for name, stored in catalog.keys.items()}
-    kept: dict[str, str] = {}
-    for stored, spec in specs.items():
-        name = shown.get(stored, stored)
-        if stored not in shown or new_names.get(name) is None:
-            report.left_out[name] = "not selected"
-        elif stored in reader.unreadable:
-            raise reader.unreadable[stored]
-        elif not spec.dtype.has_values:
-            report.left_out[name] = f"{spec.dtype} tensors have no array form"
-        elif stored == GRAPH_NAME and not plan.format.holds(spec.dtype):
-            report.left_out[name] = "only TensorFlow's own format has an object graph"
-        else:
-            kept[stored] = new_names[name]
-    unasked = [name for name, why in report.left_out.items() if why != "not selected"]
-    names = shown if catalog.is_narrowed else {stored: stored for stored in specs if stored != GRAPH_NAME}
-    is_whole = not tensors_only and all(kept.get(stored) == name for stored, name in names.items())
-    plan.extras, plan.tensors = _carried_extras(catalog, kept, is_whole, report.left_out) | more_extras, []
-    report.written.extend(kept.values())
-    if file_keys and not tensors_only:
-        plan.extras |= {"files": catalog.files, "version": FORMAT_VERSION}
-        kept |= {key: key for key in catalog.files.values()}
+class Conversion:
+    """What a new checkpoint takes from a source, and what it leaves out. `convert`, `average` and `export` share it.
 
-    with reporting("convert", catalog.path, plan.location):
-        if [name for name in unasked if name != GRAPH_NAME] and _replaces(plan, reader):
-            raise FailedPreconditionError(f"that would lose {some(unasked)}: give another target, or select with names")
-        _check_new_names(list(kept.values()), plan.format)
-    assembly.require_readable(reader, [(stored, None) for stored in kept])
-    streams = streaming.Streams(reader, kept)
-    for stored, name in kept.items():
-        tensor = Tensor(name, *reader.specs[stored], functools.partial(streams.chunks, stored))
-        for change in changes if stored in shown else ():
-            tensor = change.apply(shown[stored], tensor)
-        kind = tensor.dtype if plan.format.holds(tensor.dtype) else tensor.dtype.plain
+    `new_names` has the selected tensors, by their names within the `subtree`. With `tensors_only`, the result is flat,
+    and has no side files.
+    """
+
+    def __init__(
+        self, whole: Catalog, subtree: str | None, plan: Plan, new_names: dict[str, Any], *, tensors_only: bool = False
+    ) -> None:
+        self._whole, self._subtree, self._plan, self._tensors_only = whole, subtree, plan, tensors_only
+        self._catalog = catalog = narrowing.below(whole, subtree)
+        self._shown = {key: name for name, key in catalog.keys.items()}
+        self._kept: dict[str, str] = {}  # the new name for each key
+        self._unselected: dict[str, str] = {}
+        self._unfit: dict[str, str] = {}  # selected, but of no use in the result; and why
+        self._valueless: list[str] = []  # selected, and impossible to give
+        self._in_place: Extras = {}  # what the result takes from the checkpoint that it replaces
+        self._sort_tensors(new_names)
+        file_keys = set(catalog.files.values())
+        stored = {key: key for key in catalog.reader.specs if key != GRAPH_NAME and key not in file_keys}
+        names = self._shown if catalog.is_narrowed else stored
+        self._is_whole = not tensors_only and all(self._kept.get(key) == name for key, name in names.items())
+        self._tree: Tree = catalog.tree if self._is_whole else structure.ABSENT  # the result's, unless it is flat
+        self._dropped_values = set() if self._is_whole else set(catalog.plain_values())
+
+    def _sort_tensors(self, new_names: dict[str, Any]) -> None:
+        reader, file_keys = self._catalog.reader, set(self._catalog.files.values())
+        for key, (dtype, _, _) in reader.specs.items():
+            name = self._shown.get(key, key)
+            if key in file_keys:
+                continue
+            if key not in self._shown or new_names.get(name) is None:
+                self._unselected[name] = "not selected"
+            elif key in reader.unreadable:
+                raise reader.unreadable[key]
+            elif dtype is VARIANT:
+                self._unfit[name] = "variant tensors have no array form"
+            elif not dtype.has_values:
+                self._valueless.append(name)
+            elif key == GRAPH_NAME and not self._plan.format.holds(dtype):
+                self._unfit[name] = "only TensorFlow's own format has an object graph"
+            else:
+                self._kept[key] = new_names[name]
+
+    def replace(self, old: Catalog, names: Names) -> None:
+        """For a target that is `old`, the source or another that is being read. Refuses to lose what has no copy."""
+        catalog, reader = self._catalog, self._catalog.reader
+        with reporting("convert", old.path, self._plan.location):
+            lost = [*self._unfit, *self._valueless, *old.reader.left_out]
+            if names is None and not catalog.is_narrowed and GRAPH_NAME in reader.specs.keys() - self._shown:
+                lost.append(GRAPH_NAME)  # plain names have no place for it
+            in_place.require_none(lost)
+            if not (self._is_whole or self._tensors_only):
+                self._dropped_values = in_place.dropped_values(catalog, self._kept, names)
+                self._tree = in_place.remaining_tree(catalog, self._kept, self._dropped_values)
+        self._in_place = {key: old.reader.extras[key] for key in ("run",) if key in old.reader.extras}
+        self._plan.late_extras = functools.partial(in_place.require_current, old.reader)
+
+    def _extras(self) -> Extras:
+        extras = self._catalog.reader.extras
+        carried = {key: extras[key] for key in ("metadata",) if key in extras} | self._in_place
+        if self._is_whole and not self._catalog.is_narrowed:
+            carried |= {key: extras[key] for key in ("structure", "types", "framework", "version") if key in extras}
+        elif self._tree is not structure.ABSENT:
+            carried |= _extras_of(self._catalog, self._tree, self._kept)
+        if self._catalog.files and not self._tensors_only:
+            carried |= {"files": self._catalog.files, "version": FORMAT_VERSION}
+        return carried
+
+    def _values_outside_subtree(self) -> list[str]:
+        if (subtree := self._subtree) is None:
+            return []
+        subtree = subtree.removesuffix("/").removesuffix(".")
+        starts = (f"{subtree}/", f"{subtree}.")
+        return [name for name in self._whole.plain_values() if name != subtree and not name.startswith(starts)]
+
+    def left_out(self) -> dict[str, str]:
+        """Every tensor, plain value and object of the source that the result lacks, and why."""
+        why = "a plain value, and the result is flat" if self._tree is structure.ABSENT else "not selected"
+        values = {name: why for name in self._catalog.plain_values() if name in self._dropped_values}
+        outside = dict.fromkeys(self._values_outside_subtree(), "not selected")
+        return self._unselected | self._unfit | outside | values | self._catalog.reader.left_out
+
+    def write(self, changes: Sequence[Change], more_extras: Extras) -> ConvertReport:
+        catalog, reader, plan = self._catalog, self._catalog.reader, self._plan
+        keys = self._kept | {key: key for key in catalog.files.values() if not self._tensors_only}
         with reporting("convert", catalog.path, plan.location):
-            require_held(stored, kind, plan.format)
-        plan.tensors.append(tensor._replace(dtype=kind))
-    report.files.extend(map(str, write_alone(plan)))
-    if unasked:
-        warn(f"{catalog.path}: left out {some(unasked)}, which {plan.format.name} cannot take")
-    for change in changes:
-        report.overflowed.extend(change.finish(catalog.path))
-    return report
+            if self._valueless:
+                dtype = catalog.spec(self._valueless[0]).dtype
+                cause = f"{some(self._valueless)} cannot be converted, since {dtype} tensors have no array form"
+                raise UnimplementedError(f"{cause}: select the others with convert's names (--filter)")
+            _check_new_names(list(keys.values()), plan.format)
+        assembly.require_readable(reader, [(key, None) for key in keys])
+        # A change may look at a scalar now, which must not fetch its neighbours twice.
+        scalars = {key: None for key in keys if changes and casting.may_be_count(*reader.specs[key][:2])}
+        early, late = Streams(reader, scalars), Streams(reader, [key for key in keys if key not in scalars])
+        plan.extras, plan.tensors = self._extras() | more_extras, []
+        for key, name in keys.items():
+            streams = early if key in scalars else late
+            tensor = Tensor(name, *reader.specs[key], functools.partial(streams.chunks, key))
+            for change in changes if key in self._kept else ():
+                tensor = change.apply(self._shown[key], tensor)
+            kind = tensor.dtype if plan.format.holds(tensor.dtype) else tensor.dtype.plain
+            with reporting("convert", catalog.path, plan.location):
+                require_held(key, kind, plan.format)
+            plan.tensors.append(tensor._replace(dtype=kind))
+        report = ConvertReport(list(self._kept.values()), self.left_out(), [])
+        report.files.extend(map(str, write_alone(plan)))
+        if self._unfit:
+            warn(f"{catalog.path}: left out {some(list(self._unfit))}, which {plan.format.name} cannot take")
+        return report

@@ -19,8 +19,9 @@ from ..read.catalog import Catalog
 from ..read.narrowing import Rename
 from ..storage import records
 from ..write.plan import plan_for
+from . import in_place
 from .changes import Cast
-from .converting import ConvertReport, write_converted
+from .converting import Conversion, ConvertReport, require_whole
 
 _WEIGHTS = "model.safetensors"
 _WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put before every name
@@ -50,14 +51,17 @@ def _branches(catalog: Catalog) -> list[str]:
     return list({str(path[0]): None for path in paths if len(path) > 1})
 
 
-def _model_in(whole: Catalog, subtree: str | None) -> Catalog:
-    """No `from_pretrained` for torch would know nested names, and it would only warn and keep random weights."""
+def _model_in(whole: Catalog, subtree: str | None) -> tuple[str | None, Catalog]:
+    """The model's subtree, and the view of it.
+
+    No `from_pretrained` for torch would know nested names, and it would only warn and keep random weights.
+    """
     chosen = subtree or next(filter(_branches(whole).__contains__, narrowing.USUAL_SUBTREES), None)
     model = narrowing.below(whole, chosen)
     if (branches := _branches(model)) and (subtree is None or whole.reader.extras.get("framework") == "torch"):
         choices = some([f"{chosen}/{each}" if chosen else each for each in branches])
         raise InvalidArgumentError(f"it is nested: say with subtree which of {choices} is the model")
-    return model
+    return chosen, model
 
 
 def _unwrapped(names: dict[str, Any]) -> dict[str, Any]:
@@ -69,6 +73,14 @@ def _unwrapped(names: dict[str, Any]) -> dict[str, Any]:
 
 def _is_weights(name: str) -> bool:
     return _WEIGHTS in (records.checkpoint_name(name), formats.whole_of(name))
+
+
+def _require_only_weights(whole: Catalog, model: Catalog, subtree: str | None) -> None:
+    """For an export onto its own source, of which only the model's tensors would remain."""
+    tensors = set(model.keys.values())
+    outside = [] if subtree else [name for name, key in whole.keys.items() if key not in tensors]
+    values = (model if subtree else whole).plain_values()
+    in_place.require_none([*outside, *values, *whole.files], "export to another directory")
 
 
 def export(
@@ -96,22 +108,30 @@ def export(
     def attempt() -> ConvertReport:
         with Catalog(source) as whole:
             with reporting("export", whole.path, folder):
-                model = _model_in(whole, subtree)
+                require_whole(whole.reader)
+                chosen, model = _model_in(whole, subtree)
                 names = [name for name in whole.files if not (model.keys and _is_weights(name))]
                 if not (model.keys or names):
                     raise InvalidArgumentError("it holds neither tensors nor side files")
                 if not overwrite and (taken := [name for name in names if fs.find(below(folder, name))]):
                     raise AlreadyExistsError(f"the directory has {some(taken)} already")
-            report = ConvertReport([], {}, [])
+                for name in names:
+                    in_place.require_apart(below(folder, name), whole.reader)
+                if is_in_place := bool(model.keys) and in_place.replaces(plan, whole.reader):
+                    _require_only_weights(whole, model, subtree)
+            new_names = _unwrapped(narrowing.new_names(model, model.select(None), rename))
+            conversion = Conversion(whole, chosen, plan, new_names, tensors_only=True)
+            if is_in_place:
+                conversion.replace(whole, None)
             if model.keys:
                 for name in names:  # first, so that damage leaves no new weights beside an old configuration
                     streaming.check(whole.reader, whole.files[name])
-                new_names = _unwrapped(narrowing.new_names(model, list(model.keys), rename))
-                report = write_converted(
-                    model, plan, new_names, [Cast(cast_to)] if cast_to else [], {}, tensors_only=True
-                )
+                report = conversion.write([Cast(model, cast_to)] if cast_to else [], {})
+            else:
+                report = ConvertReport([], conversion.left_out(), [])
             report.files[:0] = map(str, write_files(whole, names, folder, overwrite))
             if replaced := [name for name in whole.files if name not in names]:
+                report.left_out.update(dict.fromkeys(replaced, "a side file, whose place the tensors take"))
                 warn(f"{whole.path}: left out the side files {some(replaced)}, whose place its own tensors take")
             return report
 

@@ -1,3 +1,4 @@
+import os
 from fractions import Fraction
 
 import ml_dtypes
@@ -114,7 +115,37 @@ def test_killed_and_run_again(store, tmp_path):
     assert len(names(store.root)) == 2
 
 
-def test_extrapolating_past_the_types_range_warns(tmp_path):
+def test_extrapolating_past_the_types_range_is_refused(tmp_path):
     sources = saved(tmp_path, {"w": np.float16([60000])}, {"w": np.float16([0])})
-    with pytest.warns(tensor_io.CheckpointWarning, match="too large"):
-        assert tensor_io.average(sources, tmp_path / "mean", [2, -1]).overflowed == ["w"]
+    with pytest.raises(errors.InvalidArgumentError, match="'w' has values outside the range of float16"):
+        tensor_io.average(sources, tmp_path / "mean", [2, -1])
+    assert not tensor_io.exists(tmp_path / "mean")
+
+
+def test_a_count_comes_from_the_last_source(tmp_path):
+    states = [{"adam": {"step": np.array(n, "f4")}, "gain": np.array(n, "f4")} for n in (100, 201)]
+    tensor_io.average(saved(tmp_path, *states), tmp_path / "mean")
+    assert_same(tensor_io.load(tmp_path / "mean"), states[1] | {"gain": np.array(150.5, "f4")})
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(("count", "shards", "suffix"), [(150, 1, ".npz"), (5, 40, ""), (5, 40, ".safetensors")])
+def test_few_files_are_open_at_once(tmp_path, count, shards, suffix):
+    import resource
+
+    def state(n):
+        return {f"w{k}": np.float32([n, k]) for k in range(shards - 1)} | {
+            "z": np.complex64([n * 1j]),
+            "d": np.float64([n]),
+        }
+
+    sources = [tmp_path / f"{n}{suffix}" for n in range(count)]
+    for n, source in enumerate(sources):
+        tensor_io.save(source, state(n), durable=False, **{"max_shard_size": 1} if shards > 1 else {})
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 110, hard))
+    try:
+        tensor_io.average(sources, tmp_path / "mean", durable=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert_same(tensor_io.load(tmp_path / "mean"), state((count - 1) / 2))

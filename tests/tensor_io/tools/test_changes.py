@@ -83,12 +83,11 @@ def test_a_transform_that_fails_writes_nothing(source, tmp_path):
     assert names(tmp_path) == before
 
 
-def test_a_cast_can_spare_adams_step(source, tmp_path):
-    with pytest.warns(tensor_io.CheckpointWarning, match="optimizer/state/0/step.*cast_names"):
-        tensor_io.convert(source, tmp_path / "all", dtype="bfloat16")
+def test_a_cast_spares_adams_step_and_what_is_not_named(source, tmp_path):
+    tensor_io.convert(source, tmp_path / "all", dtype="bfloat16")
     tensor_io.convert(source, tmp_path / "some", dtype="bfloat16", cast_names=re.compile("^model/"))
     tensorenv("convert", source, tmp_path / "command", "--dtype", "bf16", "--cast-filter", "^model/")
-    for name in ("some", "command"):
+    for name in ("all", "some", "command"):
         result = tensor_io.load(tmp_path / name)
         assert_same(result["optimizer"], TRAINING["optimizer"])
         assert_same(result["model"]["a.weight"], WEIGHT.astype(ml_dtypes.bfloat16))

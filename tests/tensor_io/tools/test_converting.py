@@ -1,12 +1,14 @@
 """`convert` keeps the values, and says what it changed or left out."""
 
+import json
+
 import numpy as np
 import pytest
 
 import tensor_io
 from filesystems import errors
-from tests.support.checkpoints import LAYOUTS, assert_same, layouts, prefix_of, sample, state_at
-from tests.support.helpers import names
+from tests.support.checkpoints import LAYOUTS, assert_same, layouts, prefix_of, sample, state_at, write_packed
+from tests.support.helpers import names, read, write
 
 
 @layouts
@@ -22,13 +24,12 @@ def test_convert_between_any_two(tmp_path, source, name, options):
 
 
 def test_convert_filters_renames_casts_and_reports(tmp_path):
-    tensor_io.save(tmp_path / "c", state_at(3) | {"huge": np.array([1e30, np.inf]), "half": sample("bfloat16") * 0})
-    with pytest.warns(tensor_io.CheckpointWarning, match="'huge' are too large"):
-        report = tensor_io.convert(
-            tmp_path / "c", tmp_path / "c", names=lambda name: name != "w/b", rename={"w/a": "first"}, dtype=np.float16
-        )
-    assert (list(report.left_out), report.overflowed) == (["w/b", "step"], ["huge"])
-    result = tensor_io.load(tmp_path / "c")
+    tensor_io.save(tmp_path / "c", state_at(3) | {"huge": np.array([6e4, np.inf]), "half": sample("bfloat16") * 0})
+    report = tensor_io.convert(
+        tmp_path / "c", tmp_path / "d", names=lambda name: name != "w/b", rename={"w/a": "first"}, dtype=np.float16
+    )
+    assert list(report.left_out) == ["w/b", "step"]
+    result = tensor_io.load(tmp_path / "d")
     assert_same(result["first"], state_at(3)["w"]["a"].astype("f2"))
     assert {name: array.dtype.name for name, array in result.items()} == {
         "first": "float16", "b": "int32", "huge": "float16", "half": "float16"
@@ -54,3 +55,41 @@ def test_convert_leaves_out_what_only_tensorflow_can_use(tmp_path):
     with pytest.warns(tensor_io.CheckpointWarning):
         report = tensor_io.convert(prefix_of("variant_iterator"), tmp_path / "m.safetensors")
     assert sorted(report.left_out) == ["_CHECKPOINTABLE_OBJECT_GRAPH", "iterator/.ATTRIBUTES/ITERATOR_STATE"]
+
+
+def test_left_out_has_all_that_lies_outside_the_subtree(tmp_path):
+    tensor_io.save(tmp_path / "c", {"model": {"w": np.ones(2)}, "other": {"m": np.ones(2), "rate": 0.1}, "step": 7})
+    converted = tensor_io.convert(tmp_path / "c", tmp_path / "d", subtree="model")
+    exported = tensor_io.export(tmp_path / "c", tmp_path / "e")
+    assert list(converted.left_out) == list(exported.left_out) == ["other/m", "other/rate", "step"]
+
+
+TOOLS = {
+    "convert": tensor_io.convert,
+    "average": lambda source, target, **options: tensor_io.average([source, source], target, **options),
+    "export": tensor_io.export,
+}
+
+
+@pytest.mark.filterwarnings("ignore::tensor_io.CheckpointWarning")
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("part", ["one shard", "a shard unlisted", "a tensor unlisted", "no array form"])
+def test_no_part_is_committed_unless_it_was_selected(tmp_path, tool, part):
+    source = tmp_path / "in/model.safetensors"
+    if part == "no array form":
+        source.parent.mkdir()
+        write_packed(source, b"abc")
+    else:
+        tensor_io.save(source, {"norm": np.ones(1), "b": np.ones(1), "c": np.ones(2)}, max_shard_size=16)
+        homes = json.loads(read(f"{source}.index.json"))["weight_map"]
+        if part == "one shard":
+            source = source.with_name(homes["norm"])
+        else:
+            del homes["c" if part == "a shard unlisted" else "b"]
+            write(f"{source}.index.json", json.dumps({"metadata": {}, "weight_map": homes}).encode())
+    with pytest.raises(errors.OpError):
+        TOOLS[tool](source, tmp_path / "out")
+    assert names(tmp_path) == ["in"]
+    if tool != "export" and "unlisted" not in part:
+        report = TOOLS[tool](source, tmp_path / "out", names="norm")
+        assert (report.written, len(report.left_out)) == (["norm"], 1)
