@@ -64,9 +64,10 @@ def groups(
     scales: dict[str, list[str]] = {}  # by the name of their parent, and by each stem
     offsets: dict[str, list[str]] = {}
     for name in (*specs, *plain_values):
-        words = set(last_words(name))
-        if words & (_SCALE_WORDS | _OFFSET_WORDS):
-            table = scales if words & _SCALE_WORDS else offsets
+        words = last_words(name)
+        is_scale = not _SCALE_WORDS.isdisjoint(words)
+        if is_scale or not _OFFSET_WORDS.isdisjoint(words):
+            table = scales if is_scale else offsets
             for owner in {parent_of(name), *(stem for stem in _stems(name) if len(stem) > len(parent_of(name)))}:
                 table.setdefault(owner, []).append(name)
     codes: dict[str, list[str]] = {}  # by the name under which their scales are found

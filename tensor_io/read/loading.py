@@ -91,10 +91,23 @@ def load(
         optimizer_slots: False leaves the optimizer's slot variables out of the plain names.
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
     """
-    selection: dict[str, Any] = {"names": names, "subtree": subtree, "rename": rename}
-    result: dict[str, Any] = {"into": into, "strict": strict, "cast": cast, "device": device, "framework": framework}
-    opening = {"verify": verify, "mmap": mmap, "plain_names": plain_names, "optimizer_slots": optimizer_slots}
-    return _load(path, verify_first=False, progress=progress, **selection, **result, **opening)
+    return _load(
+        path,
+        verify_first=False,
+        names=names,
+        subtree=subtree,
+        rename=rename,
+        into=into,
+        strict=strict,
+        cast=cast,
+        device=device,
+        framework=framework,
+        progress=progress,
+        verify=verify,
+        mmap=mmap,
+        plain_names=plain_names,
+        optimizer_slots=optimizer_slots,
+    )
 
 
 def load_untouched_on_damage(path: PathArg | Location, **load_options: Any) -> Any:

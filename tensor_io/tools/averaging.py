@@ -47,6 +47,12 @@ def _sum_type(dtype: DType) -> np.dtype[Any]:
     return np.dtype(np.longdouble if dtype.name in ("float64", "complex128") else np.float64)
 
 
+def _weighted(run: Array, weight: Any) -> Array:
+    """In the weight's type. An Inf keeps its sign, or a negative weight would make NaN of a mask that all share."""
+    product: Array = np.multiply(run, weight, dtype=weight.dtype)
+    return np.where(np.isinf(run), run, product) if weight < 0 else product
+
+
 def _close_shards(reader: Reader) -> None:
     """They open again when they are needed. An object store's files hold nothing open."""
     if len(reader.data_files) > _FEW_FILES and not reader.location.backend.reads_by_version:
@@ -86,9 +92,9 @@ class _Mean(Change, Closing):
         weights = np.array([weight for weight, _ in self._terms], real)
         for first, *others in values.in_step(*(runs(name) for _, runs in self._terms)):
             with np.errstate(all="ignore"):
-                total = np.multiply(first, weights[0], dtype=real)
+                total = _weighted(first, weights[0])
                 for run, weight in zip(others, weights[1:], strict=True):
-                    total += np.multiply(run, weight, dtype=real)
+                    total += _weighted(run, weight)
             yield total
 
     def set_aside(self) -> None:

@@ -122,6 +122,12 @@ def test_extrapolating_past_the_types_range_is_refused(tmp_path):
     assert not tensor_io.exists(tmp_path / "mean")
 
 
+def test_extrapolating_keeps_a_mask(tmp_path):
+    sources = saved(tmp_path, {"w": np.float16([-np.inf, 1])}, {"w": np.float16([-np.inf, 2])})
+    tensor_io.average(sources, tmp_path / "mean", [-1, 2])
+    assert_same(tensor_io.load(tmp_path / "mean"), {"w": np.float16([-np.inf, 3])})
+
+
 def test_a_count_comes_from_the_last_source(tmp_path):
     states = [{"adam": {"step": np.array(n, "f4")}, "gain": np.array(n, "f4")} for n in (100, 201)]
     tensor_io.average(saved(tmp_path, *states), tmp_path / "mean")
