@@ -70,7 +70,7 @@ class Matching:
             chosen = catalog.select(names, catalog.plain_values())
             self._selected = {catalog.keys[name] for name in chosen if name in catalog.keys}
             self._selected_plain = catalog.select_plain(names)
-        loadable = catalog.loadable(list(catalog.keys))
+        loadable = catalog.loadable(list(catalog.keys), names)
         self._flat = {name: Ref(key) for name in loadable if (key := catalog.keys[name]) != GRAPH_NAME}
         self.root = catalog.tree if catalog.is_nested else catalog.typed_as_root(self._flat)
         if catalog.is_nested:  # so that a flat template finds nested tensors, whatever their stored names

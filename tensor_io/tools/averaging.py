@@ -35,7 +35,7 @@ from ..read.catalog import Catalog, Names, listed
 from ..write.plan import PLAN_OPTIONS, plan_for
 from . import in_place
 from .changes import Change, quantized_in
-from .converting import Conversion, ConvertReport, new_metadata, require_whole
+from .converting import Conversion, ConvertReport, new_metadata, require_whole, selected
 
 _SOURCES_AT_ONCE = 32  # the sum of any before them waits in a temporary file
 _FEW_FILES = 2  # a source with more keeps none open between its reads
@@ -226,7 +226,8 @@ def average(
     def attempt() -> ConvertReport:
         with contextlib.ExitStack() as opened, contextlib.ExitStack() as group:
             whole = opened.enter_context(Catalog(paths[-1]))
-            chosen = (last := narrowing.below(whole, subtree)).select(names)
+            last = narrowing.below(whole, subtree)
+            chosen = selected(last, names)
             with reporting("average into", plan.location):
                 _require_averageable(last, names, chosen)
                 mean = opened.enter_context(_Mean(_averaged(last, chosen), shares, plan.location))

@@ -85,7 +85,7 @@ def _changed_files(a: Catalog, b: Catalog, patterns: Names) -> list[Change]:
 def _stored_runs(reader: Reader) -> dict[str, list[Extent]]:
     """Where the bytes of each tensor lie, if the format says so even of one that has no array form."""
     if not isinstance(reader, BundleReader):
-        return {key: [extent] for key, extent in reader.extents.items()}
+        return {key: [extent] for key, extent in (reader.extents | reader.encoded).items()}
     runs: dict[str, list[Extent]] = {}
     for number, entries in enumerate(reader.entries()):
         for entry in entries:
@@ -149,6 +149,8 @@ def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, p
     packed = {name: None for name in alike if not all(each.spec(name).dtype.has_values for each in (a, b))}
     changed = _compare_values(a, b, [name for name in alike if name not in packed], atol, rtol, progress)
     changed_packed, unread = _compare_packed(a, b, list(packed))
+    passed_over = list(_picked(a.reader.left_out | b.reader.left_out, patterns))
+    passed_over += a.reader.unlisted_shards() + b.reader.unlisted_shards()  # any pattern might match their tensors
     texts = {"values": _plain_texts, "types": _type_texts, "metadata": _metadata_texts}
     return {
         "removed": [name for name in in_a if name not in in_b],
@@ -158,5 +160,5 @@ def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, p
         **{key: _changed_texts(_picked(of(a), patterns), _picked(of(b), patterns)) for key, of in texts.items()},
         "files": _changed_files(a, b, patterns),
         "same": len(alike) - len(changed) - len(changed_packed) - len(unread),
-        "not_compared": sorted({*unread, *_picked(a.reader.left_out | b.reader.left_out, patterns)}),
+        "not_compared": sorted({*unread, *passed_over}),
     }

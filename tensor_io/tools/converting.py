@@ -9,11 +9,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from filesystems.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from filesystems.errors import FailedPreconditionError, InvalidArgumentError
 from filesystems.internal import PathArg, locate, reporting, require_options
 
 from ..core import casting, structure
-from ..core.dtypes import VARIANT
 from ..core.notices import some, warn
 from ..core.rereading import rereading
 from ..core.structure import Ref, Tree
@@ -21,7 +20,7 @@ from ..core.tensors import Tensor
 from ..formats.base import WritableFormat
 from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..formats.object_graph import GRAPH_NAME
-from ..formats.reader import Reader
+from ..formats.reader import MAY_BE_LEFT_OUT, Reader
 from ..read import assembly, narrowing
 from ..read.catalog import Catalog, Names, listed
 from ..read.narrowing import Rename
@@ -70,6 +69,15 @@ def require_whole(reader: Reader, advice: str = "") -> None:
     if reader.part_of:
         cause = f"{reader.location.name} is only one shard of {reader.part_of}"
         raise FailedPreconditionError(f"{cause}: give the path of the whole set{advice}")
+
+
+def selected(catalog: Catalog, names: Names) -> list[str]:
+    """The tensors that listed `names` select. One that is given by its very name is never just left out."""
+    chosen = catalog.select(names)
+    literal = [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+    valueless = [catalog.key(name) for name in literal if not catalog.spec(name).dtype.has_values]
+    assembly.require_readable(catalog.reader, [(key, None) for key in valueless])
+    return chosen
 
 
 def convert(
@@ -121,7 +129,7 @@ def convert(
                     require_whole(whole.reader, ", or select this shard's tensors with names (--filter)")
                 is_in_place = in_place.replaces(plan, whole.reader)
             catalog = narrowing.below(whole, subtree)
-            new_names = narrowing.new_names(catalog, catalog.select(names), rename)
+            new_names = narrowing.new_names(catalog, selected(catalog, names), rename)
             changes: list[Change] = (
                 [opened.enter_context(Transformed(transform, whole.path, plan.format))] if transform else []
             )
@@ -150,7 +158,6 @@ class Conversion:
         self._kept: dict[str, str] = {}  # the new name for each key
         self._unselected: dict[str, str] = {}
         self._unfit: dict[str, str] = {}  # selected, but of no use in the result; and why
-        self._valueless: list[str] = []  # selected, and impossible to give
         self._in_place: Extras = {}  # what the result takes from the checkpoint that it replaces
         self._sort_tensors(new_names)
         file_keys = set(catalog.files.values())
@@ -168,12 +175,8 @@ class Conversion:
                 continue
             if key not in self._shown or new_names.get(name) is None:
                 self._unselected[name] = "not selected"
-            elif key in reader.unreadable:
-                raise reader.unreadable[key]
-            elif dtype is VARIANT:
-                self._unfit[name] = "variant tensors have no array form"
-            elif not dtype.has_values:
-                self._valueless.append(name)
+            elif dtype in MAY_BE_LEFT_OUT:
+                self._unfit[name] = f"{dtype} tensors have no array form"
             elif key == GRAPH_NAME and not self._plan.format.holds(dtype):
                 self._unfit[name] = "only TensorFlow's own format has an object graph"
             else:
@@ -183,7 +186,8 @@ class Conversion:
         """For a target that is `old`, the source or another that is being read. Refuses to lose what has no copy."""
         catalog, reader = self._catalog, self._catalog.reader
         with reporting("convert", old.path, self._plan.location):
-            lost = [*self._unfit, *self._valueless, *old.reader.left_out]
+            unreadable = [self._shown[key] for key in self._kept if key in reader.unreadable]
+            lost = list(dict.fromkeys([*self._unfit, *unreadable, *old.reader.unlisted, *old.reader.left_out]))
             if names is None and not catalog.is_narrowed and GRAPH_NAME in reader.specs.keys() - self._shown:
                 lost.append(GRAPH_NAME)  # plain names have no place for it
             in_place.require_none(lost)
@@ -222,10 +226,6 @@ class Conversion:
         catalog, reader, plan = self._catalog, self._catalog.reader, self._plan
         keys = self._kept | {key: key for key in catalog.files.values() if not self._tensors_only}
         with reporting("convert", catalog.path, plan.location):
-            if self._valueless:
-                dtype = catalog.spec(self._valueless[0]).dtype
-                cause = f"{some(self._valueless)} cannot be converted, since {dtype} tensors have no array form"
-                raise UnimplementedError(f"{cause}: select the others with convert's names (--filter)")
             _check_new_names(list(keys.values()), plan.format)
         assembly.require_readable(reader, [(key, None) for key in keys])
         # A change may look at a scalar now, which must not fetch its neighbours twice.

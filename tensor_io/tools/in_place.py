@@ -31,7 +31,7 @@ def _is_among(location: Location, files: list[Location]) -> bool:
 
 def require_apart(target: Location, reader: Reader) -> None:
     """Refuses to write a file over one of a checkpoint's own."""
-    if _is_among(target, reader.files()):
+    if _is_among(target, [reader.record.location, *reader.data_files]):
         raise FailedPreconditionError(f"{target.name} is a file of {reader.location}: give another target")
 
 

@@ -93,3 +93,17 @@ def test_no_part_is_committed_unless_it_was_selected(tmp_path, tool, part):
     if tool != "export" and "unlisted" not in part:
         report = TOOLS[tool](source, tmp_path / "out", names="norm")
         assert (report.written, len(report.left_out)) == (["norm"], 1)
+
+
+def test_a_variant_that_is_given_by_name_is_not_left_out(tmp_path):
+    with pytest.raises(errors.UnimplementedError, match="no array form"):
+        tensor_io.convert(prefix_of("variant_iterator"), tmp_path / "c", names="iterator/.ATTRIBUTES/ITERATOR_STATE")
+
+
+def test_a_tensor_that_the_index_omits_is_not_destroyed_in_place(tmp_path):
+    tensor_io.save(source := tmp_path / "m.safetensors", {name: np.ones(1) for name in "abc"}, max_shard_size=16)
+    homes = json.loads(read(f"{source}.index.json"))["weight_map"]
+    del homes["b"]
+    write(f"{source}.index.json", json.dumps({"metadata": {}, "weight_map": homes}).encode())
+    with pytest.raises(errors.FailedPreconditionError, match="would lose 'b'"):
+        tensor_io.convert(source, source, names=list(homes))
