@@ -36,6 +36,17 @@ from ..stores.local.platforms import SYNTAX
 
 _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}
 _OWN_OPTIONS = ("deadline", "attempts")
+# Options that their drivers only test for truth, so that any text, "no" too, would switch them on.
+_SWITCHES = (
+    "anon",
+    "allow_redirects",
+    "check_connection",
+    "encoded",
+    "fixed_upload_size",
+    "use_ssl",
+    "version_aware",
+)
+YES_OR_NO = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WEB = ("http", "https")
 _KEPT = 32  # idle backends, each with its sockets; one for S3 takes 13 MiB
 _KEPT_FOR_A_ROOT = 4  # which differ in their options
@@ -50,7 +61,7 @@ class _Origin(NamedTuple):
 
 
 _registered: dict[str, Backend] = {}
-_configured: dict[str, Options] = {}
+_configured: dict[str, dict[str, Options]] = {}  # by prefix, then by the spelling of its scheme; the newest last
 _origins: weakref.WeakKeyDictionary[Backend, _Origin] = weakref.WeakKeyDictionary()
 _recent: list[tuple[Backend, _Origin]] = []  # the last used at the end
 _lock = threading.RLock()
@@ -84,7 +95,8 @@ def configure(prefix: str, /, **options: Any) -> None:
     """Sets the storage options for a scheme ("s3") or a URL prefix ("s3://bucket"). No options clears them.
 
     Options go to the fsspec driver, and those of a longer prefix win. Two are ours: `deadline`, the seconds that one
-    request may take with its retries, and `attempts`, the most times that it is tried.
+    request may take with its retries, and `attempts`, the most times that it is tried. A call replaces what was given
+    under the same spelling of the scheme, and adds to what was given under another ("S3", "s3a").
     """
     require_type("prefix", prefix, str, "text such as 's3' or 's3://bucket'")
     scheme, rest = split_scheme(prefix if "://" in prefix else prefix + "://")
@@ -95,24 +107,43 @@ def configure(prefix: str, /, **options: Any) -> None:
         value = options.get(name, 1)
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise InvalidArgumentError(f"configure {shown!r}: {name} must be a positive number, not {value!r}")
+    with reporting("configure", repr(shown)):
+        options |= {name: _as_switch(name, options[name]) for name in _SWITCHES if name in options}
     remember_secrets(options)
-    key = _option_key(scheme, rest)
+    key, spelling = _option_key(scheme, rest), prefix.partition("://")[0]
     if options:
-        _configured[key] = options
+        others = {other: theirs for other, theirs in _configured.get(key, {}).items() if other != spelling}
+        _configured[key] = others | {spelling: options}
     else:
         _configured.pop(key, None)
 
 
+def _as_switch(name: str, value: Any) -> Any:
+    """Text, as it comes from a variable or a file, becomes the bool that it says."""
+    if not isinstance(value, str):
+        return value
+    words = YES_OR_NO | {"1": True, "y": True, "0": False, "n": False, "": False}
+    if (word := value.strip().lower()) not in words:
+        raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
+    return words[word]
+
+
+def protocol_of(scheme: str) -> str:
+    """The one name for all spellings of a scheme: "s3" for "S3" and "s3a"."""
+    return _ALIASES.get(scheme.lower(), scheme.lower())
+
+
 def _option_key(scheme: str, rest: str) -> str:
-    return f"{_ALIASES.get(scheme, scheme)}:/{tidy('/' + rest).rstrip('/')}/"
+    return f"{protocol_of(scheme)}:/{tidy('/' + rest).rstrip('/')}/"
 
 
 def options_for(url: str) -> Options:
     key = _option_key(*split_scheme(url))
     merged: Options = {}
-    for prefix, options in sorted(_configured.copy().items()):
+    for prefix, by_spelling in sorted(_configured.copy().items()):
         if key.startswith(prefix):
-            merged |= options
+            for options in by_spelling.values():
+                merged |= options
     return merged | dict(options_of(url))
 
 
@@ -176,7 +207,7 @@ def _locate(url: str) -> Location:
 
 
 def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
-    protocol = _ALIASES.get(scheme, scheme)
+    protocol = protocol_of(scheme)
     if protocol == "memory":  # one namespace, with no host or bucket
         return Location(_connect(protocol, "", options), tidy("/" + rest), f"{scheme}:/")
     tail = ""

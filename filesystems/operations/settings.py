@@ -12,10 +12,11 @@ from typing import Any
 from ..core.location import Location
 from ..core.redaction import is_secret_option
 from ..errors import InvalidArgumentError
-from .registry import configure, locate_expanded
+from .registry import YES_OR_NO, configure, locate_expanded, protocol_of
 
 OPTIONS_VARIABLE = "TENSORENV_OPTIONS"
 _SETTING = re.compile(r"(?:([A-Za-z][\w+-]*)\.)?(\w+)=(.*)", re.S)
+_NAMES_SOMETHING = ("name", "user", "profile", "host")  # how such an option's key ends
 
 
 def user_cache(purpose: str) -> Location:
@@ -24,12 +25,14 @@ def user_cache(purpose: str) -> Location:
 
 
 def _value(key: str, text: str) -> Any:
-    """JSON where it parses, except that a password of digits stays text."""
+    """A bool for yes, off and the like, or JSON where it parses. A password or a name such as `1234` stays text."""
     try:
-        value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        value = YES_OR_NO[text.lower()] if text.lower() in YES_OR_NO else json.loads(text)
     except ValueError:
         return text
-    return text if (is_secret_option(key) or key.endswith("name")) and isinstance(value, int | float) else value
+    is_text = is_secret_option(key) or key.endswith(_NAMES_SOMETHING)
+    is_switch = key.endswith("_auth") or (key == "token" and value is False)  # the Hub's way to send none
+    return text if is_text and not is_switch and isinstance(value, int | float) else value
 
 
 def _inherited() -> list[str]:
@@ -52,6 +55,6 @@ def configure_from_text(settings: Sequence[str] = (), schemes: Collection[str] |
         if not match[1] and schemes is None:
             raise InvalidArgumentError(f"{match[2]} in ${OPTIONS_VARIABLE} needs its scheme, as in s3.{match[2]}=")
         for scheme in [match[1]] if match[1] else schemes or ():
-            by_scheme.setdefault(scheme, {})[match[2]] = _value(match[2], match[3])
+            by_scheme.setdefault(protocol_of(scheme), {})[match[2]] = _value(match[2], match[3])
     for scheme, options in by_scheme.items():
         configure(scheme, **options)

@@ -25,6 +25,7 @@ HOMES = {
     "parse_size": "filesystems.internal.parse_size",
     "python_library": "filesystems.internal.python_library",
     "file_size": "filesystems.operations.basic.file_size",
+    "registry": "filesystems.operations.registry",
     "locate": "filesystems.operations.registry.locate",
     "http_error": "filesystems.stores.answers.http_error",
     "UnreachableError": "filesystems.stores.answers.UnreachableError",

@@ -1,0 +1,53 @@
+"""Storage options: from `configure`, from text, and in a pickled location."""
+
+import pytest
+
+import filesystems
+from filesystems import errors
+from tests.support.internals import internal, registry
+
+
+@pytest.fixture(autouse=True)
+def nothing_configured(monkeypatch):
+    monkeypatch.setattr(registry, "_configured", {})
+    monkeypatch.delenv("TENSORENV_OPTIONS", raising=False)
+
+
+SPELLINGS = pytest.mark.parametrize(("one", "other"), [("s3", "s3a"), ("S3", "s3"), ("gcs", "gs"), ("abfss", "az")])
+
+
+@SPELLINGS
+def test_configure_merges_the_spellings_of_a_scheme(one, other):
+    filesystems.configure(one, a=1, b=1)
+    filesystems.configure(other, b=2, c=2)
+    assert registry.options_for(f"{one}://bucket") == {"a": 1, "b": 2, "c": 2}
+    filesystems.configure(one, c=3)
+    assert registry.options_for(f"{other}://bucket") == {"b": 2, "c": 3}
+    filesystems.configure(other)
+    assert registry.options_for(f"{one}://bucket") == {}
+
+
+@SPELLINGS
+def test_a_flag_adds_to_the_variable_and_wins_over_it(monkeypatch, one, other):
+    monkeypatch.setenv("TENSORENV_OPTIONS", f"{one}.a=1 {other}.b=1 {other}.c=1")
+    internal.configure_from_text([f"{one}.b=2", "d=2"], {other})
+    assert registry.options_for(f"{other}://bucket") == {"a": 1, "b": 2, "c": 1, "d": 2}
+
+
+@pytest.mark.parametrize(("words", "meaning"), [("no NO off False 0 n", False), ("yes On TRUE 1 y", True)])
+def test_a_switch_means_what_it_says(words, meaning):
+    for word in words.split():
+        internal.configure_from_text([f"s3.anon={word}"])
+        filesystems.configure("az", anon=word)
+        assert [registry.options_for(url)["anon"] for url in ("s3://b", "az://b")] == [meaning, meaning]
+
+
+def test_a_switch_that_says_neither_is_refused():
+    with pytest.raises(errors.InvalidArgumentError, match="anon must be true or false, not 'never'"):
+        internal.configure_from_text(["s3.anon=never"])
+
+
+def test_a_name_or_a_password_stays_text():
+    internal.configure_from_text(["username=no", "password=off", "password_auth=no", "tls=no", "token=false"], ["ftp"])
+    expected = {"username": "no", "password": "off", "password_auth": False, "tls": False, "token": False}
+    assert registry.options_for("ftp://host") == expected
