@@ -272,12 +272,12 @@ def _settings(options: Options) -> list[tuple[str, Any]]:
 
 
 def _reduce_location(location: Location) -> tuple[Any, ...]:
-    """A pickled location carries its storage options, so a worker needs no configuration of its own."""
+    """A pickled location carries its own stores' options and no others, so a worker needs no configuration."""
     location = location.absolute()
     if origin := _origin_of(location):
         return _rebuild_location, (origin, location.path, location.head, location.tail)
     if split_chain(location.url):
-        return _rebuild_chained, (location.url, _configured)
+        return _reduce_chained(location.url)
     return Location, (location.backend, location.path, location.head, location.tail, location.lost_scheme)
 
 
@@ -285,9 +285,19 @@ def _rebuild_location(origin: _Origin, path: str, head: str, tail: str) -> Locat
     return Location(_connect(*origin), path, head, tail)
 
 
-def _rebuild_chained(url: str, configured: dict[str, Options]) -> Location:
-    for prefix, options in configured.items():
-        _configured.setdefault(prefix, options)
+def _reduce_chained(url: str) -> tuple[Any, ...]:
+    """The innermost store's options go with the URL, as a UPath's do. Those of the wrappers around it go beside."""
+    wrappers, innermost = {}, url
+    while chain := split_chain(innermost):
+        wrappers[chain.protocol] = options_for(f"{chain.protocol}://{chain.member}")
+        innermost = chain.outer
+    return _rebuild_chained, (with_options(url, options_for(innermost)), wrappers)
+
+
+def _rebuild_chained(url: str, wrappers: dict[str, Options]) -> Location:
+    for protocol, options in wrappers.items():
+        if options:
+            _configured.setdefault(_option_key(protocol, ""), {protocol: options})
     return locate(url)
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from ..core import checks
-from ..core.backend import DIRECTORY, FileStat
+from ..core.backend import DIRECTORY, Backend, FileStat
 from ..core.failures import reporting
 from ..core.location import Location
 from ..core.paths import Chain, options_of, split_chain, split_scheme, tidy
@@ -34,7 +34,7 @@ def locate_chained(chain: Chain, locate: Callable[[str], Location], options_for:
         archive = locate(outer).absolute()
         with reporting("stat", archive):
             version = checks.require(archive)
-        backend = _archive(protocol, archive.url, locate, archive.backend, version)
+        backend = _archive(protocol, archive.backend, archive.path, archive.head, archive.tail, version)
         return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}")
     if member or split_chain(outer):
         backend = _wrapped(f"{protocol}://x::{outer}", options_for, options_of(outer))
@@ -65,13 +65,11 @@ class _ArchiveBackend(FsspecBackend):
 
 
 @functools.lru_cache(maxsize=8)
-def _archive(
-    protocol: str, url: str, locate: Callable[[str], Location], store: object, version: FileStat
-) -> FsspecBackend:
-    """The archive is read through our own layer. The last two arguments only key the cache."""
+def _archive(protocol: str, store: Backend, path: str, head: str, tail: str, version: FileStat) -> FsspecBackend:
+    """The archive is read through our own layer. Its location comes in parts, to key the cache with `version`."""
 
     def connect() -> Any:
-        file = io.BufferedReader(Source(RandomAccessFile(locate(url))))
+        file = io.BufferedReader(Source(RandomAccessFile(Location(store, path, head, tail))))
         return fsspec.filesystem(protocol, fo=file, skip_instance_cache=True)
 
     return _ArchiveBackend(connect, "", Requests({}, _classify), writable=False)

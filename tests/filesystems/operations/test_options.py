@@ -1,10 +1,15 @@
 """Storage options: from `configure`, from text, and in a pickled location."""
 
+import io
+import pickle
+import zipfile
+
 import pytest
 
 import filesystems
 from filesystems import errors
 from tests.support.internals import internal, registry
+from tests.support.proxy import Answer, Server, ranged
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +56,25 @@ def test_a_name_or_a_password_stays_text():
     internal.configure_from_text(["username=no", "password=off", "password_auth=no", "tls=no", "token=false"], ["ftp"])
     expected = {"username": "no", "password": "off", "password_auth": False, "tls": False, "token": False}
     assert registry.options_for("ftp://host") == expected
+
+
+@pytest.mark.parametrize("form", ["zip://member::{}", "zip://member::simplecache::{}", "simplecache::{}", "{}"])
+def test_a_pickled_location_carries_its_own_options_and_no_others(tmp_path, form):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("member", b"data")
+
+    def answer(message):
+        return ranged(message, content.getvalue(), {}) if message.headers.get("x-key") == "its own" else Answer(403)
+
+    with Server(answer) as server:
+        filesystems.configure("s3://payroll", secret="unrelated")
+        filesystems.configure("http", headers={"X-Key": "unrelated, since it is overridden"})
+        filesystems.configure(server.url, headers={"X-Key": "its own"})
+        filesystems.configure(f"{server.url}/other", headers={"X-Key": "unrelated"})
+        filesystems.configure("simplecache", cache_storage=str(tmp_path))
+        pickled = pickle.dumps(internal.locate(form.format(f"{server.url}/a.zip")))
+        assert b"unrelated" not in pickled
+        registry._configured.clear()  # as on a worker
+        assert internal.read_bytes(pickle.loads(pickled)) == (b"data" if "member" in form else content.getvalue())
+        assert registry.options_for(server.url) == {}
+        assert any(tmp_path.iterdir()) == ("simplecache" in form)
