@@ -9,7 +9,6 @@ import email.utils
 import gzip
 import re
 import shutil
-import string
 import tempfile
 import threading
 import zlib
@@ -38,6 +37,7 @@ from ..errors import (
 from .answers import http_error, strong_etag
 from .drivers import PerProcess
 from .ranges import RemoteReader, fill, replaced_while_read
+from .redirects import session_options
 from .requests import Requests
 
 _log = logger(__name__)
@@ -55,17 +55,6 @@ class _Links(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.targets += [value for name, value in attrs if tag == "a" and name == "href" and value]
-
-
-class _Request(aiohttp.ClientRequest):
-    """A signature covers a URL's exact text, so a redirect's is kept, but for characters that cannot be sent."""
-
-    def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
-        path, query = (
-            quote(part, string.punctuation, errors="surrogateescape") for part in (url.raw_path, url.raw_query_string)
-        )
-        parts = {"authority": url.raw_authority, "path": path, "query_string": query}
-        super().__init__(method, yarl.URL.build(scheme=url.scheme, encoded=True, **parts), **options)  # type: ignore[arg-type]
 
 
 def _is_encoded(response: Any) -> bool:
@@ -120,7 +109,7 @@ class HttpBackend(Backend):
         given = fsspec.config.apply_config(HTTPFileSystem, options).get("client_kwargs") or {}
         # aiohttp's own limit is on the whole transfer, and would end any that takes over 300 s.
         patience = aiohttp.ClientTimeout(total=None, sock_read=self.requests.seconds_for())
-        session = {"timeout": patience, "requote_redirect_url": False, "request_class": _Request, **given}
+        session = session_options(self.root, {"timeout": patience, **given})
         return HTTPFileSystem(**options | {"client_kwargs": session, "skip_instance_cache": True})
 
     def _url(self, path: str) -> str:

@@ -121,3 +121,37 @@ def test_redirects_that_never_end_are_not_retried(serve):
     with pytest.raises(errors.FailedPreconditionError, match="TooManyRedirects"):
         gfile.stat(f"{server.url}/file")
     assert len(server.requests) <= 11
+
+
+@pytest.mark.parametrize("wrapper", ["", "simplecache::"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"headers": {"X-Api-Key": "private", "Authorization": "private"}},
+        lambda: {"client_kwargs": {"headers": {"Private-Token": "private"}}},
+        lambda: {"client_kwargs": {"auth": aiohttp.BasicAuth("private")}},
+        lambda: {"client_kwargs": {"cookies": {"session": "private"}}},
+        lambda: {"cookies": {"session": "private"}},
+    ],
+    ids=["headers", "session's headers", "session's auth", "session's cookies", "cookies"],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_nothing_configured_follows_a_redirect_to_another_origin(serve, options, wrapper):
+    def has_secret(message):
+        return any("private" in value or value.startswith("Basic") for value in message.headers.values())
+
+    def at_home(message):
+        if not has_secret(message):
+            return Answer(401)
+        return Answer(302, {"location": f"{cdn.url}/file" if message.path == "/moved" else "/moved"})
+
+    def elsewhere(message):
+        heard.append(message)
+        return ranged(message, TEXT, {})
+
+    heard, cdn, home = [], serve(elsewhere), serve(at_home)
+    filesystems.configure(home.url, **options())
+    assert read(f"{wrapper}{home.url}/file") == TEXT
+    filesystems.configure(home.url)
+    assert heard and not any(map(has_secret, heard))
+    assert wrapper or "range" in heard[-1].headers
