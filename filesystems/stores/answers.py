@@ -51,7 +51,7 @@ _BY_CLASS_NAME: dict[str, type[OpError]] = {
     for kind, names in [
         (errors.UnauthenticatedError, "NoCredentialsError PartialCredentialsError CredentialRetrievalError"),
         (errors.UnauthenticatedError, "TokenRetrievalError RefreshError DefaultCredentialsError"),
-        (errors.UnauthenticatedError, "ClientAuthenticationError"),
+        (errors.UnauthenticatedError, "ClientAuthenticationError HostKeyNotVerifiable"),
         (errors.InvalidArgumentError, "ParamValidationError InvalidURL"),
         (errors.FailedPreconditionError, "TooManyRedirects"),
         (UnavailableError, "ClientConnectionError ClientPayloadError ClientResponseError"),  # aiohttp

@@ -16,7 +16,7 @@ from ..core import checks
 from ..core.backend import DIRECTORY, Backend, FileStat
 from ..core.failures import reporting
 from ..core.location import Location
-from ..core.paths import Chain, options_of, split_chain, split_scheme, tidy
+from ..core.paths import Chain, options_of, split_authority, split_chain, split_scheme, tidy
 from ..errors import DataLossError, OpError
 from ..streams.raw import Source
 from ..streams.reading import RandomAccessFile
@@ -75,6 +75,23 @@ def _archive(protocol: str, store: Backend, path: str, head: str, tail: str, ver
     return _ArchiveBackend(connect, "", Requests({}, _classify), writable=False)
 
 
+def _safeguards(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Further options for fsspec's own driver, with which it keeps credentials from strangers as our backend does."""
+    scheme, rest = split_scheme(url)
+    if scheme in ("http", "https"):
+        from fsspec.implementations.http import HTTPFileSystem
+
+        from .redirects import session_options
+
+        given = fsspec.config.apply_config(HTTPFileSystem, options).get("client_kwargs") or {}
+        return {"client_kwargs": session_options(url, given)}
+    if scheme in ("sftp", "ssh"):
+        from .sftp.session import host_key_options
+
+        return host_key_options(split_authority(scheme, rest)[0], options)
+    return {}
+
+
 def _wrapped(sample: str, options_for: OptionsFor, of_innermost: Mapping[str, Any]) -> FsspecBackend:
     """Leaves the chain to fsspec. `sample` is its URL with the harmless name `x` for the path."""
     options = {}
@@ -82,6 +99,7 @@ def _wrapped(sample: str, options_for: OptionsFor, of_innermost: Mapping[str, An
         if scheme := split_scheme(url := link if "://" in link else link + "://")[0]:
             options[scheme] = options_for(url)
     options[scheme] |= of_innermost
+    options[scheme] |= _safeguards(url, options[scheme])
     for each in options.values():
         requests = Requests(each)
     driver, name = requests.run_blocking(f"set up {sample}", lambda: fsspec.core.url_to_fs(sample, **options))

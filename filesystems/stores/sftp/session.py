@@ -18,7 +18,7 @@ from ...errors import AlreadyExistsError, OpError, UnimplementedError, UnknownEr
 from ..answers import applying_options, classify_driver_error
 from ..drivers import PerProcess
 from ..requests import Requests
-from .host_keys import checking_host_key
+from . import host_keys
 
 T = TypeVar("T")
 
@@ -39,9 +39,11 @@ _ERRORS: tuple[tuple[Any, type[OpError]], ...] = (
 
 
 def _translate(error: BaseException) -> OpError:
+    if isinstance(error, host_keys.UntrustedHostError):
+        return errors.UnauthenticatedError(error.reason)
     if isinstance(error, asyncssh.HostKeyNotVerifiable):
-        advice = "if it was changed on purpose, remove the old one with `ssh-keygen -R`"
-        return errors.UnauthenticatedError(f"the host key is not the one in known_hosts; {advice}")
+        advice = "if you trust it, put it there, as `ssh-keyscan` prints it"
+        return errors.UnauthenticatedError(f"known_hosts does not vouch for the host key ({error.reason}); {advice}")
     for theirs, ours in _ERRORS:
         if isinstance(error, theirs):
             return ours(f"the server answered: {error}")
@@ -71,7 +73,7 @@ class _Connection:
             if self._client is None or self._ssh.is_closed():
                 try:
                     with applying_options():
-                        self._ssh = await asyncssh.connect(**checking_host_key(self._options))
+                        self._ssh = await host_keys.connect(self._options)
                     weakref.finalize(self, _hang_up, asyncio.get_running_loop(), weakref.ref(self._ssh)).atexit = False
                 except FileNotFoundError as error:  # a key file, which must not pass for the remote path
                     raise errors.UnauthenticatedError(f"cannot read {error.filename}") from error
@@ -89,13 +91,24 @@ class _Connection:
             raise
 
 
+def _all_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
+    """With what the URL names, and fsspec's own settings."""
+    url = urlsplit("//" + authority)
+    named = {"host": url.hostname, "port": url.port, "username": url.username, "password": url.password}
+    from_url = {name: unquote(value) if isinstance(value, str) else value for name, value in named.items() if value}
+    return dict(fsspec.config.apply_config(sshfs.SSHFileSystem, options | from_url))
+
+
+def host_key_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
+    """What sshfs needs beside `options` when it connects by itself, since by default it checks no key."""
+    given = _all_options(authority, options)
+    return {name: value for name, value in host_keys.checking_host_key(given).items() if name not in given}
+
+
 class Session:
     def __init__(self, authority: str, options: dict[str, Any]) -> None:
         self._requests = Requests(options, _translate)
-        url = urlsplit("//" + authority)
-        named = {"host": url.hostname, "port": url.port, "username": url.username, "password": url.password}
-        options |= {name: unquote(value) if isinstance(value, str) else value for name, value in named.items() if value}
-        options = {"keepalive_interval": 15} | fsspec.config.apply_config(sshfs.SSHFileSystem, options)
+        options = {"keepalive_interval": 15} | _all_options(authority, options)
         remember_secrets(options)
         for name in _NOT_FOR_ASYNCSSH:
             options.pop(name, None)

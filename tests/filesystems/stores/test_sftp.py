@@ -9,7 +9,7 @@ import pytest
 import filesystems
 from filesystems import errors, gfile
 from tests.support import servers
-from tests.support.command import report, tensorenv
+from tests.support.command import report
 from tests.support.helpers import names, read, write
 from tests.support.internals import locate
 from tests.support.stores import LIMITED_SFTP, on, server
@@ -97,14 +97,6 @@ def test_a_known_key_is_trusted_and_a_changed_one_refused(host, text):
     with pytest.raises(errors.UnauthenticatedError, match="host key is not the one in known_hosts"):
         connect(text.format(name, OTHER_KEY))
     assert connect(text.format(name, OTHER_KEY), known_hosts=None)
-
-
-@on("sftp")
-@pytest.mark.parametrize("text", ["", f"127.0.0.1 {OTHER_KEY}"], ids=["empty", "another port"])
-def test_an_unknown_host_warns(store, host, text):
-    with pytest.warns(errors.StoreWarning, match="not in known_hosts.*SHA256:"):
-        assert host[2](text)
-    assert "tensorenv: warning: [127.0.0.1]" in tensorenv("ls", store.root, **store.environment).stderr
 
 
 @on("sftp")
