@@ -9,6 +9,7 @@ Paths are literal and tidy. A registered backend gets `/bucket/name` for `scheme
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import time
 from abc import ABC, abstractmethod
@@ -341,6 +342,32 @@ class Backend(ABC):
     def copy_permissions(self, source: str, target: str) -> None:
         """Gives `target` the permissions of `source`, if that exists and the store has any."""
         return None
+
+    def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
+        """Takes from `path` the rights of its group and of others that one of `limits`, if it exists, withholds."""
+        return None
+
+    def open_limited(self, path: str, like: str | None, limits: Sequence[str]) -> Writer:
+        """Creates a file with the permissions of `like`, within `limits`.
+
+        Worth overriding where the file can have them from its first instant.
+        """
+        writer = self.open_writer(path, WriteMode.CREATE)
+        try:
+            if like:
+                self.copy_permissions(like, path)
+            self.limit_permissions(path, limits)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                writer.abort()
+                self.delete_file(path)
+            raise
+        return writer
+
+    def make_limited_dir(self, path: str, like: str | None, limits: Sequence[str]) -> None:
+        """`make_dir`, with permissions as for `open_limited`."""
+        self.make_dir(path)
+        self.limit_permissions(path, [like, *limits] if like else limits)
 
     def link(self, source: str, target: str) -> bool:
         """Gives a file a second, new name, if the store has hard links."""

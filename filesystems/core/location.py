@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..errors import InvalidArgumentError, UnimplementedError
 from .backend import Backend
 from .paths import Syntax, kept_literal, options_of, with_options
@@ -92,6 +94,10 @@ class Location:
 
     def following_links(self) -> Location:
         return self._at(self.backend.follow_links(self.path))
+
+    def paths_on_store(self, others: Iterable[Location]) -> list[str]:
+        """The paths of those that are on this one's store, where alone their permissions mean anything to it."""
+        return [other.path for other in others if other.backend is self.backend]
 
     def require_intact_url(self) -> None:
         """Refuses a URL that has become a local path, where data would land on a disk that nobody looks at."""

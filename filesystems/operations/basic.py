@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Sequence
 
 from ..core import checks, lifecycle
 from ..core.backend import Backend, FileStat, Listing
@@ -78,12 +79,12 @@ def create_dir(location: Location) -> None:
         _make_one(location)
 
 
-def _make_one(location: Location) -> None:
+def _make_one(location: Location, like: str | None = None, limits: Sequence[str] = ()) -> None:
     if location.is_root:
         if checks.find(location):
             raise AlreadyExistsError("the path exists")
         raise NotFoundError("no such bucket" if location.is_remote else "no such drive or share")
-    location.backend.make_dir(location.path)
+    location.backend.make_limited_dir(location.path, like, limits)
 
 
 def missing_directories(location: Location) -> list[Location]:
@@ -104,19 +105,33 @@ def missing_directories(location: Location) -> list[Location]:
     return missing
 
 
-def create_dirs(location: Location) -> None:
-    """Makes a directory and its missing parents, but never a bucket."""
+def create_dirs(location: Location, *, like: Location | None = None, limits: Sequence[Location] = ()) -> None:
+    """Makes a directory and its missing parents, but never a bucket.
+
+    On one store, the directory gets the permissions of `like`, and lets in nobody whom one of `limits` keeps out.
+    """
     with reporting("create directory", location):
         location.require_writable()
+        like_path = like.path if like and like.backend is location.backend else None
         for directory in reversed(missing_directories(location)):
             try:
-                _make_one(directory)
+                if directory is location:
+                    _make_one(directory, like_path, location.paths_on_store(limits))
+                else:
+                    _make_one(directory)
             except OSError as error:
                 if isinstance(error, PermissionError) and not checks.find_in_way(directory):
                     raise
                 if not directory.backend.is_directory(directory.path):  # else another process was quicker
                     checks.explain_link(directory)
                     raise
+
+
+def limit_permissions(location: Location, limits: Sequence[Location]) -> None:
+    """Shuts out of a file or a directory whoever one of `limits`, on the same store, keeps out."""
+    with reporting("change the mode of", location):
+        if paths := location.paths_on_store(limits):
+            location.backend.limit_permissions(location.path, paths)
 
 
 def delete_file(location: Location) -> None:

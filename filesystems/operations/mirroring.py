@@ -145,7 +145,7 @@ class _Mirror:
         names = [name for name in names if name not in unfinished]
 
         self._make_room(names, target_exists)
-        sending = Sending(source, self._target, steady, self._memo, self._dry_run)
+        sending = Sending(source, self._target, steady, self._memo, self._dry_run, self._guards)
         total = sum(source.files[name].stat.length for name in names)
         with Meter(self._progress, total, f"syncing {source.top.name}") as meter:
             sending.run(names, meter)
@@ -183,14 +183,26 @@ class _Mirror:
         self._clear_after_kill(names)
         if top.backend.guarantees.real_directories:
             if not target_exists:
-                basic.create_dirs(top)
+                basic.create_dirs(top, like=source.top)
                 syncing.sync_ancestors(top)
             present = set(target.directories)
-            new = [top.child(name) for name in source.directories if name not in present]
-            for directory in new:
-                basic.create_dirs(directory)
-            for parent in {each.parent.path: each.parent for each in new}.values():
-                syncing.sync_dir(parent)
+            new = [name for name in source.directories if name not in present]
+            for name in new:
+                basic.create_dirs(top.child(name), like=source.top.child(name), limits=self._guards(name))
+            for name in present.intersection(source.directories):
+                basic.limit_permissions(top.child(name), [source.top.child(name), *self._guards(name)])
+            for parent in set(map(posixpath.dirname, new)):
+                syncing.sync_dir(top.child(parent) if parent else top)
+
+    def _guards(self, name: str) -> list[Location]:
+        """The source's top, for a name right in it, if the target's lets in more people.
+
+        A top that exists is not ours to close, since it may hold other people's files. So what goes into it is closed.
+        """
+        here, there = self._source.top, self._target.top
+        if "/" in name or here.backend is not there.backend:
+            return []
+        return [here] if there.backend.openness(there.path) > here.backend.openness(here.path) else []
 
     def _clear_after_kill(self, names: list[str]) -> None:
         top, coming = self._target.top, set(names)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..core import checks, syncing
 from ..core.backend import FileStat
@@ -70,8 +70,10 @@ def _transfer(
     *,
     over: FileStat | None = None,
     like: Location | None = None,
+    limits: Sequence[Location] = (),
     on_bytes: Callable[[int], object] | None = None,
 ) -> FileStat | None:
+    """On one store, the copy is never more open than its source."""
     if source.backend is target.backend and source.backend.copy_if(source.path, target.path, overwrite, over):
         if on_bytes:
             on_bytes(size)
@@ -79,7 +81,14 @@ def _transfer(
     with (
         RandomAccessFile(source) as reader,
         StagedFile(
-            target, overwrite=overwrite, durable=durable, size=size, checked=False, over=over, like=like
+            target,
+            overwrite=overwrite,
+            durable=durable,
+            size=size,
+            checked=False,
+            over=over,
+            like=like,
+            limits=[source, *limits],
         ) as file,
     ):
         if target.is_remote and (headers := reader.stored_headers()):
@@ -93,12 +102,22 @@ def _transfer(
 
 
 def send(
-    source: Location, target: Location, size: int, over: FileStat | None, on_bytes: Callable[[int], object]
+    source: Location,
+    target: Location,
+    size: int,
+    over: FileStat | None,
+    on_bytes: Callable[[int], object],
+    limits: Sequence[Location] = (),
 ) -> FileStat | None:
-    """Copies durably, for a caller who has listed both sides and has seen `over` at the target. Gives what it made."""
+    """Copies durably, for a caller who has listed both sides and has seen `over` at the target. Gives what it made.
+
+    On one store the copy has the source's permissions, but lets in nobody whom one of `limits` keeps out.
+    """
     with reporting("copy", source, target):
-        like = source if source.backend is target.backend else None  # or a private file would become public
-        made = _transfer(source, target, size, over is not None, True, over=over, like=like, on_bytes=on_bytes)
+        like = source if source.backend is target.backend else None
+        made = _transfer(
+            source, target, size, over is not None, True, over=over, like=like, limits=limits, on_bytes=on_bytes
+        )
         return made or checks.find_in_way(target)
 
 
@@ -122,8 +141,8 @@ def duplicate(
         staging = target.sibling(staging_name(target.name))
         if may_link and source.backend is backend and backend.link(source.real().path, staging.path):
             try:
-                if like:
-                    backend.copy_permissions(like.path, staging.path)
+                if like:  # the link shares its mode with the source, which must not become more open
+                    backend.limit_permissions(staging.path, [like.path])
                 backend.rename(staging.path, target.path, overwrite)
             finally:  # renaming onto another link to the same file leaves both names
                 basic.discard(staging)
@@ -247,8 +266,10 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
     markers = {old.path + "/" for old, _ in directories}  # one that holds bytes replaces the new directory's own
     copied = []
     with contextlib.ExitStack() as undo:  # of what this move has made, and nothing that came from someone else
-        for _, new in directories[target_exists:]:
-            new.backend.make_dir(new.path)
+        if target_exists:
+            basic.limit_permissions(target, [source])
+        for old, new in directories[target_exists:]:
+            new.backend.make_limited_dir(new.path, old.path if old.backend is new.backend else None, ())
             undo.callback(remove_if_empty, new)
         for old, new in files:
             copied.append((old, _copy_for_move(old, new, overwrite=old.path in markers)))

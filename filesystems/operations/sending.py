@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..core import parallel, syncing
 from ..core.backend import FileStat
@@ -36,10 +36,22 @@ class _Checkpoint:
 
 
 class Sending:
-    """`steady` has the source's files that two looks in a row found alike."""
+    """`steady` has the source's files that two looks in a row found alike.
 
-    def __init__(self, source: Snapshot, target: Snapshot, steady: set[str], memo: Memo, dry_run: bool) -> None:
+    `guards` gives the directories whose permissions the copy of a name must not exceed.
+    """
+
+    def __init__(
+        self,
+        source: Snapshot,
+        target: Snapshot,
+        steady: set[str],
+        memo: Memo,
+        dry_run: bool,
+        guards: Callable[[str], list[Location]],
+    ) -> None:
         self._source, self._target, self._steady, self._memo, self._dry_run = source, target, steady, memo, dry_run
+        self._guards = guards
         self._checkpoints: dict[str, _Checkpoint] = {}  # by their records
         self._counting = threading.Lock()
         self.copied: dict[str, Seen | None] = {}
@@ -103,7 +115,14 @@ class Sending:
 
     def _send(self, name: str, to: Location, over: Seen | None) -> FileStat | None:
         source, size = self._source.top.child(name), self._source.files[name].stat.length
-        return None if self._dry_run else moving.send(source, to, size, over and over.stat, self._meter.add)
+        if self._dry_run:
+            return None
+        return moving.send(source, to, size, over and over.stat, self._meter.add, self._limits(name))
+
+    def _limits(self, name: str) -> list[Location]:
+        """A copy is no more open than the file that it replaces."""
+        replaced = [self._target.top.child(name)] if name in self._target.files else []
+        return replaced + self._guards(name)
 
     def _bring(self, name: str) -> None:
         checkpoint = self._checkpoints.get(self._record_of(name) or "")
@@ -151,8 +170,9 @@ class Sending:
         content = read_bytes(self._source.top.child(record)) if must_write or must_withdraw else None
         if record not in self._steady or not all(map(self._source.is_still_true_of, [*checkpoint.arrived, record])):
             raise ReplacedError("it has changed")
-        place = top.child(record)
+        place, source, limits = top.child(record), self._source.top.child(record), self._limits(record)
         if must_withdraw and old:
+            limits += map(top.child, staged)  # which stand in for the old record, once that has gone
             basic.discard(place, old.stat)
             syncing.sync_dir(place.parent)
             old = None
@@ -163,7 +183,10 @@ class Sending:
             self._arrived(name, basic.find(top.child(name)) if name in staged else made)
         if content is not None:
             syncing.sync_dir(place.parent)
-            with StagedFile(place, overwrite=old is not None, over=old and old.stat, checked=False) as file:
+            like = source if source.backend is place.backend else None
+            with StagedFile(
+                place, overwrite=old is not None, over=old and old.stat, checked=False, like=like, limits=limits
+            ) as file:
                 file.append(content)
             self._meter.add(len(content) * must_write)
             self._arrived(record, file.made or basic.find(place))

@@ -49,9 +49,12 @@ class WritableFile:
         self._written = location.absolute()
         self._name_is_durable = False
         self._will_replace = mode is not WriteMode.APPEND and location.backend.guarantees.atomic_upload
-        self._writer = location.backend.open_writer(location.path, mode)
+        self._writer = self._open(location, mode)
         self._position = self._writer.start
         lifecycle.settle_at_exit(self)
+
+    def _open(self, location: Location, mode: WriteMode) -> Writer:
+        return location.backend.open_writer(location.path, mode)
 
     def _check_and_start(self, needed: list[Callable[[], None]], written: Location, mode: WriteMode) -> None:
         location = self.location
@@ -209,7 +212,8 @@ class StagedFile(WritableFile):
 
     With `durable`, the bytes are synced before they get their name; syncing the directory is left to the caller, who
     may have several files. `checked=False` is for a caller who has just listed the directory, and `over` is the
-    version that it saw there. The file gets the permissions of the one that it replaces, or of `like`.
+    version that it saw there. The file gets the permissions of the one that it replaces, or of `like`, but
+    lets in nobody whom one of `limits` keeps out.
     """
 
     def __init__(
@@ -222,6 +226,7 @@ class StagedFile(WritableFile):
         checked: bool = True,
         over: FileStat | None = None,
         like: Location | None = None,
+        limits: Sequence[Location] = (),
     ) -> None:
         self.location = location
         self._overwrite = overwrite
@@ -240,6 +245,8 @@ class StagedFile(WritableFile):
                 else []
             )
             self._target = location.absolute()
+            self._like = like or (self._target if overwrite else None)
+            self._limits = limits
             if not guarantees.atomic_upload:
                 self._staging = self._target.sibling(staging_name(location.name))
             is_exclusive = guarantees.atomic_upload and guarantees.exclusive_create and not overwrite
@@ -249,10 +256,14 @@ class StagedFile(WritableFile):
             writer.keep_old_until_closed()
             if self._staging is None and (over or not overwrite):
                 writer.only_over(over)
-            elif self._staging is not None and (like or overwrite):
-                location.backend.copy_permissions((like or self._target).path, self._staging.path)
             if size is not None:
                 writer.expect(size, durable)
+
+    def _open(self, location: Location, mode: WriteMode) -> Writer:
+        if self._staging is None:
+            return super()._open(location, mode)
+        like, limits = self._like.path if self._like else None, location.paths_on_store(self._limits)
+        return location.backend.open_limited(location.path, like, limits)
 
     def _leave_to_parent(self) -> None:
         """A forked child neither commits nor aborts."""

@@ -65,6 +65,7 @@ class Claim:
         self.has_stragglers = False  # other processes may still create shards, even if this one fails
         self.replaces_any_file = False  # as in a `Plan`
         self.model: Location | None = None  # the most private old file, whose permissions new ones take
+        self.limits: list[Location] = []  # for a copy: the sources' records, which no new file is more open than
         self._directory = self.location.parent
         self._durable = durable
         self.overwrite = overwrite
@@ -240,6 +241,7 @@ class Claim:
             overwrite=seen is not None,
             over=seen,
             like=None if seen else self.model,
+            limits=self.limits,
             durable=self._durable,
             size=size,
             checked=False,

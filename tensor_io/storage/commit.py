@@ -52,6 +52,7 @@ def commit_copies(
 ) -> None:
     """The shards are other checkpoints', as they are. `options` are those of `fs.duplicate`."""
     sources = [file for reader in readers for file in reader.data_files]
+    claim.limits = [reader.record.location for reader in readers]
 
     def write(shards: NewShards) -> Encode:
         for source, name in zip(sources, shards.names, strict=True):

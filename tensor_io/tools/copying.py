@@ -37,8 +37,7 @@ def copy_checkpoint(
         is_one_file = [file.path for file in files] == [reader.location.path]
         names = [target.name] if is_one_file else [reader.name_for_copy(file, target.name) for file in files]
         pairs = list(map(Pair, files, map(target.sibling, names), sizes))
-        directories = [target.parent] if target.backend.guarantees.real_directories else []
-        _Copy(pairs, overwrite, meter, None).run(directories)
+        _Copy(pairs, overwrite, meter, None).run(_into(target.parent))
 
 
 def _require_fitting_name(reader: Reader, target: Location) -> None:
@@ -71,6 +70,17 @@ class Pair(NamedTuple):
     source: Location
     target: Location
     size: int
+
+
+class _Directory(NamedTuple):
+    """One that a copy needs. It has a source if it is itself a copy, and is then no more open than that."""
+
+    target: Location
+    source: Location | None = None
+
+
+def _into(directory: Location) -> list[_Directory]:
+    return [_Directory(directory)] if directory.backend.guarantees.real_directories else []
 
 
 class _Rival(NamedTuple):
@@ -140,7 +150,7 @@ class _Copy:
             present = {target.path for target, stat in zip(targets, found, strict=True) if stat}
         self._existing = {target.path for target in targets if target.path in present}
 
-    def run(self, directories: list[Location]) -> None:
+    def run(self, directories: list[_Directory]) -> None:
         pairs = self._pairs
         if self._existing and not self._overwrite:
             pair = next(pair for pair in pairs if pair.target.path in self._existing)
@@ -150,17 +160,20 @@ class _Copy:
             cause = f"the checkpoint exists, as {rivals[0].record}"
             raise described(AlreadyExistsError(cause), "copy", rivals[0].location)
         with self._undo:
-            for directory in directories:
-                if not fs.find_in_way(directory):
-                    fs.create_dirs(directory)
+            for directory, original in directories:
+                limits = [original] if original else []
+                if (found := fs.find_in_way(directory)) is None:
+                    fs.create_dirs(directory, limits=limits)
                     self._undo.callback(fs.remove_if_empty, directory)
+                elif found.is_directory:
+                    fs.limit_permissions(directory, limits)
             done: set[str] = set()
             for source, target, _ in pairs:
                 if records.checkpoint_name(source.name) != source.name and target.path in self._existing:
                     done.update(file.path for file in _replace_checkpoint(source, target, self._meter))
             for stage in fs.Stage:
                 self._copy_all([p for p in pairs if fs.stage(p.source.name) is stage and p.source.path not in done])
-            for directory in directories:
+            for directory, _ in directories:
                 fs.sync_dir(directory)
             self._undo.pop_all()
         for rival in rivals:
@@ -201,8 +214,12 @@ def copy_tree(source: Location, target: Location, overwrite: bool, progress: Pro
         filled = {name.rpartition("/")[0] for name in (*tree.files, *tree.directories)}
         directories = [name for name in directories if name not in filled]
         _require_no_clash(target, tree, present)
+    needed = [
+        _Directory(target.child(name), source.child(name)) if name else _Directory(target, source)
+        for name in directories
+    ]
     with Meter(progress, sum(pair.size for pair in pairs), "copying") as meter:
-        _Copy(pairs, overwrite, meter, present).run([target.child(name) if name else target for name in directories])
+        _Copy(pairs, overwrite, meter, present).run(needed)
 
 
 def _require_no_clash(target: Location, tree: fs.Tree, present: Collection[str]) -> None:
@@ -218,9 +235,8 @@ def _require_no_clash(target: Location, tree: fs.Tree, present: Collection[str])
 
 def copy_files(pairs: list[Pair], overwrite: bool, progress: Progress) -> None:
     """Into one directory."""
-    directory = pairs[0].target.parent
     with Meter(progress, sum(pair.size for pair in pairs), "copying") as meter:
-        _Copy(pairs, overwrite, meter, None).run([directory] if directory.backend.guarantees.real_directories else [])
+        _Copy(pairs, overwrite, meter, None).run(_into(pairs[0].target.parent))
 
 
 def destination(name: str, target: PathArg) -> Location:

@@ -28,13 +28,12 @@ from ...core.backend import (
 )
 from ...core.logs import logger
 from ...errors import FailedPreconditionError
-from . import mounts, platforms
+from . import mounts, permissions, platforms
 from .file_lock import FileLock
 from .platforms import UNSUPPORTED, system
 
 _log = logger(__name__)
 _NO_HARD_LINKS = (*UNSUPPORTED, errno.EPERM, errno.EMLINK, errno.EXDEV, errno.EINVAL)
-_NO_MODES = (*UNSUPPORTED, errno.EPERM)  # as on FAT, and on mounted buckets
 _NO_MAPPING = (*UNSUPPORTED, errno.ENODEV, errno.EINVAL, errno.EACCES, errno.EPERM)
 _NO_DIRECTORY_RENAME = (*UNSUPPORTED, errno.EMFILE)  # the last is gcsfuse's way to say so
 _TRY_RENAME_FROM = 1 << 26
@@ -166,6 +165,11 @@ class _VectoredWriter(_FileWriter):
             self._write_back_from = start + size
 
 
+def _writer_of(file: Any, path: str, mode: WriteMode) -> Writer:
+    is_vectored = platforms.has_descriptor(file) and platforms.has_vectored_calls()
+    return _VectoredWriter(file, path, mode) if is_vectored else _FileWriter(file, path, mode)
+
+
 class LocalBackend(Backend):
     guarantees = Guarantees(
         real_directories=True,
@@ -212,9 +216,7 @@ class LocalBackend(Backend):
         return _PositionalReader(file) if system().can_read_at() else _MappingReader(file)
 
     def open_writer(self, path: str, mode: WriteMode) -> Writer:
-        file = system().open(path, mode.value + "b")
-        is_vectored = platforms.has_descriptor(file) and platforms.has_vectored_calls()
-        return _VectoredWriter(file, path, mode) if is_vectored else _FileWriter(file, path, mode)
+        return _writer_of(system().open(path, mode.value + "b"), path, mode)
 
     def delete_file(self, path: str) -> None:
         try:
@@ -278,23 +280,33 @@ class LocalBackend(Backend):
         return (os.stat(path).st_mode & 0o077).bit_count() if os.path.exists(path) else 0o077
 
     def copy_permissions(self, source: str, target: str) -> None:
-        if not system().has_modes:
-            return
+        if system().has_modes:
+            permissions.Permissions(source, ()).apply(target)
+
+    def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
+        if system().has_modes:
+            permissions.limit(path, limits)
+
+    def open_limited(self, path: str, like: str | None, limits: Sequence[str]) -> Writer:
+        wanted = permissions.Permissions(like, limits) if system().has_modes else None
+        if not wanted:
+            return self.open_writer(path, WriteMode.CREATE)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, wanted.first_mode(path))
         try:
-            old = os.stat(source)
-        except FileNotFoundError:
-            return
-        mode, new = stat.S_IMODE(old.st_mode) & 0o777, os.stat(target)
-        if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-            try:
-                os.chown(target, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
-            except OSError:  # our own group must not gain what the old one had
-                mode &= ~0o070 | mode << 3
-        try:
-            os.chmod(target, mode)
-        except OSError as error:
-            if error.errno not in _NO_MODES:
-                raise
+            wanted.apply(path)
+        except BaseException:
+            os.close(descriptor)
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            raise
+        return _writer_of(system().open(descriptor, "wb"), path, WriteMode.CREATE)
+
+    def make_limited_dir(self, path: str, like: str | None, limits: Sequence[str]) -> None:
+        wanted = permissions.Permissions(like, limits) if system().has_modes else None
+        if not wanted:
+            return self.make_dir(path)
+        os.mkdir(path, wanted.first_mode(path) | stat.S_IRWXU)
+        wanted.apply(path)
 
     def sync_dir(self, path: str) -> None:
         system().sync_directory(path)

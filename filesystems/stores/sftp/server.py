@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import asyncssh
@@ -214,6 +214,19 @@ class SftpBackend(Backend):
 
         with contextlib.suppress(errors.NotFoundError, UnimplementedError, UnknownError, PermissionError):
             self._session.run(f"chmod {target}", copy)
+
+    def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
+        async def narrow(sftp: Any) -> None:
+            allowed = 0o7777
+            for limit in limits:
+                with contextlib.suppress(asyncssh.SFTPNoSuchFile):
+                    allowed &= ((await sftp.stat(limit)).permissions or 0o777) | 0o7700
+            if (mode := stat.S_IMODE((await sftp.stat(path)).permissions or 0)) & ~allowed:
+                await sftp.chmod(path, mode & allowed)
+
+        with contextlib.suppress(errors.NotFoundError, UnimplementedError, UnknownError, PermissionError):
+            if limits:
+                self._session.run(f"chmod {path}", narrow)
 
     def sync_dir(self, path: str) -> None:
         async def sync(sftp: Any) -> None:
