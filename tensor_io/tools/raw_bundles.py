@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,12 +61,16 @@ def _bundle_location(prefix: PathArg) -> Location:
 
 
 class BundleWriter:
-    """Streams tensors into a bundle, which appears at `finish`. Until then it has the name to itself."""
+    """Streams tensors into a bundle, which appears at `finish`. Until then it has the name to itself.
+
+    Threads may share it. Their calls take turns, since a tensor's bytes must lie together at the offset that is noted.
+    """
 
     def __init__(self, prefix: PathArg) -> None:
         self._entries: list[Entry] = []
         self._cuts: dict[str, tuple[DType, Shape, set[Cut | None]]] = {}
         self._pid = os.getpid()
+        self._busy = threading.RLock()
         self._stack: contextlib.ExitStack | None = None
         self._location = _bundle_location(prefix)
         with contextlib.ExitStack() as stack:
@@ -74,6 +79,10 @@ class BundleWriter:
             self._stack = stack.pop_all()
         fs.settle_at_exit(self)
 
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """A forked child may have inherited the lock from a thread that it lacks, and can write nothing anyway."""
+        return self._busy if self._pid == os.getpid() else contextlib.nullcontext()
+
     def _require_open(self) -> contextlib.ExitStack:
         if self._stack is None:
             raise described(FailedPreconditionError("the writer has finished, or was aborted"), "save", self._location)
@@ -81,7 +90,12 @@ class BundleWriter:
 
     def add(self, name: str, dtype: DType, array: Array, slice_spec: str = "") -> None:
         """A tensor that is refused changes nothing. A failed write makes `finish` fail too."""
-        self._require_open()
+        with self._turn():
+            self._require_open()
+            tensor = self._accept(name, dtype, array, slice_spec)
+            self._entries += write_tensors(self._file, [tensor], SILENT)
+
+    def _accept(self, name: str, dtype: DType, array: Array, slice_spec: str) -> Tensor:
         with reporting(f"save {name!r} to", self._location):
             require_held(name, dtype, BUNDLE)
             BUNDLE.check_names([name])
@@ -96,18 +110,19 @@ class BundleWriter:
             if not name or kind != [dtype, shape] or tensor.cut in cuts or (cuts and None in {tensor.cut, *cuts}):
                 raise InvalidArgumentError("the name is empty or was added before, or its slices do not agree")
             cuts.add(tensor.cut)
-        self._entries += write_tensors(self._file, [tensor], SILENT)
+        return tensor
 
     def finish(self) -> None:
-        with self._require_open():
+        with self._turn(), self._require_open():
             self._stack = None
             self._file.close()
             self._shards.commit(self._shards.record_of([self._entries], {}))
 
     def abort(self) -> None:
-        stack, self._stack = self._stack, None
-        if stack is not None:
-            stack.__exit__(OpError, OpError("aborted"), None)
+        with self._turn():
+            stack, self._stack = self._stack, None
+            if stack is not None:
+                stack.__exit__(OpError, OpError("aborted"), None)
 
     def settle(self, last_round: bool) -> None:
         if last_round:
