@@ -23,11 +23,21 @@ _log = logger(__name__)
 _MOST_MEMOS = 1000
 
 
+def _begins(start: RandomAccessFile, whole: RandomAccessFile) -> bool:
+    step = max(start.request_bytes, whole.request_bytes)
+    spans = ((offset, min(step, start.size - offset)) for offset in range(0, start.size, step))
+    return start.size <= whole.size and all(start.read(*span) == whole.read(*span) for span in spans)
+
+
 def have_same_bytes(first: Location, second: Location) -> bool:
     with RandomAccessFile(first) as one, RandomAccessFile(second) as other:
-        step = max(one.request_bytes, other.request_bytes)
-        spans = ((offset, min(step, one.size - offset)) for offset in range(0, one.size, step))
-        return one.size == other.size and all(one.read(*span) == other.read(*span) for span in spans)
+        return one.size == other.size and _begins(one, other)
+
+
+def is_start_of(first: Location, second: Location) -> bool:
+    """Whether the second file has the first one's bytes, and perhaps more after them."""
+    with RandomAccessFile(first) as one, RandomAccessFile(second) as other:
+        return _begins(one, other)
 
 
 class Memo:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import posixpath
-import warnings
 
 from ..core import parallel, syncing
 from ..core.failures import reporting
 from ..core.location import Location
 from ..core.paths import PathArg, hidden_name, staged_for
 from ..core.progress import Meter, Progress, require_progress
-from ..errors import FailedPreconditionError, InvalidArgumentError, MissingBucketError, OpError, StoreWarning
+from ..errors import AbortedError, FailedPreconditionError, InvalidArgumentError, MissingBucketError, OpError
 from . import basic, identity, layouts, trees
 from .comparing import Memo
 from .layouts import Stage
@@ -39,6 +38,8 @@ def sync(
 ) -> SyncReport:
     """Copies what is new or changed from one directory to another, on any stores. It can be stopped and run again.
 
+    If the source keeps changing faster than it can be copied, it gives ABORTED, and what it has copied stays.
+
     Args:
         delete: afterwards, removes from `target` what `source` lacks.
         dry_run: only reports. It still reads what it must compare.
@@ -57,12 +58,9 @@ def sync(
                     break
         finally:
             mirror.close()
-    if disturbed:
-        cause = f"{min(disturbed)} changed faster than it could be copied"
-        warnings.warn(f"{there} is behind {here}, and nothing was deleted: {cause}", StoreWarning, stacklevel=2)
-    elif hiding := mirror.hiding():
-        cause = f"{hiding[0]} is an older layout of a checkpoint, and hides the new one: remove it, or sync with delete"
-        warnings.warn(f"{there}: {cause}", StoreWarning, stacklevel=2)
+        if disturbed:
+            cause = f"the target is behind, since {min(disturbed)} changed faster than it could be copied"
+            raise AbortedError(f"{cause}; what was copied stays, so sync again")
     copied = mirror.copied
     return SyncReport(sorted(copied), sorted(mirror.deleted), sorted(mirror.unchanged - copied))
 
@@ -144,6 +142,8 @@ class _Mirror:
         unfinished = {name for name in names if self._is_unfinished(name, scaffolding)}
         names = [name for name in names if name not in unfinished]
 
+        if not self._may_delete:
+            self._require_nothing_hidden()
         self._make_room(names, target_exists)
         sending = Sending(source, self._target, steady, self._memo, self._dry_run, self._guards)
         total = sum(source.files[name].stat.length for name in names)
@@ -161,13 +161,15 @@ class _Mirror:
             return sending.disturbed
         return {name for name in unfinished if not self._is_unfinished(name, scaffolding)}  # its record has just gone
 
-    def hiding(self) -> list[str]:
-        """Files that only the target has, and that a reader prefers to a newer checkpoint of the same name."""
+    def _require_nothing_hidden(self) -> None:
+        """Refuses a file that only the target has, and that a reader would prefer to the source's checkpoint."""
         only_theirs = self._target.files.keys() - self._source.files.keys()
         recorded = set(map(layouts.record_of, only_theirs))
         wholes = {name.removesuffix(".index.json") for name in self._source.files if name.endswith(".index.json")}
         indexes = {f"{name}.index" for name in (*wholes, *self._source.files)}
-        return sorted(only_theirs & (wholes | (indexes & recorded)))
+        if hiding := only_theirs & (wholes | (indexes & recorded)):
+            cause = f"the target's {min(hiding)} is an older layout of a checkpoint, and would hide the new one"
+            raise FailedPreconditionError(f"{cause}: remove it, or sync with delete")
 
     def _make_room(self, names: list[str], target_exists: bool) -> None:
         source, target, top = self._source, self._target, self._target.top

@@ -18,7 +18,7 @@ from ..errors import AbortedError, ReplacedError
 from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
 from . import basic, layouts, moving
-from .comparing import Memo, have_same_bytes
+from .comparing import Memo, have_same_bytes, is_start_of
 from .layouts import Stage
 from .snapshots import Seen, Snapshot, see
 
@@ -124,6 +124,18 @@ class Sending:
         replaced = [self._target.top.child(name)] if name in self._target.files else []
         return replaced + self._guards(name)
 
+    def _require_current(self, name: str) -> None:
+        """A disk lets a file be rewritten under its reader, whose copy is then stale, or a mix of two versions.
+
+        A log that has only grown since is neither: it would never hold still. An object's reader notices by itself.
+        """
+        source, copy = self._source.top.child(name), self.copied[name]
+        if copy is None or not source.backend.guarantees.real_directories or self._source.is_still_true_of(name):
+            return
+        is_cut_short = copy.stat.length < self._source.files[name].stat.length
+        if is_cut_short or not is_start_of(self._target.top.child(name), source):
+            raise ReplacedError("it has changed")
+
     def _bring(self, name: str) -> None:
         checkpoint = self._checkpoints.get(self._record_of(name) or "")
         place, old = self._target.top.child(name), self._target.files.get(name)
@@ -131,6 +143,7 @@ class Sending:
             with self._reading(name, name):
                 if self._differs(name):
                     self._arrived(name, self._send(name, place, old))
+                    self._require_current(name)
             return
         with self._reading(name, checkpoint.record):
             if checkpoint.record not in self._steady:  # and so the listing may have missed a shard

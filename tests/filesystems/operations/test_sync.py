@@ -1,4 +1,6 @@
 import concurrent.futures
+import contextlib
+import itertools
 import os
 import threading
 import warnings
@@ -10,7 +12,9 @@ import filesystems
 import tensor_io
 from filesystems import errors, gfile, sync
 from tests.support.checkpoints import assert_same, layouts, state_at
+from tests.support.command import error_line, in_this_process
 from tests.support.helpers import contents, killed, names, symlink
+from tests.support.internals import LOCAL, RandomAccessFile
 from tests.support.stores import ONE_OF_EACH, STRICT, on
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -166,7 +170,7 @@ def test_a_checkpoint_that_is_replaced_is_never_mixed(store, tmp_path, name, opt
 
 
 @on(*ONE_OF_EACH)
-@pytest.mark.filterwarnings("ignore::filesystems.errors.StoreWarning", "ignore:.*the index of .* is missing")
+@pytest.mark.filterwarnings("ignore:.*the index of .* is missing")
 @pytest.mark.slow
 def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
     manager, mirror = tensor_io.CheckpointManager(tmp_path, max_to_keep=3), tensor_io.CheckpointManager(store.root)
@@ -189,7 +193,8 @@ def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
         jobs = [pool.submit(train), pool.submit(evaluate)]
         try:
             for _ in range(2 if store.kind == "sftp" else 6):
-                sync(tmp_path, store.root, delete=True)
+                with contextlib.suppress(errors.AbortedError):  # the run may outpace it
+                    sync(tmp_path, store.root, delete=True)
                 assert all(tensor_io.verify(mirror.path(step)) for step in mirror.steps())
                 assert tensor_io.verify(tensor_io.latest_checkpoint(store.root))
         finally:
@@ -223,9 +228,61 @@ def test_a_change_of_layout(tmp_path):
     tensor_io.save(source / "m.safetensors", state_at(1))
     sync(source, target)
     tensor_io.save(source / "m.safetensors", state_at(2), max_shard_size=64)
-    with pytest.warns(errors.StoreWarning, match=r"m\.safetensors is an older layout"):
+    before = contents(target)
+    with pytest.raises(errors.FailedPreconditionError, match=r"m\.safetensors is an older layout.*sync with delete"):
         sync(source, target)
+    assert contents(target) == before
+    sync(source, target, delete=True)
+    assert_same(tensor_io.load(target / "m.safetensors"), state_at(2))
     tensor_io.save(source / "m.safetensors", state_at(3), max_shard_size=64)
     (source / "m.safetensors.index.json").unlink()
     sync(source, target, delete=True)
     assert contents(target) == contents(source)
+
+
+def while_reading(monkeypatch, name, change):
+    """Calls `change(count)` each time that a file of that name in the source has been opened."""
+    open_reader, counts = LOCAL.open_reader, itertools.count(1)
+
+    def open_and_change(path):
+        reader = open_reader(path)
+        if path.endswith(os.path.join("source", name)):
+            change(next(counts))
+        return reader
+
+    monkeypatch.setattr(type(LOCAL), "open_reader", staticmethod(open_and_change))
+
+
+@pytest.mark.parametrize("name", ["notes", "ckpt.index"])
+def test_a_sync_that_ends_behind_its_source_is_an_error(tmp_path, monkeypatch, name):
+    source, target = tmp_path / "source", tmp_path / "target"
+    fill(tmp_path, {f"source/{name}": b"0", "source/still": b"1", "target/extra": b"2"})
+    with monkeypatch.context() as changing:
+        while_reading(changing, name, lambda count: fill(source, {name: bytes([count]) * (count + 1)}))
+        with pytest.raises(errors.AbortedError, match=f"behind, since {name} changed"):
+            sync(source, target, delete=True)
+        assert "behind" in error_line("sync", source, target, run=in_this_process)
+    assert {"still", "extra"} <= set(names(target))
+    sync(source, target, delete=True)
+    assert contents(target) == contents(source)
+
+
+def test_a_file_that_is_rewritten_as_it_is_copied_is_copied_again(tmp_path, monkeypatch):
+    def with_a_rewrite_halfway(file):
+        yield (start := file.read(0, 3))
+        if start == b"old":
+            fill(tmp_path, {"source/table": b"NEWNEW"})
+        yield file.read(3, 3)
+
+    fill(tmp_path, {"source/table": b"oldold"})
+    monkeypatch.setattr(RandomAccessFile, "chunks", with_a_rewrite_halfway)
+    sync(tmp_path / "source", tmp_path / "target")
+    assert contents(tmp_path / "target") == {"table": b"NEWNEW"}
+
+
+def test_a_log_that_keeps_growing_is_no_error(tmp_path, monkeypatch):
+    fill(tmp_path, {"source/log": b"start"})
+    with open(tmp_path / "source/log", "ab", buffering=0) as log:
+        while_reading(monkeypatch, "log", lambda count: log.write(b"+"))
+        assert sync(tmp_path / "source", tmp_path / "target").copied == ["log"]
+    assert (tmp_path / "target/log").read_bytes().startswith(b"start")
