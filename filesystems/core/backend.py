@@ -344,7 +344,7 @@ class Backend(ABC):
         return None
 
     def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
-        """Takes from `path` the rights of its group and of others that one of `limits`, if it exists, withholds."""
+        """Closes `path` to its group, and to others, if they may not read one of the `limits` that exist."""
         return None
 
     def open_limited(self, path: str, like: str | None, limits: Sequence[str]) -> Writer:

@@ -299,7 +299,7 @@ class LocalBackend(Backend):
             with contextlib.suppress(OSError):
                 os.unlink(path)
             raise
-        return _writer_of(system().open(descriptor, "wb"), path, WriteMode.CREATE)
+        return _writer_of(open(descriptor, "wb", buffering=0), path, WriteMode.CREATE)
 
     def make_limited_dir(self, path: str, like: str | None, limits: Sequence[str]) -> None:
         wanted = permissions.Permissions(like, limits) if system().has_modes else None

@@ -1,8 +1,8 @@
 """The modes and groups of new files and directories, chosen so that a copy is never more open than its source.
 
-A new entry is *like* one file, whose owner, group and mode it takes, and has *limits*: files whose rights for the group
-and for others it does not exceed. With limits alone it gets the first one's mode less the umask, as from `cp`. It is
-created that closed, since whoever opens it while it is still empty can read all that is written later.
+A new entry is *like* one file, whose owner, group and mode it takes, and has *limits*: files whose readers alone it
+lets in. With limits alone it gets the first one's mode less the umask, as from `cp`. It is created that
+closed, since whoever opens it while it is still empty can read all that is written later.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import stat
 import sys
 from collections.abc import Iterable, Sequence
 
+from ...core.modes import allowed_by
 from .platforms import UNSUPPORTED
 
 _NO_MODES = (*UNSUPPORTED, errno.EPERM)  # as on FAT, and on mounted buckets
@@ -29,13 +30,17 @@ def _stats(paths: Iterable[str]) -> list[os.stat_result]:
     return found
 
 
+def _for_group(found: os.stat_result, group: int) -> int:
+    """Its mode, as it is for that group: the members of another one than its own are among the others."""
+    if found.st_gid == group:
+        return found.st_mode
+    return found.st_mode & (~stat.S_IRWXG | (found.st_mode & stat.S_IRWXO) << 3)
+
+
 def _within(mode: int, group: int, limits: Iterable[os.stat_result]) -> int:
-    """`mode`, for an entry of that group, without the rights that one of `limits` withholds."""
+    """`mode`, for an entry of that group, closed to whoever may not read one of `limits`."""
     for limit in limits:
-        allowed = limit.st_mode
-        if limit.st_gid != group:  # another group's members were among the others there
-            allowed &= ~stat.S_IRWXG | (allowed & stat.S_IRWXO) << 3
-        mode &= allowed | ~(stat.S_IRWXG | stat.S_IRWXO)
+        mode &= allowed_by(_for_group(limit, group))
     return mode
 
 
@@ -54,7 +59,7 @@ def _set_mode(path: str, mode: int) -> None:
 
 
 def limit(path: str, limits: Sequence[str]) -> None:
-    """Takes from an entry that exists the rights that one of `limits` withholds."""
+    """Closes an entry that exists to whoever may not read one of `limits`."""
     found = os.stat(path)
     mode = stat.S_IMODE(found.st_mode)
     if (narrowed := _within(mode, found.st_gid, _stats(limits))) != mode:
@@ -85,7 +90,7 @@ class Permissions:
             with contextlib.suppress(OSError):  # then our own group gets no more than others had
                 os.chown(path, like.st_uid if os.geteuid() == 0 else -1, like.st_gid)
                 group = like.st_gid
-        mode = _within(like.st_mode & _RIGHTS, group, [like, *self._limits])
+        mode = _within(_for_group(like, group) & _RIGHTS, group, self._limits)
         if stat.S_ISDIR(new.st_mode):  # which we have yet to fill, and which hands on its group as its parent does
             mode |= stat.S_IRWXU | new.st_mode & stat.S_ISGID
         _set_mode(path, mode)

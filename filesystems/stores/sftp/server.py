@@ -12,6 +12,7 @@ import asyncssh
 from ... import errors
 from ...core.backend import Backend, FileStat, Guarantees, Listing, Reader, Stamp, WriteMode, Writer, write_and_close
 from ...core.logs import logger
+from ...core.modes import allowed_by
 from ...core.paths import hidden_name, new_token, staged_for, staging_name
 from ...errors import AlreadyExistsError, UnimplementedError, UnknownError
 from ..whole_file import WholeFileWriter
@@ -220,7 +221,7 @@ class SftpBackend(Backend):
             allowed = 0o7777
             for limit in limits:
                 with contextlib.suppress(asyncssh.SFTPNoSuchFile):
-                    allowed &= ((await sftp.stat(limit)).permissions or 0o777) | 0o7700
+                    allowed &= allowed_by((await sftp.stat(limit)).permissions or 0o777)
             if (mode := stat.S_IMODE((await sftp.stat(path)).permissions or 0)) & ~allowed:
                 await sftp.chmod(path, mode & allowed)
 

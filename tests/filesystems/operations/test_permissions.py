@@ -151,3 +151,11 @@ def test_on_one_sftp_server(store):
         0o600,
         0o600,
     ]
+
+
+def test_a_file_that_a_team_may_write_to_stays_so():
+    write("source", b"1")
+    write("target", b"2")
+    os.chmod("target", 0o664)
+    gfile.copy("source", "target", overwrite=True)
+    assert mode("target") == 0o664

@@ -93,7 +93,7 @@ class Posix:
     def is_link(self, path: str | os.DirEntry[str]) -> bool:
         return os.path.islink(path) if isinstance(path, str) else path.is_symlink()
 
-    def open(self, path: str | int, mode: str) -> Any:
+    def open(self, path: str, mode: str) -> Any:
         return open(path, mode, buffering=0)
 
     def open_descriptor(self, path: str, flags: int) -> int:
