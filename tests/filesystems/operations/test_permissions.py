@@ -4,6 +4,7 @@ import errno
 import os
 import pathlib
 import stat
+import zipfile
 
 import numpy as np
 import pytest
@@ -159,3 +160,11 @@ def test_a_file_that_a_team_may_write_to_stays_so():
     os.chmod("target", 0o664)
     gfile.copy("source", "target", overwrite=True)
     assert mode("target") == 0o664
+
+
+def test_a_member_of_a_private_archive_is_private_in_a_shared_cache():
+    with zipfile.ZipFile("private.zip", "w") as archive:
+        archive.writestr("member", b"1")
+    os.chmod("private.zip", 0o600)
+    os.mkdir("shared")
+    assert mode(filesystems.cached("zip://member::private.zip", "shared")) == 0o600
