@@ -59,7 +59,7 @@ def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> No
 
 
 @click.command()
-@click.argument("source", type=options.path, nargs=-1, required=True)
+@click.argument("source", type=options.path_that_goes, nargs=-1, required=True)
 @click.argument("target", type=options.path)
 @options.force
 @options.storage
@@ -78,7 +78,7 @@ def mv(source: tuple[str, ...], target: str, force: bool) -> None:
 
 
 @click.command()
-@click.argument("paths", type=options.path, nargs=-1, required=True)
+@click.argument("paths", type=options.path_that_goes, nargs=-1, required=True)
 @click.option("-r", "-R", "--recursive", is_flag=True, help="Remove a directory and all that it holds.")
 @click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
 @_dry_run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,6 +22,14 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 def path(text: str) -> str:
     """The type of an argument that is a path or a pattern. No shell expands `~` in quotes, after `=`, or on Windows."""
     return expand_home(text)
+
+
+def path_that_goes(text: str) -> str:
+    """`path`, for what is removed or moved away. With a shell's own `rm`, a quoted `~` is a directory of that name."""
+    expanded, (first, _, rest) = path(text), text.replace(os.sep, "/").partition("/")
+    if text.startswith("~") and expanded != text and (os.path.lexists(first) or not rest.strip("/.*")):
+        raise click.BadParameter(f"{text} may mean two places: write ./{text}, or {expanded}")
+    return expanded
 
 
 def _schemes_in(arguments: Iterable[Any]) -> set[str]:

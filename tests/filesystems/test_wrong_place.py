@@ -153,3 +153,14 @@ def test_the_commands_expand_the_home_directory(tmp_path):
     assert contents(tmp_path / "home") == {"moved/loss": b"1"}
     in_this_process("rm", "-r", "~/moved")
     assert names(tmp_path / "home") == [] and names(".") == ["results"]
+
+
+def test_clearing_up_a_directory_named_tilde_never_takes_the_home_directory(tmp_path):
+    write(tmp_path / "home/run", b"1")
+    for path in ("~", "~/", "~/*"):
+        assert "write ./~" in in_this_process("rm", "-rf", path, code=2).stderr
+    gfile.makedirs("~/run")
+    in_this_process("rm", "-r", "~/run", code=2)
+    in_this_process("mv", "~/run", "rescued", code=2)
+    in_this_process("rm", "-r", "./~")
+    assert names(tmp_path / "home") == ["run"] and names(".") == ["results"]
