@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from filesystems.errors import AbortedError, InvalidArgumentError, OpError
@@ -177,9 +177,14 @@ def _restore(restorings: list[Restoring], placing: Placing, path: str) -> None:
 
 
 def load_into(
-    attempt: Attempt, strict: bool, placing: Placing, progress: Progress, filled: set[str], *, verify_first: bool
+    attempt: Attempt,
+    strict: bool,
+    placing: Placing,
+    progress: Progress,
+    filled: set[str],
+    when_verified: Callable[[], object] | None,
 ) -> Any:
-    """Loads into a template. With `verify_first`, no target changes before all that is needed has been read once.
+    """Loads into a template. With `when_verified`, it reads all once, and calls that, before any target changes.
 
     `filled` has the tensors that were begun from an earlier version of the checkpoint, and gains this one's.
     """
@@ -202,12 +207,15 @@ def load_into(
     if matching.dropped:
         warn(f"{catalog.path}: left out {some(matching.dropped)}, for which into has no place")
     matching.loaded = _load_fresh(catalog, matching, placing)
-    if verify_first and rehearsal.may_vanish(catalog.reader):
+    if when_verified and rehearsal.may_vanish(catalog.reader):
         with rehearsal.LocalCopy() as copy:
             copy.fetch(catalog, matching.fillings, progress)
+            when_verified()
             copy.fill_targets()
     else:
-        rehearsal.check(catalog, matching.fillings, everything=verify_first)
+        rehearsal.check(catalog, matching.fillings, everything=when_verified is not None)
+        if when_verified:
+            when_verified()
         filled |= keys
         _read(catalog, matching.fillings, tied, progress)
     state = result()

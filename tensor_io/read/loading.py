@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError
@@ -93,7 +94,7 @@ def load(
     """
     return _load(
         path,
-        verify_first=False,
+        when_verified=None,
         names=names,
         subtree=subtree,
         rename=rename,
@@ -110,18 +111,21 @@ def load(
     )
 
 
-def load_untouched_on_damage(path: PathArg | Location, **load_options: Any) -> Any:
+def load_untouched_on_damage(
+    path: PathArg | Location, when_verified: Callable[[], object] = lambda: None, **load_options: Any
+) -> Any:
     """`load`, which changes no target of `into` until all that it needs has been verified, in one version.
 
-    It reads only what `load` would. A local checkpoint is read twice; a remote one once, and waits in `$TMPDIR`.
+    Then it calls `when_verified`, which can still call the load off by raising. It reads only what `load` would. A
+    local checkpoint is read twice; a remote one once, and waits in `$TMPDIR`.
     """
-    return _load(path, verify_first=True, **load_options)
+    return _load(path, when_verified=when_verified, **load_options)
 
 
 def _load(
     path: PathArg | Location,
     *,
-    verify_first: bool,
+    when_verified: Callable[[], object] | None,
     names: Names = None,
     subtree: str | None = None,
     rename: Rename = None,
@@ -150,6 +154,6 @@ def _load(
             if into is None:
                 return _load_new(*narrowing.narrowed(catalog, subtree, rename, names), cast_to, placing, progress)
             whole = Attempt(catalog, into, names, subtree, rename, bool(cast))
-            return load_into(whole, strict, placing, progress, filled, verify_first=verify_first)
+            return load_into(whole, strict, placing, progress, filled, when_verified)
 
     return rereading(attempt)

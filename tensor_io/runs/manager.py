@@ -299,7 +299,8 @@ class CheckpointManager(Closing):
     ) -> Iterator[tuple[int, Any]]:
         """Yields (step, state) for each commit, in order, until none has come for `timeout` seconds.
 
-        A step that is pruned before it is read is passed over, and a damaged one is too, with a warning.
+        A step that is pruned before it is read is passed over, and a damaged one is too, with a warning. Neither
+        changes any target of `into`.
         """
         with reporting("watch", self._directory):
             _check_load_options(load_options)

@@ -15,8 +15,7 @@ from filesystems.internal import (
 )
 
 from ..core.notices import warn
-from ..read.loading import load
-from ..read.verifying import verify
+from ..read.loading import load, load_untouched_on_damage
 from ..storage import latest, state_file
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step
@@ -45,11 +44,16 @@ def _identity(step: Step) -> object:
 
 
 def load_step(step: Location, options: dict[str, Any]) -> Any:
-    # A strict load of an older step overwrites every target; any other could leave this one's bytes behind.
-    is_partial = options.get("names") is not None or not options.get("strict", True)
-    if options.get("into") is not None and is_partial and not (report := verify(step)):
-        raise DataLossError(str(report))
-    return load(step, **options)
+    return (load_untouched_on_damage if "when_verified" in options else load)(step, **options)
+
+
+def _may_leave_traces(options: dict[str, Any]) -> bool:
+    """Whether bytes of a damaged step could stay in `into`. A strict load of the next overwrites every target."""
+    return options.get("names") is not None or not options.get("strict", True)
+
+
+class _PassedOver(Exception):
+    """Some rank has found a fault in a step. Its text is the fault."""
 
 
 class Restorer:
@@ -72,8 +76,7 @@ class Restorer:
         while True:
             faults: list[str] = []
             for found in map(_Candidate._make, agree(None, lambda _: self._candidates(step, is_thorough))):  # noqa: B023
-                state, fault = self._try_load(found, options)
-                fault = agree(fault, lambda faults: next(filter(None, faults), None))
+                state, fault = self._try_together(found, options, agree)
                 if fault is None:
                     for each in faults:
                         warn(f"passed over a damaged checkpoint, and restored step {found.number}: {each}")
@@ -118,6 +121,32 @@ class Restorer:
             raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
         latest.require_latest(run, None)
 
+    def _try_together(self, step: _Candidate, options: dict[str, Any], agree: Agree) -> tuple[Any, str | None]:
+        """`_try_load`, with the first fault that any rank has found.
+
+        The ranks compare twice: before any changes a target that a fallback might not overwrite, and at the end.
+        """
+        has_compared = False
+
+        def first_fault(mine: str | None) -> str | None:
+            found: str | None = agree(mine, lambda faults: next(filter(None, faults), None))
+            return found
+
+        def compare(mine: str | None = None) -> None:
+            nonlocal has_compared
+            if not has_compared:  # a load starts again if its step is replaced
+                has_compared = True
+                if fault := first_fault(mine):
+                    raise _PassedOver(fault)
+
+        try:
+            early = {"when_verified": compare} if _may_leave_traces(options) else {}
+            state, fault = self._try_load(step, options | early)
+            compare(fault)
+        except _PassedOver as error:
+            return None, str(error)
+        return state, first_fault(fault)
+
     def _try_load(self, step: _Candidate, options: dict[str, Any]) -> tuple[Any, str | None]:
         """The state, or what proved that the step cannot give one."""
         if step.is_settled:
@@ -145,7 +174,8 @@ class Restorer:
         self, skip_existing: bool, interval: float, timeout: float | None, options: dict[str, Any]
     ) -> Iterator[tuple[int, Any]]:
         seen = set(map(_identity, self._scanner.scan().steps)) if skip_existing else set()
-        return self._watch(seen, interval, timeout, options)
+        # A step that is passed over may have no successor for long, and `into` is in use meanwhile.
+        return self._watch(seen, interval, timeout, options | {"when_verified": lambda: None})
 
     def _watch(
         self, seen: set[object], interval: float, timeout: float | None, options: dict[str, Any]
