@@ -93,23 +93,49 @@ def test_any_argument_of_the_wrong_kind(tmp_path, monkeypatch, own_cache):
     ("path", "advice"),
     [
         pytest.param(Path("s3://bucket/run"), "pathlib drops a slash", marks=pytest.mark.posix),
-        ("~/run", "expanduser"),
+        pytest.param("work/s3:/bucket/run", "pathlib drops a slash", marks=pytest.mark.posix),
         ("work/~/run", "expanduser"),
         ("$SCRATCH/run", "expandvars"),
+        ("work/${USER}/run", "expandvars"),
     ],
 )
-def test_checkpoints_warn_of_a_path_that_was_meant_for_elsewhere(tmp_path, monkeypatch, path, advice):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(errors.NotFoundError, match=advice):
-        tensor_io.load(path)
+def test_checkpoints_refuse_a_path_that_was_meant_for_elsewhere(tmp_path, monkeypatch, path, advice):
+    tensor_io.save(source := tmp_path / "source", state_at(1))
+    gfile.mkdir(tmp_path / "here")
+    monkeypatch.chdir(tmp_path / "here")
     for use in (
-        CheckpointManager(path).restore,
-        lambda: CheckpointManager(path).save(1, {}),
-        lambda: tensor_io.save(f"{path}/c", {}),
+        tensor_io.load,
+        tensor_io.latest_checkpoint,
+        CheckpointManager,
+        DirectoryStore,
+        lambda path: tensor_io.save(path, {}),
+        lambda path: tensor_io.convert(source, path),
+        lambda path: tensor_io.average([source], path),
+        lambda path: tensor_io.export(source, path, subtree="w"),
+        lambda path: tensor_io.copy(source, path),
     ):
-        with pytest.warns(CheckpointWarning, match=advice):
-            use()
-    assert gfile.exists(tmp_path / path / "c.index")
+        with pytest.raises(errors.OpError, match=advice):
+            use(path)
+    assert gfile.listdir(".") == []
+    CheckpointManager(f"./{path}").save(1, {})
+    assert gfile.exists(tmp_path / "here" / path / "ckpt-1.index")
+
+
+def test_checkpoints_expand_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    CheckpointManager("~/run").save(1, state_at(1))
+    tensor_io.export("~/run", "~/model", subtree="w")
+    tensor_io.save("~/saved", state_at(1), files="~/model")
+    tensor_io.convert("~/saved", "~/converted")
+    tensor_io.average(["~/saved"], "~/mean")
+    tensor_io.copy("~/mean", "~/copy")
+    tensor_io.remove("~/mean")
+    assert tensor_io.load(tensor_io.latest_checkpoint("~/run"))["step"] == tensor_io.load("~/copy")["step"] == 1
+    assert tensor_io.verify("~/converted") and not tensor_io.exists("~/mean")
+    assert "ckpt-1" in tensorenv("verify", "~/run").stdout and "latest" in tensorenv("inspect", "~/run").stdout
+    assert gfile.listdir(tmp_path) == ["home"]
 
 
 @pytest.mark.parametrize("name", ["z.bin", "z.safetensor", "z.safetnesors", "z.NPZZ", "z.msgpack"])

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from filesystems.errors import DataLossError, FailedPreconditionError, NotFoundError, UnimplementedError
-from filesystems.internal import Location, described, locate
+from filesystems.internal import Location, described, locate_expanded
 
 from ..core.limits import LimitError
 from ..core.notices import some
@@ -123,10 +123,12 @@ def verify(path: str, finite: bool, as_json: bool) -> bool:
       tensorenv verify model.safetensors
       tensorenv verify gs://bucket/run --finite --json
     """
-    run = run_at(locate(path))
+    run = run_at(locate_expanded(path))
     reports = []
     first_non_finite = None
-    for step, location in [(step.number, step.location) for step in run.steps] if run else [(None, locate(path))]:
+    for step, location in (
+        [(step.number, step.location) for step in run.steps] if run else [(None, locate_expanded(path))]
+    ):
         try:
             with output.progress_bar(f"verifying {location.name}") as bar:
                 reports.append(report := verifying.verify(location, finite=finite, progress=bar))
@@ -138,7 +140,7 @@ def verify(path: str, finite: bool, as_json: bool) -> bool:
             first_non_finite = step
         if not as_json:
             _print_report(report)
-    for place, fault in _losses(locate(path), run) if run else ():
+    for place, fault in _losses(locate_expanded(path), run) if run else ():
         reports.append(verifying.VerifyReport(str(place), [], [], {}, fault))
         if not as_json:
             _print_report(reports[-1])

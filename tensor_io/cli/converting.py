@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from filesystems.internal import locate
+from filesystems.internal import locate_expanded
 
 from .. import formats
 from ..read import narrowing
@@ -135,4 +135,4 @@ def export(source: str, directory: str, force: bool, as_json: bool, **settings: 
     if as_json:
         return output.print_json(dataclasses.asdict(report))
     tensors, files = output.plural(len(report.written), "tensor"), output.plural(len(report.files), "file")
-    output.say(f"wrote {files} to {locate(directory)}, with {tensors}")
+    output.say(f"wrote {files} to {locate_expanded(directory)}, with {tensors}")

@@ -14,7 +14,7 @@ import click
 import filesystems
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError
-from filesystems.internal import Meter, format_size, locate, printable
+from filesystems.internal import Meter, format_size, locate_expanded, printable
 
 from ..core.notices import some, warn
 from ..read.catalog import Catalog, Names
@@ -176,24 +176,24 @@ def inspect(
       tensorenv inspect run/ckpt-200 --stats --filter attention
       tensorenv inspect saved_model/ --plain-names --html model.html
     """
-    if not (tree or no_fold or stats or html or names or plain_names) and (run := run_at(locate(path))):
-        return _print_run(str(locate(path)), run, as_json)
-    if html and not force and fs.find(locate(html)):
-        raise AlreadyExistsError(f"{locate(html)} exists")
+    if not (tree or no_fold or stats or html or names or plain_names) and (run := run_at(locate_expanded(path))):
+        return _print_run(str(locate_expanded(path)), run, as_json)
+    if html and not force and fs.find(locate_expanded(html)):
+        raise AlreadyExistsError(f"{locate_expanded(html)} exists")
     with Catalog(path, plain_names=plain_names) as catalog:
         selected = catalog.select(names)
         found = _statistics(catalog, selected) if stats or html else {}
         report = _report(catalog, selected, found)
         root = None if as_json or html else folding.build_tree(map(catalog.info, selected), not (no_fold or stats))
     if html:
-        _write_page(report | {"steps": _steps(run) if (run := run_at(locate(path))) else []}, html, force)
+        _write_page(report | {"steps": _steps(run) if (run := run_at(locate_expanded(path))) else []}, html, force)
     if as_json:
         return output.print_json(report)
     count = plural(len(selected), "tensor") + (f" of {len(catalog.keys):,}" if names else "")
     totals = f"{count}, {plural(report['parameters'], 'parameter')}, {format_size(report['nbytes'])}"
     say(f"{catalog.path}: {catalog.reader.format}, {totals}", "bold")
     if root is None:
-        return say(f"wrote {locate(html or '')}")
+        return say(f"wrote {locate_expanded(html or '')}")
     _print_tensors(root, tree, found if stats else None)
     _print_values("value", {} if names else report["values"])
     _print_values("metadata", {} if names else report["metadata"])

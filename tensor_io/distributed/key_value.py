@@ -13,9 +13,9 @@ from urllib.parse import quote
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, AlreadyExistsError, DeadlineExceededError, UnavailableError
-from filesystems.internal import Location, PathArg, StagedFile, locate
+from filesystems.internal import Location, PathArg, StagedFile, locate_expanded, reporting
 
-from ..core.notices import warn_of_unexpanded
+from ..core.places import require_meant
 from .meeting import DEFAULT_TIMEOUT, Meeting, Seat
 
 
@@ -99,8 +99,9 @@ class DirectoryStore(KeyValueStore):
     """One file for each key, in a directory that all processes can reach, on any store with exclusive create."""
 
     def __init__(self, directory: PathArg) -> None:
-        warn_of_unexpanded(directory)
-        self._directory = locate(directory).absolute()
+        self._directory = locate_expanded(directory).absolute()
+        with reporting("open", self._directory):
+            require_meant(directory)
         self._is_made = not self._directory.backend.guarantees.real_directories
         self.longest_pause = 0.25 if self._directory.is_remote else 0.05
 

@@ -21,7 +21,7 @@ from torch.futures import Future
 from filesystems import atomic_write
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, UnimplementedError
-from filesystems.internal import Location, PathArg, RandomAccessFile, locate, parallel, reporting
+from filesystems.internal import Location, PathArg, RandomAccessFile, locate_expanded, parallel, reporting
 
 from ..core import limits
 from ..formats.reader import read_whole
@@ -84,7 +84,7 @@ class _Files(FileSystemBase):  # type: ignore[misc]
         return name.replace(_SHARD_SUFFIX, f".tensorenv-{self.token}{_SHARD_SUFFIX}")
 
     def init_path(self, path: PathArg | Location) -> Location:
-        return locate(path).absolute()
+        return locate_expanded(path).absolute()
 
     def concat_path(self, path: Location, suffix: str) -> Location:
         return path.child(self.stored_name(suffix))
@@ -187,10 +187,10 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     """
 
     def __init__(self, url: PathArg, *, weights_only: bool = True) -> None:
-        self._directory, self._weights_only = locate(url).absolute(), weights_only
+        self._directory, self._weights_only = locate_expanded(url).absolute(), weights_only
 
     def reset(self, checkpoint_id: PathArg | None = None) -> None:
-        self._directory = locate(checkpoint_id).absolute() if checkpoint_id else self._directory
+        self._directory = locate_expanded(checkpoint_id).absolute() if checkpoint_id else self._directory
 
     @property
     def checkpoint_id(self) -> str:

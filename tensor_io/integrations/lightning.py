@@ -14,7 +14,7 @@ import torch
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import Location, PathArg, described, locate
+from filesystems.internal import Location, PathArg, described, locate_expanded
 
 from ..core import kinds, structure
 from ..core.notices import some, warn
@@ -123,7 +123,7 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
         self.teardown()
         _meet_the_hosts()
         # One file under the very name given, since Lightning looks for it, links to it and numbers it.
-        with saving.telling(None, location := locate(path)):
+        with saving.telling(None, location := locate_expanded(path)):
             if storage_options is not None:
                 raise InvalidArgumentError("storage_options go to filesystems.configure, not to save_checkpoint")
             plan = saving.prepare(
@@ -145,7 +145,7 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
         return _load(path)
 
     def remove_checkpoint(self, path: PathArg) -> None:
-        location, earlier = locate(path).absolute(), self._job
+        location, earlier = locate_expanded(path).absolute(), self._job
 
         def remove() -> None:
             if earlier:
@@ -185,7 +185,7 @@ def load_from_checkpoint(cls: type[M], path: PathArg, **options: Any) -> M:
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
     if lacking := [name for name in checkpoint.get(_LEFT_OUT + key, ()) if name not in options]:
         cause = f"the hyperparameters {some(lacking)} could not be stored: give them as keyword arguments"
-        raise described(InvalidArgumentError(cause), "load", locate(path))
+        raise described(InvalidArgumentError(cause), "load", locate_expanded(path))
     for name in () if "_instantiator" in options else ("_instantiator", "_class_path"):  # which name what to import
         if name in checkpoint.get(key, ()):
             del checkpoint[key][name]

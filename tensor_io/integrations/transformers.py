@@ -13,7 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from filesystems import gfile
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError
-from filesystems.internal import Location, PathArg, described, locate
+from filesystems.internal import Location, PathArg, described, locate_expanded
 
 from ..core.notices import warn
 from ..distributed import Group
@@ -42,7 +42,7 @@ def _from_all_ranks(mine: Any) -> tuple[list[Any], int]:
 
 
 def _folder(directory: PathArg | Location, step: int) -> Location:
-    return locate(directory).absolute().child(f"{PREFIX_CHECKPOINT_DIR}-{step}")
+    return locate_expanded(directory).absolute().child(f"{PREFIX_CHECKPOINT_DIR}-{step}")
 
 
 class _Fetching(CheckpointManager):
@@ -100,10 +100,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _fetch(self, step: int | None, directory: PathArg) -> str | None:
         """The first rank on each machine fetches for the others there."""
         self._manager.wait()
-        places, rank = _from_all_ranks((host := socket.gethostname(), locate(directory).absolute().url))
+        places, rank = _from_all_ranks((host := socket.gethostname(), locate_expanded(directory).absolute().url))
         first, home = next((number, path) for number, (its_host, path) in enumerate(places) if its_host == host)
         run = _Fetching(self._url, group=self._group())
-        run.directory = locate(home) if rank == first else None
+        run.directory = locate_expanded(home) if rank == first else None
         restored = run.restore(step)
         return restored and _folder(home, restored[0]).url
 
@@ -139,7 +139,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         taken = {name for names in names_by_rank[:rank] for name in names}  # machines may share a disk, or not
         metrics: dict[str, float] = {}
         if best := state.best_model_checkpoint:
-            metrics[_BEST] = number_in(locate(best).name)
+            metrics[_BEST] = number_in(locate_expanded(best).name)
             if metrics[_BEST] == step:
                 metrics[_RECORDS] = 1 + max([0, *(each.get(_RECORDS, 0) for each in self._manager.metrics().values())])
         keeping_best: dict[str, Any] = {"best_metric": _RECORDS, "best_mode": "max"} if best else {}

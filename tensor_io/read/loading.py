@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError
-from filesystems.internal import Location, PathArg, Progress, locate, reporting
+from filesystems.internal import Location, PathArg, Progress, locate_expanded, reporting
 
 from ..core import casting, structure
 from ..core.dtypes import DType
@@ -139,7 +139,7 @@ def _load(
 ) -> Any:
     """`options` are those of `Catalog`."""
     names, placing, filled = listed(names), Placing(device), set[str]()
-    with reporting("load", locate(path)):
+    with reporting("load", locate_expanded(path)):
         narrowing.require_rename(rename)
         cast_to = _cast_type(cast, into is not None)
         if into is None and device is not None and framework in ("numpy", "dask"):

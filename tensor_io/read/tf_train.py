@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from filesystems.internal import Location, PathArg, as_text, child_url, locate, reporting, require_type
+from filesystems.internal import Location, PathArg, as_text, child_url, locate_expanded, reporting, require_type
 
-from ..core.notices import warn_of_unexpanded
+from ..core.places import require_meant
 from ..core.rereading import rereading
 from ..formats.messages import decode_name, encode_name
 from ..storage import latest, state_file
@@ -74,10 +74,10 @@ def latest_checkpoint(checkpoint_dir: PathArg, latest_filename: str | None = Non
 
     Where the latest is lost it gives DATA_LOSS, so that a job does not start afresh or from an older step.
     """
-    warn_of_unexpanded(checkpoint_dir)
-    directory = locate(checkpoint_dir)
+    directory = locate_expanded(checkpoint_dir)
     state_name = as_text(latest_filename or state_file.NAME)
     with reporting("find the latest checkpoint in", directory):
+        require_meant(checkpoint_dir)
         newest = latest_in(directory, state_name)
         if newest is None:
             _require_no_loss(directory, state_name)

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 from filesystems.errors import DataLossError, NotFoundError, OpError, UnimplementedError
-from filesystems.internal import Location, Meter, PathArg, Progress, locate
+from filesystems.internal import Location, Meter, PathArg, Progress, locate_expanded
 
 from ..core.rereading import rereading
 from ..formats.reader import Reader
@@ -88,7 +88,7 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
     try:
         reader = open_reader(path, tolerant=True)
     except DataLossError as error:
-        return VerifyReport(str(locate(path)), [], [], {}, error.message)
+        return VerifyReport(str(locate_expanded(path)), [], [], {}, error.message)
     damaged = {name: error.message for name, error in (reader.unlisted | reader.broken).items()}
     report = VerifyReport(str(reader.location), [], [], damaged)
     names = [name for name in reader.specs if name not in damaged]

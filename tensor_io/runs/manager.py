@@ -18,14 +18,15 @@ from filesystems.internal import (
     Lock,
     PathArg,
     described,
-    locate,
+    locate_expanded,
     reporting,
     require_options,
     require_type,
 )
 
 from .. import formats
-from ..core.notices import some, warn, why_unexpanded
+from ..core.notices import some, warn
+from ..core.places import require_meant
 from ..core.tensors import snapshot
 from ..distributed.group import as_group
 from ..distributed.meeting import Meeting
@@ -81,10 +82,11 @@ class CheckpointManager(Closing):
         group: Any = None,
         dedupe: bool = False,
     ) -> None:
-        self._directory = locate(directory).absolute()
+        self._directory = locate_expanded(directory).absolute()
         with reporting("open", self._directory):
             if not self._directory.path:
                 raise InvalidArgumentError("the directory's path is empty")
+            require_meant(directory)
             values = (max_to_keep, keep_best, best_metric, best_mode, keep_every)
             fields = zip(dataclasses.fields(Retention), values, strict=True)
             self._given_options = {field.name: value for field, value in fields if value is not REMEMBERED}
@@ -92,17 +94,12 @@ class CheckpointManager(Closing):
             if dedupe and group is not None:
                 raise InvalidArgumentError("dedupe cannot be used with group")
             self._format = formats.named(format) if format else formats.DEFAULT
-        self._unexpanded = why_unexpanded(directory)
         self._group = as_group(group)
         self._scanner = Scanner(self._directory)
         self._reuse = Reuse() if dedupe else None
         on_damage = self._reuse.doubt if self._reuse else lambda: None
         self._restorer = Restorer(self._directory, self._scanner, self._read, on_damage)
         self._job: BackgroundJob | None = None
-
-    def _warn_of_place(self) -> None:
-        if self._unexpanded:
-            warn(f"{self._directory}: {self._unexpanded}")
 
     def _policy(self, run: Run) -> Options:
         return remembered_options(run) | self._given_options
@@ -203,7 +200,6 @@ class CheckpointManager(Closing):
         with saving.telling(self._group, self._directory):
             require_options(save_options, _SAVE_OPTIONS)
             number, scores = _check_step(step), _check_metrics({} if metrics is None else metrics)
-            self._warn_of_place()
             self._require_whole_policy()
             location = self._directory.child(step_name(number, self._format.suffix))
             save_options |= {"format": self._format.name, "dedupe": self._reuse is not None}
@@ -283,7 +279,6 @@ class CheckpointManager(Closing):
         with self._agreement() as agree:
             with reporting("restore", self._directory):
                 _check_load_options(load_options)
-            self._warn_of_place()
             return self._restorer.restore(step, load_options, agree)
 
     @contextlib.contextmanager
@@ -306,7 +301,6 @@ class CheckpointManager(Closing):
             _check_load_options(load_options)
             require_type("interval", interval, numbers.Real, "a number of seconds")
             require_type("timeout", timeout, numbers.Real | None, "a number of seconds")
-        self._warn_of_place()
         return self._restorer.watch(skip_existing, interval, timeout, load_options)
 
     def __repr__(self) -> str:

@@ -7,10 +7,11 @@ import re
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError, ReplacedError
-from filesystems.internal import Listing, Location, PathArg, RandomAccessFile, locate, logger, reporting
+from filesystems.internal import Listing, Location, PathArg, RandomAccessFile, locate_expanded, logger, reporting
 
 from .. import formats
-from ..core.notices import warn, why_unexpanded
+from ..core.notices import warn
+from ..core.places import why_misplaced
 from ..core.rereading import rereading
 from ..formats.base import Format
 from ..formats.reader import Reader
@@ -26,7 +27,7 @@ def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool 
 
     With `lazy`, the caller will `describe` the tensors that it needs.
     """
-    location = locate(path).absolute()
+    location = locate_expanded(path).absolute()
 
     def attempt() -> Reader:
         with reporting("open", location):
@@ -35,7 +36,8 @@ def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool 
                 reader.describe(() if lazy else None)
                 return reader
             except NotFoundError as error:
-                if why := why_unexpanded(path):
+                location.require_intact_url()
+                if why := why_misplaced(path):
                     raise NotFoundError(f"{error.strerror}; {why}") from error
                 raise
 

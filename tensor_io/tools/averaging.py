@@ -18,7 +18,7 @@ from filesystems.internal import (
     Spool,
     described,
     is_path,
-    locate,
+    locate_expanded,
     reporting,
     require_options,
 )
@@ -216,7 +216,7 @@ def average(
         weights: one for each source. They are divided by their sum.
         save_options: with `names`, `subtree` and `metadata`, as for `convert`.
     """
-    with reporting("average into", locate(target)):
+    with reporting("average into", locate_expanded(target)):
         require_options(save_options, ("format", *PLAN_OPTIONS))
         if is_path(sources) or not isinstance(sources, Iterable) or not (paths := list(sources)):
             raise InvalidArgumentError(f"sources must be a list of one or more paths, not {sources!r}")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from filesystems.errors import FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import PathArg, locate, reporting, require_options
+from filesystems.internal import PathArg, locate_expanded, reporting, require_options
 
 from ..core import casting, structure
 from ..core.notices import some, warn
@@ -110,7 +110,7 @@ def convert(
         metadata: replaces the source's.
         save_options: `format`, `overwrite`, `durable`, `max_shard_size`, `compress` and `progress`, as for `save`.
     """
-    with reporting("convert", locate(source), locate(target)):
+    with reporting("convert", locate_expanded(source), locate_expanded(target)):
         require_options(save_options, ("format", *PLAN_OPTIONS))
         narrowing.require_rename(rename)
         names, cast_names = listed(names), listed(cast_names)

@@ -12,6 +12,7 @@ from filesystems.errors import AlreadyExistsError, DataLossError, FailedPrecondi
 from filesystems.internal import FileStat, Location, Meter, PathArg, Progress, described, parallel, reporting
 
 from .. import formats
+from ..core.places import require_meant
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..runs import editing
@@ -258,5 +259,6 @@ def copy(source: PathArg, target: PathArg, overwrite: bool = False, *, progress:
             copy_checkpoint(reader, destination(reader.location.name, target), overwrite, progress)
 
     with reporting("copy", fs.locate_expanded(source), fs.locate_expanded(target)):
+        require_meant(target)
         fs.require_progress(progress)
     rereading(attempt)

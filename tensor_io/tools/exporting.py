@@ -8,11 +8,12 @@ from typing import Any
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, InvalidArgumentError
-from filesystems.internal import Location, PathArg, Progress, StagedFile, as_bytes, locate, reporting
+from filesystems.internal import Location, PathArg, Progress, StagedFile, as_bytes, locate_expanded, reporting
 
 from .. import formats
 from ..core import casting, structure
-from ..core.notices import some, warn, warn_of_unexpanded
+from ..core.notices import some, warn
+from ..core.places import require_meant
 from ..core.rereading import rereading
 from ..read import narrowing, streaming
 from ..read.catalog import Catalog
@@ -98,9 +99,9 @@ def export(
 
     Without `subtree`, a training state gives its "model" or its "state_dict". The other options are as for `convert`.
     """
-    warn_of_unexpanded(directory)
-    folder = locate(directory).absolute()
-    with reporting("export", locate(source), folder):
+    folder = locate_expanded(directory).absolute()
+    with reporting("export", locate_expanded(source), folder):
+        require_meant(directory)
         narrowing.require_rename(rename)
         cast_to = None if dtype is None else casting.float_type(dtype, "dtype")
         plan = plan_for(folder.child(_WEIGHTS), overwrite=overwrite, max_shard_size=max_shard_size, progress=progress)

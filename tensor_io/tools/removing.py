@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, InvalidArgumentError, IsDirectoryError, NotFoundError
-from filesystems.internal import FileStat, Location, PathArg, Progress, locate, parallel, reporting
+from filesystems.internal import FileStat, Location, PathArg, Progress, locate_expanded, parallel, reporting
 
 from .. import formats
 from ..core.limits import LimitError
-from ..core.notices import why_unexpanded
+from ..core.places import why_misplaced
 from ..runs import editing
 from ..storage import records, removal
 from ..storage.finding import open_reader
@@ -19,7 +19,7 @@ from . import copying
 
 def exists(path: PathArg) -> bool:
     """Whether a checkpoint is committed at a path that `load` takes, intact or not. An outage or a denial raises."""
-    location = locate(path)
+    location = locate_expanded(path)
     try:
         open_reader(location, tolerant=True, lazy=True).close()
     except (NotFoundError, NotADirectoryError):
@@ -37,13 +37,13 @@ def exists(path: PathArg) -> bool:
 
 def named_by(path: PathArg | Location) -> Location:
     """A record's path stands for its checkpoint."""
-    location = locate(path).absolute()
+    location = locate_expanded(path).absolute()
     return location if location.is_root else location.sibling(records.checkpoint_name(location.name) or location.name)
 
 
 def _refusal(location: Location) -> OSError:
     if (found := fs.find(location)) is None:
-        why = why_unexpanded(location.url)
+        why = why_misplaced(location.url)
         return NotFoundError("no checkpoint is at this path" + (f"; {why}" if why else ""))
     if found.is_directory:
         return IsDirectoryError("it is a directory; name a checkpoint inside it, or use gfile.rmtree")

@@ -11,7 +11,7 @@ from filesystems.errors import InvalidArgumentError, NotFoundError
 from filesystems.internal import FileStat, Location, described, locate, parallel
 
 from .. import formats
-from ..core.notices import why_unexpanded
+from ..core.places import why_misplaced
 from ..storage import records, removal
 from ..storage.steps import is_step_name
 
@@ -136,7 +136,7 @@ def select(texts: Iterable[str], verb: str, *, follow_links: bool = False, missi
         found = [literal] if literal else matching(text, follow_links) if is_pattern(text) else []
         if not (found or missing_ok):
             cause = "nothing matches it" if is_pattern(text) else "no such file, directory or checkpoint"
-            raise described(NotFoundError("; ".join(filter(None, [cause, why_unexpanded(text)]))), verb, location)
+            raise described(NotFoundError("; ".join(filter(None, [cause, why_misplaced(text)]))), verb, location)
         is_many = is_many or bool(items) or not literal
         items += found
     return Selection(distinct(_settle_records(items, verb, follow_links) if is_many else items), is_many)

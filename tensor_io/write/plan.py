@@ -15,7 +15,7 @@ from filesystems.internal import (
     Progress,
     as_text,
     format_size,
-    locate,
+    locate_expanded,
     logger,
     parallel,
     parse_size,
@@ -23,7 +23,8 @@ from filesystems.internal import (
 )
 
 from .. import formats
-from ..core.notices import warn, warn_of_unexpanded
+from ..core.notices import warn
+from ..core.places import require_meant
 from ..core.tensors import Tensor, split_into_shards
 from ..formats.base import WritableFormat
 from ..formats.extras import Extras
@@ -92,8 +93,8 @@ def plan_for(
 ) -> Plan:
     """Settles where and how. The caller adds what."""
     require_progress(progress)
-    warn_of_unexpanded(path)
-    location = locate(path).absolute()
+    require_meant(path)
+    location = locate_expanded(path).absolute()
     ends_in_separator = not isinstance(path, Location) and as_text(path).endswith(location.syntax.separators)
     looks_like_directory = location.is_root or ends_in_separator
     if format and (inner_name := formats.named(format).inner_name) and not formats.by_suffix(location.name):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from filesystems.errors import InvalidArgumentError, OpError
-from filesystems.internal import Location, PathArg, Progress, described, locate
+from filesystems.internal import Location, PathArg, Progress, described, locate_expanded
 
 from .. import formats
 from ..core import structure
@@ -115,6 +115,6 @@ def save(
         "dedupe": dedupe,
     }
     manner: dict[str, Any] = {"overwrite": overwrite, "durable": durable, "progress": progress}
-    with telling(members := as_group(group), locate(path)):
+    with telling(members := as_group(group), locate_expanded(path)):
         plan = prepare(path, state, members, metadata=metadata, files=files, **layout, **manner)
     write(plan, members)

@@ -11,7 +11,7 @@ import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, InvalidArgumentError
-from filesystems.internal import Location, PathArg, RandomAccessFile, described, locate, require_type
+from filesystems.internal import Location, PathArg, RandomAccessFile, described, locate_expanded, require_type
 
 from ..core import dtypes, structure
 from ..core.checksum import crc32c
@@ -50,7 +50,7 @@ def _checksum(file: RandomAccessFile) -> int:
 
 def _content(name: str, given: Any) -> tuple[int, Data]:
     if isinstance(given, Location) or (fs.is_path(given) and not isinstance(given, str | bytes)):
-        size = fs.file_size(source := locate(given).absolute())
+        size = fs.file_size(source := locate_expanded(given).absolute())
         return size, functools.partial(_chunks, source, size)
     require_type(f"files[{name!r}]", given, bytes | bytearray | memoryview | str, "bytes, text or a pathlib.Path")
     # `bytes` copies a buffer, which its owner may go on changing.
@@ -64,7 +64,7 @@ def add_files(plan: Plan, files: Files) -> None:
     if not isinstance(files, Mapping):
         if isinstance(files, bytes) or not fs.is_path(files):
             require_type("files", files, Mapping, "a directory, or a dict of names and contents")
-        directory = locate(files).absolute()
+        directory = locate_expanded(files).absolute()
         if fs.is_inside(plan.location, directory):
             raise InvalidArgumentError(
                 f"files={str(directory)!r} holds the checkpoint itself: name the files in a dict"

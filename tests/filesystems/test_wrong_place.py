@@ -17,7 +17,6 @@ from tests.support.internals import internal
 
 pytestmark = [
     pytest.mark.usefixtures("own_cache", "place"),
-    pytest.mark.filterwarnings("ignore:.*pathlib drops a slash"),
 ]
 STATE = {"w": np.ones(2)}
 

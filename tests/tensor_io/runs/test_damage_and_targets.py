@@ -48,7 +48,9 @@ def test_a_partial_restore_downloads_only_its_part(store):
     run, served = CheckpointManager(store.root), {"base": np.ones(500_000), "adapter": np.zeros(10)}
     run.save(1, served | {"adapter": np.full(10, 5.0)})
     proxy = store.proxy()
-    assert CheckpointManager(store.root).restore(into=served, names="adapter")[0] == 1 and (served["adapter"] == 5).all()
+    assert (
+        CheckpointManager(store.root).restore(into=served, names="adapter")[0] == 1 and (served["adapter"] == 5).all()
+    )
     assert 80 < sum(request.answered_bytes for request in proxy.requests) < 500_000
 
 
