@@ -86,11 +86,17 @@ def diff(a: str, b: str, atol: float, rtol: float, names: Names, plain_names: bo
 
 def _print_report(report: verifying.VerifyReport) -> None:
     counts = [f"{plural(len(report.verified), 'tensor')} verified"]
-    others = {"without a checksum": report.unverified, "damaged": report.damaged, "not finite": report.non_finite}
+    others = {
+        "without a checksum": [name for name in report.unverified if name not in report.unread],
+        "damaged": report.damaged,
+        "not finite": report.non_finite,
+        "not read": report.unread,
+    }
     counts += [f"{len(names):,} {label}" for label, names in others.items() if names]
-    fault = "DAMAGED" if report.damaged or report.error else "NOT FINITE"
+    fault = "DAMAGED" if report.damaged or report.error else "NOT FINITE" if report.non_finite else "NOT READ"
     output.table([], [[("ok", "green") if report else (fault, "red"), f"{report.path}: {', '.join(counts)}"]])
-    for message in filter(None, [report.error, *report.damaged.values(), *report.non_finite.values()]):
+    causes = [report.error, *report.damaged.values(), *report.non_finite.values(), *report.unread.values()]
+    for message in filter(None, causes):
         say(f"  {message}")
 
 

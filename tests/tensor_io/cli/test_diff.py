@@ -58,3 +58,10 @@ def test_what_cannot_be_read_is_not_called_the_same():
 @pytest.mark.parametrize("value", ["nan", "inf", "-1"])
 def test_a_tolerance_is_a_finite_number_of_at_least_zero(flag, value):
     assert "not a finite number" in error_line("diff", "a", "b", f"{flag}={value}", run=in_this_process)
+
+
+def test_verify_names_what_it_could_not_read(tmp_path):
+    header = b'{"weight": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}'
+    (tmp_path / "six.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
+    printed = in_this_process("verify", tmp_path / "six.safetensors", "--finite", code=1).stdout
+    assert printed.startswith("NOT READ") and "'weight'" in printed
