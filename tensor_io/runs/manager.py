@@ -33,6 +33,7 @@ from ..distributed.meeting import Meeting
 from ..formats.extras import Extras
 from ..read.catalog import listed
 from ..read.loading import LOAD_OPTIONS
+from ..storage import ordering
 from ..storage.notes import Notes
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step, run_extras, step_name
@@ -224,14 +225,9 @@ class CheckpointManager(Closing):
 
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
-        others = [step for step in run.steps if step.sequence is None]
-        readable = [step.location.name for step in others if step.version and not step.damage]
-        follows = [name for name in run.pointed[-1:] if name in readable] or readable
         # The clock only keeps a number from being used again after the record that had it was damaged.
         sequences = [step.sequence + 1 for step in run.steps if step.sequence is not None]
-        more: dict[str, Any] = {"follows": follows[-1] if follows else None, "policy": self._policy(run)}
-        if others:
-            more["highest_other"] = max(step.number for step in others)
+        more: dict[str, Any] = {"policy": self._policy(run), **ordering.others_before(run, number)}
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
         return run_extras(number, max([time.time_ns() // 1000, *sequences]), metrics, **more)

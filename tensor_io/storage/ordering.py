@@ -6,13 +6,38 @@ A manager's steps carry their order. The others, which TensorFlow or a plain `sa
 
 from __future__ import annotations
 
-from .steps import Step, number_in
+from typing import Any
+
+from .steps import Run, Step, number_in
 
 _FIRST, _LAST = float("-inf"), float("inf")
 
 
+def _before_any_edit(pointed: list[str]) -> list[str]:
+    """The file's names, with the last of its list for the latest. A rollback chooses a step, and changes no order."""
+    return [*pointed[:-1], pointed[-2]] if len(pointed) > 1 else pointed
+
+
+def others_before(run: Run, number: int) -> dict[str, Any]:
+    """What a manager's new step stores of the run's other steps, so that one which comes after it shows as later."""
+    others = [step for step in run.steps if step.sequence is None]
+    if not others:
+        return {}
+    readable = [step.location.name for step in others if step.version and not step.damage]
+    follows = [name for name in _before_any_edit(run.pointed)[-1:] if name in readable] or readable
+    listed = set(run.pointed)
+    return {
+        "follows": follows[-1] if follows else None,
+        "highest_other": max(step.number for step in others),
+        "unlisted": [
+            step.location.name for step in others if step.number > number and step.location.name not in listed
+        ],
+    }
+
+
 def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     """Oldest first. `pointed` has the names in the `checkpoint` file, and its latest once more."""
+    pointed = _before_any_edit(pointed)
     ranks = {name: rank for rank, name in enumerate(pointed)}
     ordered = _order_readable([step for step in steps if not step.damage], pointed, ranks)
     has_managed = any(step.sequence is not None for step in steps)
@@ -31,37 +56,46 @@ def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     return ordered
 
 
+def _still_in_place(listed: list[str], sequences: dict[str, int], end: float) -> dict[str, int]:
+    """The sequences of the listed steps, without those that have been saved again since, or are not below `end`."""
+    found = {}
+    for name in reversed(listed):
+        if name in sequences and sequences[name] < end:
+            found[name] = end = sequences[name]
+    return found
+
+
 def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]) -> list[Step]:
     """Each of the others goes right after the manager's step that it followed, or before or after them all."""
     sequences = {step.location.name: step.sequence for step in steps if step.sequence is not None}
     managed = (step for step in steps if step.sequence is not None)
     newest = max(managed, key=lambda step: (step.sequence, step.number), default=None)
     latest_named = pointed[-1] if pointed else None
+    # The file is written after a commit, so its latest counts only if the newest step has not superseded that.
+    names_an_other = any(step.location.name == latest_named and step.sequence is None for step in steps)
+    is_other_last = names_an_other and not (newest and newest.follows == latest_named)
+    is_a_managers_file = not sequences.keys().isdisjoint(ranks)
 
+    end = _LAST if is_other_last else max(sequences.values(), default=_LAST)
+    anchors = _still_in_place(pointed[:-1], sequences, end)
     followed: dict[str, float] = {}  # for each name in the file, the sequence of the manager's step before it
-    last_listed: float = _FIRST
+    last_anchor = _FIRST
     for name in pointed[:-1]:
-        followed[name] = last_listed = sequences.get(name, last_listed)
+        followed[name] = last_anchor = anchors.get(name, last_anchor)
 
     def place_of_other(step: Step) -> tuple[float, float]:
         """The sequence that it comes after, and its rank among the others there."""
         name = step.location.name
-        if name == latest_named and not (newest and newest.follows == name):
-            return _LAST, ranks[name]
         if name in ranks:
-            return followed.get(name, _FIRST), ranks[name]
+            return _LAST if is_other_last and name == latest_named else followed.get(name, _FIRST), ranks[name]
         if latest_named and step.number <= number_in(latest_named):
             return _FIRST, _FIRST
-        # It is above the file's latest, and unknown to the file. Where a manager has written that, it came since.
-        if newest and step.number > newest.number:
-            is_file_current = newest.location.name in ranks
-            if is_file_current or step.number > newest.highest_other:
-                return _LAST, _LAST
-        # TensorFlow leaves such steps when it is rolled back, but its own have no extras.
-        has_come_since = last_listed != _FIRST or (latest_named and step.has_extras)
-        if not has_come_since:
+        if newest and _is_later(step, newest, is_listed=newest.location.name in ranks):
+            return _LAST, _LAST
+        # Above the file's latest and unknown to it. TensorFlow leaves such steps in a rollback, but with no extras.
+        if not (is_a_managers_file or (latest_named and step.has_extras)):
             return _FIRST, _FIRST
-        return last_listed if newest else _LAST, _LAST
+        return last_anchor if newest else _LAST, _LAST
 
     def place(step: Step) -> tuple[float, ...]:
         if step.sequence is not None:
@@ -70,3 +104,13 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
         return sequence, 1, rank, step.number
 
     return sorted(steps, key=place)
+
+
+def _is_later(unlisted: Step, newest: Step, *, is_listed: bool) -> bool:
+    """Whether a step that the file lacks has a higher number than the manager's newest, and came after that."""
+    if unlisted.number <= newest.number:
+        return False
+    if unlisted.number > newest.highest_other:
+        return True
+    # A manager's file lists all that was there, and a step names what the file lacked. An older file proves nothing.
+    return is_listed and unlisted.location.name not in newest.unlisted

@@ -30,7 +30,7 @@ from .state_file import State, Unreadable
 from .steps import STEM, Run, Step, is_step_name, number_in, stem_of
 
 RECENT_STEPS = 8
-_RUN_TYPES = {"sequence": int, "highest_other": int, "policy": dict, "retention": dict}
+_RUN_TYPES = {"sequence": int, "highest_other": int, "unlisted": list, "policy": dict, "retention": dict}
 _NO_LISTING = Listing((), ())
 
 
@@ -240,6 +240,7 @@ def _with_run(step: Step, reader: Reader) -> Step:
         metrics=structure.decode_plain(run.get("metrics")),
         follows=run.get("follows"),
         highest_other=run.get("highest_other", number_in(str(run.get("follows")))),
+        unlisted=tuple(map(str, run.get("unlisted", ()))),
         policy=_policy_in(run),
         spares_state_file=bool(run.get("spares_state_file")),
     )

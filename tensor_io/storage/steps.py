@@ -47,6 +47,7 @@ class Step:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     follows: str | None = None  # the latest checkpoint that no manager had made, so that a later one shows as later
     highest_other: int = -1  # the highest number that such a checkpoint had
+    unlisted: tuple[str, ...] = ()  # those with a higher number than its own that the `checkpoint` file lacked
     # The retention options that had been given by then; None if the step does not say.
     policy: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
     spares_state_file: bool = False  # the run has a file of that name that is someone else's

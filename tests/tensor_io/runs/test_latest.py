@@ -76,6 +76,16 @@ def test_a_plain_step_keeps_its_place_for_a_fallback_and_is_never_pruned(tmp_pat
     assert train(tmp_path, [400, 500]).steps() == [250, 400, 500]
 
 
+@pytest.mark.parametrize("saves_between", [[], [3]], ids=["unlisted", "listed"])
+@pytest.mark.parametrize("again", [1, 2])
+def test_a_step_that_is_saved_again_is_later_than_a_plain_one(tmp_path, saves_between, again):
+    train(tmp_path, [1, 2])
+    save_plainly(tmp_path, 250)
+    manager = train(tmp_path, [*saves_between, again])
+    assert_latest(tmp_path, again)
+    assert manager.steps() == [3 - again, 250, *saves_between, again]
+
+
 def test_a_plain_save_after_a_rollback(tmp_path):
     train(tmp_path, [1000, 200])
     save_plainly(tmp_path, 250)
