@@ -36,7 +36,7 @@ class Retention:
     def of(cls, options: Options) -> Self:
         """The policy that the options make. It passes over those that a later release may add."""
         known = {field.name: options[field.name] for field in dataclasses.fields(cls) if field.name in options}
-        implied = {"keep_best": 1} if known.get("best_metric") else {}
+        implied: Options = {"keep_best": 1} if known.get("best_metric") else {}
         return cls(**implied | known)
 
     def __post_init__(self) -> None:
