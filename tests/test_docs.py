@@ -60,7 +60,10 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+            assert anchor in [heading.lower().replace("'", "").replace(" ", "-") for heading in headings], (
+                path,
+                anchor,
+            )
 
 
 def test_the_api_reference_is_current():

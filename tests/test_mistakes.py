@@ -13,7 +13,7 @@ from filesystems import errors, gfile
 from tensor_io import CheckpointManager, CheckpointWarning
 from tensor_io.distributed import DirectoryStore, Group, MemoryStore
 from tests.support.checkpoints import state_at
-from tests.support.command import as_a_process
+from tests.support.command import as_a_process, tensorenv
 from tests.support.helpers import names, write
 
 JUNK = [None, 8, -1.5, "junk", b"junk", [8], {8: object()}, object()]
