@@ -9,11 +9,10 @@ from filesystems.errors import AbortedError, FailedPreconditionError
 from filesystems.internal import FileStat, Location, Lock, StagedFile, parallel, reporting
 
 from .. import formats
-from ..storage import notes, records, removal, state_file
+from ..storage import notes, pointer, records, removal, state_file
 from ..storage.notes import Notes
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step, number_in, stem_of
-from . import pointer
 
 
 def _on_steps(

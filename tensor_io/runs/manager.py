@@ -33,14 +33,14 @@ from ..distributed.meeting import Meeting
 from ..formats.extras import Extras
 from ..read.catalog import listed
 from ..read.loading import LOAD_OPTIONS
-from ..storage import ordering
+from ..storage import ordering, pointer
 from ..storage.notes import Notes
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step, run_extras, step_name
 from ..write import saving
 from ..write.plan import PLAN_OPTIONS, Plan
 from ..write.reusing import Reuse
-from . import editing, pointer
+from . import editing
 from .background import BackgroundJob
 from .restoring import Agree, Restorer, load_step
 from .retention import Options, Retention, best_of, prune, remembered_options

@@ -92,7 +92,7 @@ HOMES = {
     "pouring": "tensor_io.read.pouring",
     "streaming": "tensor_io.read.streaming",
     "CheckpointReader": "tensor_io.read.tf_train.CheckpointReader",
-    "pointer": "tensor_io.runs.pointer",
+    "pointer": "tensor_io.storage.pointer",
     "claim": "tensor_io.storage.claim",
     "Claim": "tensor_io.storage.claim.Claim",
     "commit": "tensor_io.storage.commit",

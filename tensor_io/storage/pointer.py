@@ -11,10 +11,10 @@ from filesystems.errors import AbortedError, AlreadyExistsError
 from filesystems.internal import Location, Lock, StagedFile, staged_for
 
 from ..core.notices import warn
-from ..storage import notes, state_file
-from ..storage.journal import lock_name
-from ..storage.scanning import RECENT_STEPS
-from ..storage.steps import Run, Step
+from . import notes, state_file
+from .journal import lock_name
+from .scanning import RECENT_STEPS
+from .steps import Run, Step
 
 T = TypeVar("T")
 
