@@ -106,6 +106,8 @@ def _losses(directory: Location, run: Run) -> Iterator[tuple[Location, str]]:
         yield directory.child(name), f"open {directory.child(name)}: its index is missing"
     for pinned in sorted(run.pinned.difference(step.number for step in run.steps)):
         yield directory, f"step {pinned} is gone, though it is pinned"
+    for sign in latest.unfinished_after(run, run.steps[-1]):
+        yield directory, sign
     if run.notes_fault:
         yield directory, str(run.notes_fault)
     if not run.orphans.isdisjoint(run.pointed[-1:]):

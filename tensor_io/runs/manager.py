@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import numbers
 import operator
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -36,14 +35,14 @@ from ..read.loading import LOAD_OPTIONS
 from ..storage import ordering, pointer
 from ..storage.notes import Notes
 from ..storage.scanning import Scanner, no_more
-from ..storage.steps import Run, Step, run_extras, step_name
+from ..storage.steps import Run, Step, step_name
 from ..write import saving
 from ..write.plan import PLAN_OPTIONS, Plan
 from ..write.reusing import Reuse
 from . import editing
 from .background import BackgroundJob
 from .restoring import Agree, Restorer, load_step
-from .retention import Options, Retention, best_of, prune, remembered_options
+from .retention import Options, Retention, best_of, policy_holder, prune, remembered_options
 
 _SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
 
@@ -225,12 +224,12 @@ class CheckpointManager(Closing):
 
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
-        # The clock only keeps a number from being used again after the record that had it was damaged.
-        sequences = [step.sequence + 1 for step in run.steps if step.sequence is not None]
-        more: dict[str, Any] = {"policy": self._policy(run), **ordering.others_before(run, number)}
+        more: dict[str, Any] = {"policy": self._policy(run)}
+        if before := policy_holder(run):
+            more["origin"] = before.origin
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
-        return run_extras(number, max([time.time_ns() // 1000, *sequences]), metrics, **more)
+        return ordering.place_after(run, number, metrics, **more)
 
     def _tidy(self, just_saved: str, durable: bool) -> None:
         def find_expired(run: Run) -> list[Step]:

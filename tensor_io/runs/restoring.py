@@ -116,8 +116,7 @@ class Restorer:
         return steps
 
     def _refuse_to_start_afresh(self, run: Run) -> None:
-        elsewhere = run.state and state_file.follow(self._directory, run.state.latest)
-        if elsewhere and elsewhere.parent.path != self._directory.path:
+        if run.state and (elsewhere := state_file.latest_elsewhere(self._directory, run.state)):
             raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
         latest.require_latest(run, None)
 

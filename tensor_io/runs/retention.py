@@ -81,7 +81,7 @@ class Retention:
         """The steps to prune. Only a manager's expire, and only those from before the save just made."""
         if self.keep_best and self.is_metric_missing(steps):  # any of them may be the best
             return []
-        ours = [step for step in steps if step.sequence is not None]
+        ours = [step for step in steps if step.is_managed]
         names = [step.location.name for step in ours]
         newest_of_number = {step.number: step for step in ours}
         current = [step for step in ours if newest_of_number[step.number] is step]
@@ -93,15 +93,19 @@ class Retention:
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
 
-def remembered_options(run: Run) -> Options:
-    """All options that managers have been given for this run, as its newest step stores them.
-
-    A step that the `checkpoint` file lists goes first, since one that it does not may be a copy from another run.
-    """
+def policy_holder(run: Run) -> Step | None:
+    """The newest step that stores the run's options. One that was copied in from another run does not count."""
     with_options = [step for step in run.steps if step.policy is not None]
     names = set(run.pointed)
     listed = [step for step in with_options if step.location.name in names]
-    return next((step.policy or {} for step in reversed(listed or with_options)), {})
+    own = [step for step in with_options if not listed or step.origin == listed[-1].origin]
+    return own[-1] if own else None
+
+
+def remembered_options(run: Run) -> Options:
+    """All options that managers have been given for this run."""
+    holder = policy_holder(run)
+    return (holder and holder.policy) or {}
 
 
 def best_of(run: Run, options: Options) -> Step | None:

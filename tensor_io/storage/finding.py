@@ -179,14 +179,15 @@ def latest_in(directory: Location, state_name: str = state_file.NAME) -> Locatio
     if state_name != state_file.NAME or not fs.is_directory(directory):
         return _named_in(directory, state_file.read(directory, state_name))
     run = scanning.Scanner(directory).scan(scanning.no_more)
-    if run.state and (run.state.is_edited or not run.is_a_run):
-        named = _named_in(directory, run.state)
-        if named and named.parent.path != directory.path:
-            return named
+    is_decided_by_the_file = run.is_edited or not run.is_a_run
+    if run.state and is_decided_by_the_file and (elsewhere := state_file.latest_elsewhere(directory, run.state)):
+        return elsewhere
     steps = latest.resumable(directory, run)
     if steps:
         latest.require_latest(run, steps[-1])
     if steps and run.is_a_run:
+        for sign in latest.unfinished_after(run, steps[-1]):
+            warn(f"{directory}: {sign}; the latest that the run has recorded is {steps[-1].location.name}")
         return steps[-1].location
     if steps and run.state:
         latest.require_latest(run, None)

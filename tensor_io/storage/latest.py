@@ -27,18 +27,17 @@ def resumable(directory: Location, run: Run) -> list[Step]:
     It refuses an edit of the `checkpoint` file that it cannot obey.
     """
     _require_readable(run)
-    if not (run.state and run.state.is_edited and run.steps):
+    if not (run.state and run.is_edited and run.steps):
         return run.steps
     chosen, names = run.pointed[-1], [step.location.name for step in run.steps]
-    found = state_file.follow(directory, run.state.latest)
-    if found and found.parent.path != directory.path:
+    if found := state_file.latest_elsewhere(directory, run.state):
         raise NotFoundError(f"its {_FILE} names a checkpoint in another directory: {found}")
     if chosen not in names:
         cause = f"its {_FILE} names {chosen!r}, but the steps are {some(names[::-1], 5)}"
         raise FailedPreconditionError(f"{cause}; name one of them")
     end = names.index(chosen) + 1
     listed = set(run.pointed)
-    unmanaged = [step.location.name for step in run.steps[end:] if step.sequence is None and not step.damage]
+    unmanaged = [step.location.name for step in run.steps[end:] if not (step.is_managed or step.damage)]
     if unknown := [name for name in unmanaged if name not in listed]:
         cause = f"its {_FILE} was edited to name {chosen}, but {some(unknown, 3)} may have been saved since"
         raise FailedPreconditionError(f"{cause}; name that, or add it to all_model_checkpoint_paths to pass it over")
@@ -51,7 +50,7 @@ def _require_readable(run: Run) -> None:
         return
     text, names = run.unreadable.start, [step.location.name for step in run.steps]
     is_cut_short = bool(names) and state_file.encode(names).startswith(text)
-    newest = next((step for step in reversed(run.steps) if step.sequence is not None), None)
+    newest = next((step for step in reversed(run.steps) if step.is_managed), None)
     names_a_step = newest and not newest.spares_state_file and f"{STEM}-".encode() in text
     if (state_file.KEY in text or names_a_step) and not is_cut_short:
         cause = f"its {_FILE} may name the step to go on from, but {run.unreadable.error.strerror}"
@@ -60,7 +59,7 @@ def _require_readable(run: Run) -> None:
 
 def lost_after(run: Run, step: Step | None) -> list[str]:
     """What is gone, though what is left shows that it may have been committed after `step`. None is for no step."""
-    if step and run.state and run.state.is_edited:  # a person has chosen it
+    if step and run.is_edited:  # a person has chosen it
         return []
     pointed, present = run.pointed, {each.location.name for each in run.steps}
     if step is None:

@@ -1,13 +1,16 @@
 """The order in which a run's steps came.
 
-A manager's steps carry their order. The others, which TensorFlow or a plain `save` put there, are placed by the
-`checkpoint` file, and by what the manager's newest step knew of them.
+A step that tensorenv saved as the run's latest carries its order. The others, such as TensorFlow's and copies, are
+placed by the `checkpoint` file, and by what the newest of the former knew of them.
 """
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
+from ..core import structure
+from ..formats.extras import Extras
 from .steps import Run, Step, number_in
 
 _FIRST, _LAST = float("-inf"), float("inf")
@@ -18,8 +21,16 @@ def _before_any_edit(pointed: list[str]) -> list[str]:
     return [*pointed[:-1], pointed[-2]] if len(pointed) > 1 else pointed
 
 
-def others_before(run: Run, number: int) -> dict[str, Any]:
-    """What a manager's new step stores of the run's other steps, so that one which comes after it shows as later."""
+def place_after(run: Run, number: int, metrics: dict[str, float], **more: Any) -> Extras:
+    """The extras that make a new step the run's latest. `more` has further keys for them."""
+    # The clock only keeps a number from being used again after the record that had it was damaged.
+    sequence = max([time.time_ns() // 1000, *(step.sequence + 1 for step in run.steps if step.sequence is not None)])
+    place = {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics)}
+    return {"run": place | _others_before(run, number) | more}
+
+
+def _others_before(run: Run, number: int) -> dict[str, Any]:
+    """What a new step stores of those without a sequence, so that one which comes after it shows as later."""
     others = [step for step in run.steps if step.sequence is None]
     if not others:
         return {}
@@ -92,10 +103,8 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
             return _FIRST, _FIRST
         if newest and _is_later(step, newest, is_listed=newest.location.name in ranks):
             return _LAST, _LAST
-        # Above the file's latest and unknown to it. TensorFlow leaves such steps in a rollback, but with no extras.
-        if not (is_a_managers_file or (latest_named and step.has_extras)):
-            return _FIRST, _FIRST
-        return last_anchor if newest else _LAST, _LAST
+        # It is above the file's latest, and unknown to the file. TensorFlow leaves such steps when it starts again.
+        return (last_anchor, _LAST) if is_a_managers_file else (_FIRST, _FIRST)
 
     def place(step: Step) -> tuple[float, ...]:
         if step.sequence is not None:

@@ -29,7 +29,7 @@ def is_someone_elses(directory: Location, run: Run) -> bool:
         return fs.find(directory.child(state_file.NAME)) is not None
     if state_file.KEY in run.unreadable.start or not run.unreadable.start.strip(b" \r\n"):
         return False
-    ours = [step for step in run.steps if step.sequence is not None]
+    ours = [step for step in run.steps if step.is_managed]
     return not ours or ours[-1].spares_state_file  # else a manager has written it before
 
 
@@ -47,7 +47,7 @@ def _keeping_latest(run: Run, names: list[str]) -> bytes:
     """The file for `names`, when no step has been saved. So a person's rollback and the sign of a lost step stay."""
     steps = [step.location.name for step in run.steps]
     named = run.pointed[-1] if run.state else None
-    if run.state and run.state.is_edited and named in steps:
+    if run.is_edited and named in steps:
         staying = set(names)
         earlier = [name for name in steps[: steps.index(named) + 1] if name in staying]
         return state_file.encode(names, earlier[-1] if earlier else None)
@@ -70,7 +70,7 @@ def _replace(location: Location, run: Run, content: bytes, check: Callable[[], o
 
 def unlist(directory: Location, run: Run, name: str, durable: bool) -> None:
     """Before an old step is saved again. After a crash, its place in the file would hide that it is the latest."""
-    if run.state and name in run.pointed[:-RECENT_STEPS]:
+    if run.state and not run.is_edited and name in run.pointed[:-RECENT_STEPS]:
         names = [each for each in dict.fromkeys(run.pointed) if each != name]
         _replace(directory.child(state_file.NAME), run, _keeping_latest(run, names), lambda: None, durable)
         if durable:

@@ -30,7 +30,7 @@ from .state_file import State, Unreadable
 from .steps import STEM, Run, Step, is_step_name, number_in, stem_of
 
 RECENT_STEPS = 8
-_RUN_TYPES = {"sequence": int, "highest_other": int, "unlisted": list, "policy": dict, "retention": dict}
+_RUN_TYPES = {"sequence": int, "origin": int, "highest_other": int, "unlisted": list, "policy": dict, "retention": dict}
 _NO_LISTING = Listing((), ())
 
 
@@ -228,9 +228,11 @@ def _with_notes(run: Run, found: Notes | OpError) -> Run:
 
 def _with_run(step: Step, reader: Reader) -> Step:
     """A copy under another number is somebody's own, and not ours to prune."""
-    step = dataclasses.replace(step, nbytes=reader.total_bytes(), has_extras=bool(reader.extras))
+    step = dataclasses.replace(step, nbytes=reader.total_bytes())
     run = reader.extras.get("run")
-    if not isinstance(run, dict) or run.get("step") != step.number or not is_step_name(step.location.name):
+    if not isinstance(run, dict) or run.get("step") != step.number:
+        return step
+    if not (run.get("plain") or is_step_name(step.location.name)):
         return step
     if "sequence" not in run or any(type(run[key]) is not kind for key, kind in _RUN_TYPES.items() if key in run):
         raise described(DataLossError("its place in the run is malformed"), "open", step.location)
@@ -241,6 +243,8 @@ def _with_run(step: Step, reader: Reader) -> Step:
         follows=run.get("follows"),
         highest_other=run.get("highest_other", number_in(str(run.get("follows")))),
         unlisted=tuple(map(str, run.get("unlisted", ()))),
+        is_plain=bool(run.get("plain")),
+        origin=run.get("origin", run["sequence"]),
         policy=_policy_in(run),
         spares_state_file=bool(run.get("spares_state_file")),
     )

@@ -67,6 +67,8 @@ def parse(data: bytes) -> State:
                 raise ValueError(f"cannot read {text[token.start() :][:60].splitlines()[0]!r}")
             if token["key"] and token["value"][0] in "'\"":
                 values.setdefault(token["key"], []).append(_unquote(token["value"]))
+            elif token["key"] == KEY.decode():
+                raise ValueError(f"its model_checkpoint_path needs quotes around {token['value']}")
     except UnicodeDecodeError as error:
         raise DataLossError(f"it is not UTF-8 text (see byte {error.start}): save it again as UTF-8") from error
     except ValueError as error:
@@ -130,19 +132,34 @@ def name_in(path: str) -> str:
     return formats.whole_of(name) or records.checkpoint_name(name)
 
 
-def follow(directory: Location, path: str) -> Location | None:
-    """Where a listed checkpoint is now. One beside the state file wins over an absolute path: the run was moved."""
+def _places(directory: Location, path: str) -> list[Location]:
+    """Where a listed checkpoint may be: beside the file, as in a run that was moved, and where the path leads."""
     path = _with_slashes(path).removesuffix(base_name(path)) + name_in(path)
     try:
-        candidates = [directory.child(base_name(path))]
+        beside = directory.child(base_name(path))
     except InvalidArgumentError:  # this disk can have no such name
-        return None
+        return []
     if not _ABSOLUTE.match(path):
-        candidates.insert(0, directory.resolve(path))
-    elif elsewhere := directory.follow(path):
-        candidates.append(elsewhere)
-    for prefix in candidates:
-        for file in map(prefix.sibling, records.candidates(prefix.name)):
-            if (found := fs.find(file)) and not found.is_directory:
-                return prefix
-    return None
+        return [directory.resolve(path), beside]
+    return [beside, *filter(None, [directory.follow(path)])]
+
+
+def _is_checkpoint(prefix: Location) -> bool:
+    found = (fs.find(prefix.sibling(name)) for name in records.candidates(prefix.name))
+    return any(each and not each.is_directory for each in found)
+
+
+def follow(directory: Location, path: str) -> Location | None:
+    """Where a listed checkpoint is now. One beside the state file wins over an absolute path."""
+    return next(filter(_is_checkpoint, _places(directory, path)), None)
+
+
+def latest_elsewhere(directory: Location, state: State) -> Location | None:
+    """The file's latest checkpoint, if that is in another directory."""
+    places = _places(directory, state.latest)
+    homes = {posixpath.dirname(_with_slashes(path)) for path in state.paths}
+    path = _with_slashes(state.latest)
+    if _ABSOLUTE.match(path) and homes and posixpath.dirname(path) not in homes:
+        places.reverse()  # the others are not there, so the run was not moved from there: a person means that place
+    found = next(filter(_is_checkpoint, places), None)
+    return found if found and found.parent.real().path != directory.real().path else None

@@ -14,8 +14,6 @@ from filesystems.errors import (
 from filesystems.internal import Listing, Location
 
 from .. import formats
-from ..core import structure
-from ..formats.extras import Extras
 from . import state_file
 
 STEM = "ckpt"
@@ -32,18 +30,13 @@ def is_step_name(name: str) -> bool:
     return _OUR_NAME.fullmatch(name) is not None
 
 
-def run_extras(number: int, sequence: int, metrics: dict[str, float], **more: Any) -> Extras:
-    """`more` has the fields of `Step` that follow `metrics`."""
-    return {"run": {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics), **more}}
-
-
 @dataclasses.dataclass(frozen=True)
 class Step:
     number: int
     location: Location = dataclasses.field(compare=False)
     record: str  # the name of its commit record
     version: Hashable  # of that record; None if it has never been read, and then only its name is known
-    sequence: int | None = None  # its place in the order of commits; None unless a manager of ours made it
+    sequence: int | None = None  # its place in the order of commits; None unless it stores one
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     follows: str | None = None  # the latest checkpoint that no manager had made, so that a later one shows as later
     highest_other: int = -1  # the highest number that such a checkpoint had
@@ -53,10 +46,16 @@ class Step:
     spares_state_file: bool = False  # the run has a file of that name that is someone else's
     nbytes: int = 0
     damage: str | None = None  # why its record cannot be read
-    has_extras: bool = False  # so tensorenv wrote it, and TensorFlow did not
+    is_plain: bool = False  # it has a sequence, but no manager made it
+    origin: int | None = None  # the same for all steps of one run, so that a copy from another shows
     is_foreign: bool = False  # it only has a step's name, and is another tool's file
     is_settled: bool = dataclasses.field(default=False, compare=False)  # its record was not looked at just now
     is_pinned: bool = dataclasses.field(default=False, compare=False)
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether a manager made it, and so may prune it."""
+        return self.sequence is not None and not self.is_plain
 
 
 class Run(NamedTuple):
@@ -75,6 +74,22 @@ class Run(NamedTuple):
         steps = [step for step in self.steps if not step.damage]
         newest = {step.number: step for step in steps}
         return {step.number: step for step in steps if newest[step.number] is step}
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether someone has chosen the latest step in the `checkpoint` file, as opposed to its being behind."""
+        if self.state is None or self.state.is_edited:
+            return self.state is not None
+        # A manager's file has bare names, and lacks no older step. TensorFlow's `update_checkpoint_state` does either.
+        names, listed = [step.location.name for step in self.steps], set(self.pointed)
+        if self.pointed[-1] not in names:
+            return False
+        at = names.index(self.pointed[-1])
+        lacks_older, lacks_newer = (
+            any(step.is_managed and step.location.name not in listed for step in steps)
+            for steps in (self.steps[:at], self.steps[at:])
+        )
+        return self.steps[at].is_managed and lacks_newer and (lacks_older or self.state.latest != names[at])
 
     def find(self, number: int) -> Step:
         for step in reversed(self.steps):

@@ -31,6 +31,7 @@ from ..formats.extras import Extras
 from ..storage import records
 from ..storage.claim import Claim
 from ..storage.commit import Encode, NewShards, commit_file, commit_shards
+from ..storage.joining import Joining
 
 _log = logger(__name__)
 PLAN_OPTIONS = ("overwrite", "durable", "max_shard_size", "compress", "progress")
@@ -112,7 +113,10 @@ def plan_for(
     if max_shard_size is not None and not chosen.record_suffix:
         raise InvalidArgumentError(f"{chosen.name} has no shards, so max_shard_size cannot apply")
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
-    return Plan(location, chosen.with_compression() if compress else chosen, overwrite, durable, shard_bytes, progress)
+    plan = Plan(location, chosen.with_compression() if compress else chosen, overwrite, durable, shard_bytes, progress)
+    joining = Joining(location, durable)
+    plan.late_extras, plan.after_commit = joining.extras, joining.announce
+    return plan
 
 
 def write_alone(plan: Plan, layout: list[ShardPlan] | None = None) -> list[Location]:

@@ -10,6 +10,7 @@ from tensor_io import CheckpointManager, CheckpointWarning
 from tests.support.checkpoints import state_at
 from tests.support.command import in_this_process
 from tests.support.helpers import DATA, copy_tree, flip_bit, names, read, write
+from tests.support.internals import Claim
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,6 +24,15 @@ def train(directory, steps, **options):
 
 def save_plainly(directory, step, suffix=""):
     tensor_io.save(directory / f"ckpt-{step}{suffix}", state_at(step), durable=False)
+
+
+def copy_in(directory, step, suffix=""):
+    """So that the step knows nothing of the run, and the `checkpoint` file nothing of the step."""
+    save_plainly(source := directory.with_name(directory.name + "-source"), step, suffix)
+    tensor_io.copy(source / f"ckpt-{step}{suffix}", directory / f"ckpt-{step}{suffix}")
+
+
+either_way = pytest.mark.parametrize("put", [save_plainly, copy_in])
 
 
 ASKING_FOR_THE_LATEST = {
@@ -52,23 +62,25 @@ def assert_refused(run, ways, error, cause):
 @pytest.mark.parametrize("suffix", ["", ".safetensors", ".npz"])
 @pytest.mark.parametrize("count", [2, 12], ids=["short", "long"])
 @pytest.mark.parametrize("has_file", [True, False])
-def test_a_higher_step_from_a_plain_save_is_later_until_the_next_save(tmp_path, suffix, count, has_file):
+@either_way
+def test_a_higher_step_from_a_plain_save_is_later_until_the_next_save(put, tmp_path, suffix, count, has_file):
     manager = train(tmp_path, range(100, 100 + count))
     for step in (250, 240, 50):
-        save_plainly(tmp_path, step, suffix)
+        put(tmp_path, step, suffix)
     for step in (250, 210, 211):  # the last two roll it back
         if step != 250:
             manager.save(step, state_at(step), durable=False)
         if not has_file:
             os.remove(tmp_path / "checkpoint")
         assert_latest(tmp_path, step)
-    save_plainly(tmp_path, 260, suffix)
+    put(tmp_path, 260, suffix)
     assert_latest(tmp_path, 260)
 
 
-def test_a_plain_step_keeps_its_place_for_a_fallback_and_is_never_pruned(tmp_path):
+@either_way
+def test_a_plain_step_keeps_its_place_for_a_fallback_and_is_never_pruned(put, tmp_path):
     train(tmp_path, [100, 200], max_to_keep=2)
-    save_plainly(tmp_path, 250)
+    put(tmp_path, 250)
     assert train(tmp_path, [300]).steps() == [200, 250, 300]
     flip_bit(tmp_path / "ckpt-300.data-00000-of-00001", 0)
     with pytest.warns(CheckpointWarning, match="restored step 250"):
@@ -78,17 +90,19 @@ def test_a_plain_step_keeps_its_place_for_a_fallback_and_is_never_pruned(tmp_pat
 
 @pytest.mark.parametrize("saves_between", [[], [3]], ids=["unlisted", "listed"])
 @pytest.mark.parametrize("again", [1, 2])
-def test_a_step_that_is_saved_again_is_later_than_a_plain_one(tmp_path, saves_between, again):
+@either_way
+def test_a_step_that_is_saved_again_is_later_than_a_plain_one(put, tmp_path, saves_between, again):
     train(tmp_path, [1, 2])
-    save_plainly(tmp_path, 250)
+    put(tmp_path, 250)
     manager = train(tmp_path, [*saves_between, again])
     assert_latest(tmp_path, again)
     assert manager.steps() == [3 - again, 250, *saves_between, again]
 
 
-def test_a_plain_save_after_a_rollback(tmp_path):
+@either_way
+def test_a_plain_save_after_a_rollback(put, tmp_path):
     train(tmp_path, [1000, 200])
-    save_plainly(tmp_path, 250)
+    put(tmp_path, 250)
     assert_latest(tmp_path, 250)
 
 
@@ -167,7 +181,10 @@ def test_a_run_whose_every_index_is_damaged_is_not_new(tmp_path):
 def test_a_step_that_is_still_being_copied_in_is_no_loss(tmp_path):
     train(tmp_path, [1])
     write(tmp_path / "ckpt-2.data-00000-of-00001", b"")
-    assert [ask(tmp_path) for ask in ASKING_FOR_THE_LATEST.values()] == [1, 1, 1]
+    for ask in EVERY_WAY.values():
+        with pytest.warns(CheckpointWarning, match="the index of ckpt-2 is missing"):
+            assert ask(tmp_path) == 1
+    assert "ckpt-2" in in_this_process("verify", tmp_path, code=1).stdout
 
 
 def edit(run, first_line, keep_list=True):
@@ -209,7 +226,8 @@ def test_naming_the_step_that_is_left_accepts_a_loss(tmp_path):
     ("line", "error", "cause"),
     [
         ("model_checkpoint_path: “ckpt-2”", errors.DataLossError, "cannot read"),
-        ("model_checkpoint_path: ckpt-2", errors.DataLossError, "no quoted model_checkpoint_path"),
+        ("model_checkpoint_path: ckpt-2", errors.DataLossError, "needs quotes around ckpt-2"),
+        ('model_checkpoint_path: "ckpt-3"\nmodel_checkpoint_path: ckpt-2', errors.DataLossError, "needs quotes"),
         ('model_checkpoint_path: "ckpt-2', errors.DataLossError, "cannot read"),
         ('model_checkpoint_path = "ckpt-2"', errors.DataLossError, "cannot read"),
         ('model_checkpoint_path: "ckpt-20"', errors.FailedPreconditionError, "names 'ckpt-20', but the steps are"),
@@ -224,18 +242,19 @@ def test_an_edit_that_cannot_be_obeyed_is_refused(tmp_path, line, error, cause):
     assert names(tmp_path) == before
 
 
-def test_an_edit_that_names_another_runs_step_does_not_give_this_runs(tmp_path):
+@pytest.mark.parametrize("parent", ["..", "{top}"])
+def test_an_edit_that_names_another_runs_step_does_not_give_this_runs(tmp_path, parent):
     train(tmp_path / "run", [1, 2, 3])
     tensor_io.save(tmp_path / "other/ckpt-2", state_at(99))
-    edit(tmp_path / "run", 'model_checkpoint_path: "../other/ckpt-2"')
+    edit(tmp_path / "run", f'model_checkpoint_path: "{parent.format(top=tmp_path.as_posix())}/other/ckpt-2"')
     assert [ask(tmp_path / "run") for ask in ASKING_FOR_THE_LATEST.values()] == [99, 99, 99]
     assert_refused(tmp_path / "run", RESUMING, errors.NotFoundError, "another directory")
 
 
-def test_a_rollback_and_a_plain_save_that_it_does_not_list_are_ambiguous(tmp_path):
+def test_a_rollback_and_a_copy_that_it_does_not_list_are_ambiguous(tmp_path):
     train(tmp_path, [1, 2, 3])
     edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
-    save_plainly(tmp_path, 4)
+    copy_in(tmp_path, 4)
     assert_refused(tmp_path, EVERY_WAY, errors.FailedPreconditionError, "'ckpt-4' may have been saved since")
 
 
@@ -245,3 +264,55 @@ def test_a_file_that_was_cut_short_is_no_edit(tmp_path):
     for size in range(len(whole)):
         write(tmp_path / "checkpoint", whole[:size])
         assert CheckpointManager(tmp_path).latest_step() == tensor_io.load(tmp_path)["step"] == 3
+
+
+@pytest.mark.parametrize("put", [lambda source, path: tensor_io.save(path, {"w": state_at(0)["b"]}), tensor_io.convert])
+def test_a_step_that_looks_like_tensorflows_own_is_later_in_its_run(tmp_path, put):
+    copy_tree(DATA / "checkpoints/manager", str(tmp_path))
+    theirs = read(tmp_path / "checkpoint")
+    put(tmp_path / "ckpt-14", tmp_path / "ckpt-20")
+    assert (
+        tensor_io.latest_checkpoint(tmp_path) == str(tmp_path / "ckpt-20") and read(tmp_path / "checkpoint") == theirs
+    )
+    write(tmp_path / "checkpoint", theirs.replace(b'"ckpt-14"', b'"ckpt-8"'))  # TensorFlow goes on
+    assert CheckpointManager(tmp_path).latest_step() == 8
+
+
+def test_a_plain_save_over_a_higher_step_is_later_and_its_loss_shows(tmp_path):
+    train(tmp_path, [100, 1000, 200])
+    save_plainly(tmp_path, 1000)
+    assert_latest(tmp_path, 1000)
+    os.remove(tmp_path / "ckpt-1000.index")
+    assert_refused(tmp_path, ASKING_FOR_THE_LATEST, errors.DataLossError, "ckpt-1000")
+
+
+def test_another_format_of_the_latest_step_does_not_take_its_place(tmp_path):
+    train(tmp_path, [1])
+    tensor_io.convert(tmp_path, tmp_path / "ckpt-1.safetensors", subtree="w")
+    assert_latest(tmp_path, 1)
+
+
+@pytest.mark.parametrize(("step", "folder"), [(2, ""), (1, "{run}/")])
+def test_a_rollback_as_tensorflow_writes_it(tmp_path, step, folder):
+    train(tmp_path, [1, 2, 3])
+    path = f"{folder.format(run=tmp_path.as_posix())}ckpt-{step}"
+    write(tmp_path / "checkpoint", f'model_checkpoint_path: "{path}"\nall_model_checkpoint_paths: "{path}"\n')
+    assert_latest(tmp_path, step)
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_rollback_outlasts_a_failed_save_of_that_step_in_a_long_run(tmp_path, monkeypatch, step):
+    train(tmp_path, range(1, 15))
+    edit(tmp_path, f'model_checkpoint_path: "ckpt-{step}"')
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Claim, "write_record", lambda *_: 1 / 0)
+        train(tmp_path, [step])
+    assert_latest(tmp_path, step)
+
+
+def test_a_crash_before_the_file_is_written_loses_no_new_option(tmp_path):
+    train(tmp_path, [1, 2], max_to_keep=2)
+    behind = read(tmp_path / "checkpoint")
+    train(tmp_path, [3], max_to_keep=None)
+    write(tmp_path / "checkpoint", behind)
+    assert train(tmp_path, [4]).steps() == [1, 2, 3, 4]
