@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,10 +24,11 @@ _SHORT_NAMES = {
     "fp32": "float32",
     "f32": "float32",
 }
-_COUNT_WORDS = frozenset({
-    "step", "steps", "count", "counts", "counter", "iter", "iters", "iteration", "iterations", "epoch", "epochs",
-    "n", "num", "t", "seen", "tokens", "samples", "examples", "batches", "updates",
-})  # fmt: skip
+_COUNT_WORD = re.compile(
+    r"\w*(step|epoch)s?|(n|num)?(count|counter|iter|iteration)s?|(n|num)?(tokens|samples|examples|batches|updates)"
+    r"|n|num|t|it|itr|seen"
+)
+_SURELY_COUNTED = 256  # a learned value is hardly ever both whole and larger
 _LARGEST_COUNT = 2**53  # above it, every float is a whole number
 
 
@@ -51,7 +53,7 @@ def is_castable(old: DType, new: DType) -> bool:
 def is_exact(old: DType, new: DType) -> bool:
     """Whether every value is sure to survive the cast, so that none need be looked at."""
     if new.is_float:
-        return new.itemsize >= 4 and new.itemsize > old.itemsize
+        return new.itemsize > old.itemsize and (old.name, new.name) != ("float8_e8m0fnu", "float16")
     return bool(np.can_cast(old.storage, new.storage))
 
 
@@ -94,26 +96,37 @@ def may_be_count(dtype: DType, shape: Shape) -> bool:
     return dtype.is_float and shape in ((), (1,))
 
 
-def _whole_number(array: Array, dtype: DType) -> float | None:
+def whole_number(array: Array, dtype: DType) -> float | None:
+    """The value of a float scalar, if a count could have it."""
     value = float(array.view(dtype.numpy).flat[0])
     return value if value.is_integer() and 0 <= value <= _LARGEST_COUNT else None
 
 
-def is_named_count(name: str, array: Array, dtype: DType) -> bool:
-    """A whole number in a float scalar with a name such as `step`, as torch's optimizers keep one."""
-    if not may_be_count(dtype, array.shape) or _COUNT_WORDS.isdisjoint(last_words(name)):
-        return False
-    return _whole_number(array, dtype) is not None
+def _has_counts_name(name: str) -> bool:
+    return any(map(_COUNT_WORD.fullmatch, last_words(name)))
+
+
+def is_count(name: str, dtype: DType, largest: float) -> bool:
+    """For a float scalar that is whole in each of several checkpoints. Large 16-bit floats are whole by chance."""
+    return _has_counts_name(name) or (dtype.itemsize >= 4 and largest > _SURELY_COUNTED)
 
 
 def rounds_count(name: str, array: Array, old: DType, new: DType) -> bool:
-    """Whether the cast would change a count. Any whole scalar that it would change is taken for one."""
-    if not (is_named_count(name, array, old) or (old.is_float and not array.shape)):
+    """Whether the cast would change a count. Nearly any whole scalar that it would change is taken for one."""
+    if not may_be_count(old, array.shape) or (count := whole_number(array, old)) is None:
         return False
-    count = _whole_number(array, old)
-    return count is not None and count != _whole_number(cast(array, old, new, lambda: None), new)
+    result = float(cast(array, old, new, lambda: None).view(new.numpy).flat[0])
+    if result == count:
+        return False
+    if not array.shape or _has_counts_name(name):
+        return True
+    # A layer with one output has parameters of shape (1,), which must get the type of the others.
+    is_parameter = not {"bias", "weight"}.isdisjoint(last_words(name))
+    return not is_parameter and is_count(name, old, count) and bool(np.isfinite(result))
 
 
 def keeps_type(name: str, array: Array, old: DType, new: DType) -> bool:
     """Whether a cast of all floats passes over this one. In bfloat16, a step of 1001 is 1000, and 256 + 1 is 256."""
-    return is_named_count(name, array, old) or rounds_count(name, array, old, new)
+    if not may_be_count(old, array.shape) or whole_number(array, old) is None:
+        return False
+    return _has_counts_name(name) or rounds_count(name, array, old, new)

@@ -18,6 +18,15 @@ def parent_of(name: str) -> str:
     return _split(name)[0]
 
 
+def telling_part(name: str) -> str:
+    """Without the last parts that say nothing of a tensor: `step` for `step/value`, `fc/scale` for `fc/scale/0`."""
+    parent, last = _split(name)
+    while parent and (last.isdigit() or last == "value"):
+        name = parent
+        parent, last = _split(name)
+    return name
+
+
 def last_words(name: str) -> list[str]:
-    """The words of the rest, in lower case: `weight` and `scale` for `model/fc.weight_scale` or `fc.weightScale`."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", _split(name)[1])]
+    """The words of its last telling part: `weight` and `scale` for `fc.weight_scale` or `weightScale/0`."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", _split(telling_part(name))[1])]

@@ -88,16 +88,21 @@ def _refuse_quantized(catalog: Catalog, keys: Sequence[str]) -> None:
 
 
 def _require_castable(catalog: Catalog, fillings: list[Filling]) -> None:
-    """Codes that are cast without their scales would pass for the weights."""
+    """Codes that are cast without their scales would pass for the weights, and neither may be rounded."""
     cast = {each.key: each.cast_to for each in fillings if each.cast_to}
     for key, new in cast.items():
         catalog.reader.specs[key].dtype.require_in_numpy(key)
         new.require_in_numpy(key)
     filled = {each.key for each in fillings}
-    for codes, scales in quantized.groups(catalog.reader.specs) if cast else ():
+    specs = catalog.reader.specs
+    rounded = {key for key, new in cast.items() if new.is_float and not casting.is_exact(specs[key].dtype, new)}
+    for codes, scales in quantized.groups(specs) if cast else ():
         if scales and filled.isdisjoint(scales) and (found := [key for key in codes if key in cast]):
             cause = f"{some(found, 3)} are quantized codes, and into has no place for {some(scales, 3)}"
             raise InvalidArgumentError(f"{cause}: load into a model that is quantized alike")
+        if found := [key for key in (*codes, *scales) if key in rounded]:
+            cause = f"{some(found, 3)} are part of quantized weights, and their targets' types would round them"
+            raise InvalidArgumentError(f"{cause}: give them targets of their stored types, or of wider ones")
 
 
 def load_converted(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +23,7 @@ from filesystems.internal import (
     require_options,
 )
 
-from ..core import casting
+from ..core import casting, quantized
 from ..core.dtypes import Array, DType
 from ..core.notices import some
 from ..core.rereading import rereading
@@ -97,6 +97,10 @@ class _Mean(Change, Closing):
                     total += _weighted(run, weight)
             yield total
 
+    def pass_over(self, names: Container[str]) -> None:
+        """These keep the last source's values."""
+        self._types = {name: dtype for name, dtype in self._types.items() if name not in names}
+
     def set_aside(self) -> None:
         """Adds up the sources so far in a temporary file, so that they can be closed."""
         if not self._terms:
@@ -138,19 +142,34 @@ class _Mean(Change, Closing):
         self._spool.clear()
 
 
-def _averaged(last: Catalog, names: list[str]) -> dict[str, DType]:
-    """The floats among these, but for counts: Adam's step, like an integer, comes from the last source."""
-    specs = {name: last.spec(name) for name in names}
-    types = {name: spec.dtype for name, spec in specs.items() if values.is_inexact(spec.dtype)}
+def _inexact_types(last: Catalog, names: list[str]) -> dict[str, DType]:
+    types = {name: dtype for name in names if values.is_inexact(dtype := last.spec(name).dtype)}
     for name, dtype in types.items():
         dtype.require_in_numpy(name)
-    scalars = {last.key(name): name for name in types if casting.may_be_count(*specs[name][:2])}
-    streams = streaming.Streams(last.reader, scalars)
-    for key, name in scalars.items():
-        [value] = streams.chunks(key)
-        if casting.is_named_count(key, value, types[name]):
-            del types[name]
     return types
+
+
+def _whole_scalars(catalog: Catalog, largest: Mapping[str, float]) -> dict[str, float]:
+    """Those of these float scalars that are whole in this source too, each with its largest value so far."""
+    streams = streaming.Streams(catalog.reader, map(catalog.key, largest))
+    found = {}
+    for name in largest:
+        [value] = streams.chunks(catalog.key(name))
+        if (number := casting.whole_number(value, catalog.spec(name).dtype)) is not None:
+            found[name] = max(number, largest[name])
+        _close_shards(catalog.reader)
+    return found
+
+
+def _require_same_codes(catalog: Catalog, last: Catalog, names: list[str]) -> None:
+    """Integers come from the last source. Whatever their names, codes from there would not fit the mean's scales."""
+    names = [name for name in names if quantized.is_narrow_matrix(*last.spec(name)[:2])]
+    theirs, taken = _runs_of(catalog, names), _runs_of(last, names)
+    for name in names:
+        if not all(np.array_equal(a, b) for a, b in values.in_step(theirs(name), taken(name))):
+            cause = f"{name!r} differs between {catalog.path} and {last.path}, and may be quantized weights"
+            way_on = "average them before they are quantized, or select the others with names"
+            raise InvalidArgumentError(f"{cause}, whose codes have no mean: {way_on}")
 
 
 def _require_averageable(catalog: Catalog, names: Names, chosen: list[str]) -> None:
@@ -210,7 +229,8 @@ def average(
 ) -> ConvertReport:
     """Streams the mean of checkpoints' float tensors into a new one. All else comes from the last source.
 
-    So do counts that are stored as floats, such as Adam's step. It refuses quantized weights.
+    So do counts that are stored as floats, such as Adam's step. It refuses quantized weights, and any matrix of
+    8-bit integers that differs between the sources.
 
     Args:
         weights: one for each source. They are divided by their sum.
@@ -230,7 +250,10 @@ def average(
             chosen = selected(last, names)
             with reporting("average into", plan.location):
                 _require_averageable(last, names, chosen)
-                mean = opened.enter_context(_Mean(_averaged(last, chosen), shares, plan.location))
+                types = _inexact_types(last, chosen)
+                scalars = [name for name in types if casting.may_be_count(*last.spec(name)[:2])]
+                largest = _whole_scalars(last, dict.fromkeys(scalars, 0.0))
+                mean = opened.enter_context(_Mean(types, shares, plan.location))
                 replaced = whole if in_place.replaces(plan, whole.reader) else None
             differences: list[str] = []
             for number, path in enumerate(paths[:-1]):
@@ -247,12 +270,16 @@ def average(
                         replaced = source
                         lost_metadata = [] if extras else sorted(map(str, source.metadata().keys() - last.metadata()))
                         in_place.require_none(_lacking_in(last, catalog) + lost_metadata, "give another target")
+                    if not differences and shares[number]:
+                        _require_same_codes(catalog, last, chosen)
+                        largest = _whole_scalars(catalog, largest)
                 if not differences:
                     mean.add(catalog, shares[number])
                 _close_shards(source.reader)
             if differences:
                 cause = "\n  ".join([f"the sources differ from the last, {last.path}:", *differences])
                 raise described(InvalidArgumentError(cause), "average into", plan.location)
+            mean.pass_over({name for name in largest if casting.is_count(last.key(name), types[name], largest[name])})
             mean.add(last, shares[-1])
             conversion = Conversion(whole, subtree, plan, {name: name for name in chosen})
             if replaced:

@@ -134,6 +134,32 @@ def test_a_count_comes_from_the_last_source(tmp_path):
     assert_same(tensor_io.load(tmp_path / "mean"), states[1] | {"gain": np.array(150.5, "f4")})
 
 
+@pytest.mark.parametrize(
+    ("name", "numbers", "wanted"),
+    [
+        ("act.t", [0.25, 1], 0.625),
+        ("n", [1, 2.5, 1], 1.5),
+        *[(name, [1, 2], 2) for name in ("it", "nsteps", "step/value", "step/0")],
+        ("unnamed", [1001, 2000], 2000),
+        ("unnamed", [1001.5, 2000], 1500.75),
+    ],
+)
+def test_a_count_is_whole_in_every_source(tmp_path, name, numbers, wanted):
+    tensor_io.average(saved(tmp_path, *({name: np.float32([n])} for n in numbers)), tmp_path / "mean")
+    assert_same(tensor_io.load(tmp_path / "mean"), {name: np.float32([wanted])})
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_a_matrix_of_bytes_that_differs_is_refused_whatever_its_name(tmp_path, dtype):
+    states = [{"a/x": np.full((2, 2), n, dtype), "b/y": np.float32([n, n]), "rng": np.full(4, n, "u1")} for n in (1, 3)]
+    sources = saved(tmp_path, *states)
+    with pytest.raises(errors.InvalidArgumentError, match="'a/x' differs between .* may be quantized"):
+        tensor_io.average(sources, tmp_path / "mean")
+    assert not tensor_io.exists(tmp_path / "mean")
+    tensor_io.average(sources, tmp_path / "mean", names=["b/y", "rng"])
+    assert_same(tensor_io.load(tmp_path / "mean"), {"b/y": np.float32([2, 2]), "rng": states[1]["rng"]})
+
+
 @pytest.mark.posix
 @pytest.mark.parametrize(("count", "shards", "suffix"), [(150, 1, ".npz"), (5, 40, ""), (5, 40, ".safetensors")])
 def test_few_files_are_open_at_once(tmp_path, count, shards, suffix):

@@ -103,6 +103,12 @@ QUANTIZED = {
     "compressed-tensors": {"fc.weight_packed": codes("i4"), "fc.weight_scale": SCALE},
     "onnx": {"conv1_quantized": codes("u1"), "conv1_scale": SCALE},
     "torch": {"fc": {"values": codes("i1"), "scale": 0.1, "zero_point": 0}},
+    "keras": {"dense/vars/0": codes("i1"), "dense/vars/1": SCALE[:, 0], "dense/vars/2": SCALE[:, 0]},
+    "keras, unsigned": {"dense/vars/0": codes("u1"), "dense/vars/1": SCALE},
+    "aqt": {"kernel": {"qvalue": codes("i1"), "scale": [SCALE]}},
+    "nnx": {"kernel": {"qvalue": {"value": codes(ml_dtypes.float8_e4m3fn)}, "scale": {"value": SCALE}}},
+    "type in the name": {"fc.weight_int8": codes("i1"), "fc.scale": SCALE},
+    "any names": {"fc.a": codes("i1"), "fc.b": SCALE},
     "scales apart": {"params": {"kernel": codes("i1")}, "steps": {"kernel": SCALE}},
 }
 
@@ -127,6 +133,47 @@ def test_codes_are_not_cast_into_a_model_that_has_no_scales():
     save(QUANTIZED["fp8"])
     with pytest.raises(errors.InvalidArgumentError, match=r"no place for 'fc\.weight_scale_inv'"):
         tensor_io.load("c", into={"fc.weight": codes("f4")}, cast=True, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "narrow", "wide"),
+    [("fc.weight_scale", "f2", "f8"), ("fc.weight", ml_dtypes.float8_e5m2, ml_dtypes.bfloat16)],
+)
+def test_a_target_does_not_round_codes_or_scales(name, narrow, wide):
+    state = {"fc.weight": codes(ml_dtypes.float8_e4m3fn), "fc.weight_scale": np.float32([1e-8])}
+    save(state)
+    targets = {each: np.zeros_like(value) for each, value in state.items()}
+    with pytest.raises(errors.InvalidArgumentError, match=f"'{name}' are part of quantized weights"):
+        tensor_io.load("c", into=targets | {name: targets[name].astype(narrow)}, cast=True)
+    assert not any(each.any() for each in targets.values())
+    loaded = tensor_io.load("c", into=targets | {name: targets[name].astype(wide)}, cast=True)
+    assert_same(loaded, state | {name: state[name].astype(wide)})
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"class_weights": np.arange(3, dtype="i4")},
+        {"key_data": np.ones(2, "u4")},
+        {"key_data": codes("u4"), "data": codes("i4")},
+        {"masks": {"fc.weight": codes("u1"), "other.weight": np.ones((3, 3), "i1")}},
+        {"pruned": {"fc.weight": codes("u1")}},
+        {"replay": {"frames": codes("u1"), "rewards": np.ones(2, "f2")}},
+    ],
+)
+def test_an_ordinary_state_is_not_taken_for_quantized(others):
+    save({"model": {"fc.weight": codes("f4")}, "loss_scale": 1024.0} | others)
+    tensor_io.average(["c", "c"], "mean", durable=False)
+    tensor_io.convert("mean", "half", dtype="float16", durable=False)
+    assert_same(tensor_io.load("half"), {"model": {"fc.weight": codes("f2")}, "loss_scale": 1024.0} | others)
+
+
+def test_a_count_of_shape_one_keeps_its_value_and_a_bias_is_cast():
+    counts = {"it": np.float32([3]), "nsteps": np.float32([3]), "unnamed": np.float32([1001])}
+    others = {"head.bias": np.float32([1001]), "gain": np.float32([2]), "peak": np.float16([1501])}
+    save(counts | others)
+    wanted = counts | {name: value.astype(ml_dtypes.bfloat16) for name, value in others.items()}
+    assert_same(tensor_io.load("c", cast="bfloat16"), wanted)
 
 
 def test_weights_that_a_transform_has_dequantized_can_be_cast():
