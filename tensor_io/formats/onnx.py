@@ -130,7 +130,7 @@ class _Parser:
         self._region = Region(reader.file(number))
         self.has_graph = False
         self._initializers: list[tuple[str, Tree]] = []
-        self._constants: list[tuple[str, Stored]] = []
+        self._constants: list[tuple[str, Stored, _Span]] = []
         self._external: dict[int, list[tuple[Extent, Stored]]] = {}
 
     def tree(self) -> Tree:
@@ -149,9 +149,14 @@ class _Parser:
         parallel.for_each(self._check_external, list(self._external), parallel.for_requests(self._reader.location))
         # Beside initializers, a small constant is an operator's argument, such as a shape; a large one is a weight.
         least = _LARGE_CONSTANT if self._initializers else 0
-        constants = [(name, tensor) for name, tensor in self._constants if tensor.spec.nbytes >= least]
-        arguments = [name for name, tensor in self._constants if tensor.spec.nbytes < least]
-        self._reader.left_out |= dict.fromkeys(arguments, "a small Constant node is a part of the graph")
+        constants = []
+        for name, tensor, span in self._constants:
+            if tensor.spec.nbytes >= least:
+                constants.append((name, tensor))
+                continue
+            self._reader.left_out[name] = "a small Constant node is a part of the graph"
+            external = [piece.extent for piece in tensor.pieces if piece.extent and piece.extent.file != self._number]
+            self._reader.graph_constants.setdefault(name, []).extend([Extent(self._number, *span), *external])
         tree: dict[str, Tree] = {}
         repeats: collections.Counter[str] = collections.Counter()
         for name, tensor in [*self._initializers, *constants]:  # two branches of a graph may use one name
@@ -182,8 +187,8 @@ class _Parser:
             for graph in attribute.spans(_ATTRIBUTE_GRAPH) + attribute.spans(_ATTRIBUTE_GRAPHS):
                 self._graph(graph, depth + 1)
             if node.text(_NODE_TYPE) == "Constant":
-                tensors = attribute.messages(_ATTRIBUTE_TENSOR)
-                self._constants += [(node.text(_NODE_OUTPUT), self._tensor(tensor)) for tensor in tensors]
+                for span in attribute.spans(_ATTRIBUTE_TENSOR):
+                    self._constants.append((node.text(_NODE_OUTPUT), self._tensor(_Message(self._region, span)), span))
 
     def _tensor(self, tensor: _Message) -> Stored:
         shape, kind = tuple(tensor.numbers(_DIMS)), tensor.number(_TYPE)

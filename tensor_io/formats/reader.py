@@ -129,6 +129,8 @@ class Reader(Closing):
         self.holds_other_files = False  # it is an archive with more in it than a checkpoint
         self.notes: list[str] = []  # what a user who opens it should be warned of
         self.left_out: dict[str, str] = {}  # what the format's parser has dropped with such a warning, and why
+        self.unread: dict[str, str] = {}  # those of `left_out` whose bytes `verify` cannot vouch for
+        self.graph_constants: dict[str, list[Extent]] = {}  # those of `left_out` that `diff` compares by their bytes
         self.part_of: str | None = None  # the name of the set, if this is only one of its shards
         self.block_crcs: dict[Extent, bytes] = {}  # for large extents, as they are stored: `Marks` judges them
         self.sound_enclosures: dict[Extent, bool] = {}  # the verdict on each run that pieces lie `within`, once read

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from filesystems.internal import Meter, Progress, format_size
+from filesystems.internal import Meter, Progress, format_size, reporting
 
 from ..core import kinds, structure
 from ..core.structure import Path, Tree, Typed
 from ..core.tensors import BLOCK_BYTES
 from ..formats.bundle.reader import BundleReader
 from ..formats.reader import Extent, Reader
+from ..formats.region import Region
 from ..read.catalog import Catalog, Names
 from ..read.extents import read_exactly
 from ..read.streaming import Streams
 from . import analysis
 
 _ABSENT = "(absent)"
+_ROOT = "(the state)"
 
 Change = dict[str, Any]
 
@@ -32,7 +36,8 @@ def _picked(items: dict[str, Any], patterns: Any) -> dict[str, Any]:
 
 
 def selects_any(catalog: Catalog, patterns: Names) -> bool:
-    return any(_picked(items, patterns) for items in (catalog.keys, catalog.plain_values(), catalog.files))
+    tables = (catalog.keys, catalog.plain_values(), catalog.files, catalog.reader.graph_constants)
+    return any(_picked(items, patterns) for items in tables)
 
 
 def _changed_texts(old: dict[str, str], new: dict[str, str]) -> list[Change]:
@@ -64,6 +69,49 @@ def _types_in(node: Tree, path: Path = ()) -> Iterator[tuple[str, str]]:
 
 def _type_texts(catalog: Catalog) -> dict[str, str]:
     return dict(_types_in(catalog.tree)) if "types" in catalog.reader.extras else {}
+
+
+def _containers_in(node: Tree, path: Path = ()) -> Iterator[tuple[str, Any]]:
+    if isinstance(node := structure.bare(node), dict | list | tuple):
+        yield structure.join(path) if path else _ROOT, node
+        for key, item in structure.children(node) or ():
+            yield from _containers_in(item, (*path, key))
+
+
+def _changed_containers(a: Catalog, b: Catalog) -> Iterator[Change]:
+    """What the leaves' names do not show: a list for a tuple, the key 0 for "0", or an empty dict more.
+
+    Any other container that only one side has is no difference, so that a flat copy of a nested state is the same.
+    """
+    old, new = (dict(_containers_in(catalog.tree)) for catalog in (a, b))
+    for name in old | new:
+        pair = old.get(name), new.get(name)
+        texts = [_ABSENT if each is None else type(each).__name__ for each in pair]
+        if texts[0] != texts[1] and (_ABSENT not in texts or not any(pair)):
+            yield {"name": name, "values": texts}
+        elif texts == ["dict", "dict"]:
+            old_keys, new_keys = ({str(key): f"key {key!r}" for key in each[name]} for each in (old, new))
+            for key, text in old_keys.items():
+                if new_keys.get(key, text) != text:
+                    yield {"name": key if name == _ROOT else f"{name}/{key}", "values": [text, new_keys[key]]}
+
+
+def _changed_types(a: Catalog, b: Catalog, patterns: Names) -> list[Change]:
+    changes = [*_changed_containers(a, b), *_changed_texts(_type_texts(a), _type_texts(b))]
+    return list(_picked({change["name"]: change for change in changes}, patterns).values())
+
+
+def _constant_texts(catalog: Catalog) -> dict[str, str]:
+    region_of = functools.cache(lambda number: Region(catalog.reader.file(number)))
+    texts = {}
+    with reporting("read", catalog.path):
+        for name, extents in catalog.reader.graph_constants.items():
+            digest = hashlib.sha256()
+            for extent in extents:
+                region_of(extent.file).seek(extent.offset)
+                digest.update(region_of(extent.file).take(extent.size))
+            texts[name] = f"constant with SHA-256 {digest.hexdigest()[:16]}"
+    return texts
 
 
 def _changed_files(a: Catalog, b: Catalog, patterns: Names) -> list[Change]:
@@ -149,15 +197,27 @@ def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, p
     packed = {name: None for name in alike if not all(each.spec(name).dtype.has_values for each in (a, b))}
     changed = _compare_values(a, b, [name for name in alike if name not in packed], atol, rtol, progress)
     changed_packed, unread = _compare_packed(a, b, list(packed))
-    passed_over = list(_picked(a.reader.left_out | b.reader.left_out, patterns))
+    passed_over = [
+        name
+        for reader in (a.reader, b.reader)
+        for name in _picked(reader.left_out, patterns)
+        if name not in reader.graph_constants
+    ]
     passed_over += a.reader.unlisted_shards() + b.reader.unlisted_shards()  # any pattern might match their tensors
-    texts = {"values": _plain_texts, "types": _type_texts, "metadata": _metadata_texts}
+
+    def changes_in(texts_of: Callable[[Catalog], dict[str, str]]) -> list[Change]:
+        return _changed_texts(_picked(texts_of(a), patterns), _picked(texts_of(b), patterns))
+
+    # Another format has a model's weights, and no graph to compare with.
+    changed_constants = changes_in(_constant_texts) if a.reader.format == b.reader.format else []
     return {
         "removed": [name for name in in_a if name not in in_b],
         "added": [name for name in in_b if name not in in_a],
         "reshaped": [{"name": name, "shapes": pair} for name, pair in shapes.items() if pair[0] != pair[1]],
         "changed": changed + changed_packed,
-        **{key: _changed_texts(_picked(of(a), patterns), _picked(of(b), patterns)) for key, of in texts.items()},
+        "values": changes_in(_plain_texts) + changed_constants,
+        "types": _changed_types(a, b, patterns),
+        "metadata": changes_in(_metadata_texts),
         "files": _changed_files(a, b, patterns),
         "same": len(alike) - len(changed) - len(changed_packed) - len(unread),
         "not_compared": sorted({*unread, *passed_over}),

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 import tensor_io
 from filesystems import errors
 from tests.support.checkpoints import assert_same, sample
+from tests.support.command import in_this_process, report
 from tests.support.foreign import assert_reads, fuzz, upload
 from tests.support.internals import ONNX_TYPES
 from tests.support.stores import on
@@ -108,3 +109,15 @@ def test_seeded_damage_gives_a_status(tmp_path):
     branch = helper.make_node("Loop", [], [], body=graph({"inner": sample("int4")}))
     path = saved(tmp_path / "m.onnx", graph({"x": sample("int16")}, [branch], listed))
     assert fuzz(path, path, 2000) > 500
+
+
+def test_diff_compares_small_constants(tmp_path):
+    a, same, b, converted = (tmp_path / name for name in ("a.onnx", "same.onnx", "b.onnx", "a.safetensors"))
+    for path, size in {a: 4, same: 4, b: -1}.items():
+        node = helper.make_node("Constant", [], ["shape"], value=numpy_helper.from_array(np.array([size])))
+        weights = [numpy_helper.from_array(np.ones((2, 2), "f4"), "w")]
+        onnx.save(helper.make_model(helper.make_graph([node], "g", [], [], weights)), path)
+    tensor_io.convert(a, converted)
+    for other in (same, converted):
+        in_this_process("diff", a, other, code=0)
+    assert [each["name"] for each in report("diff", a, b, run=in_this_process, code=1)["values"]] == ["shape"]

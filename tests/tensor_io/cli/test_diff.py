@@ -27,6 +27,9 @@ def diff(*arguments, code):
         ("files", {"files": {"x": b""}}, {}),
         ("metadata", {"metadata": {"x": 1}}, {"metadata": {"x": 2}}),
         ("types", {"state": W | {"x": {1}}}, {"state": W | {"x": [1]}}),
+        ("types", {"state": W | {"x": (1,)}}, {"state": W | {"x": [1]}}),
+        ("types", {"state": W | {"x": {0: 1}}}, {"state": W | {"x": [1]}}),
+        ("types", {"state": W | {"x": {}}}, {"state": W}),
         ("values", {"state": W | {"x": 1}}, {"state": W | {"x": 2}}),
     ],
 )
@@ -37,6 +40,13 @@ def test_what_is_no_tensor_is_compared(key, old, new):
     assert [each["name"] for each in diff("a", "b", code=1)[key]] == ["x"]
     assert "1 difference" in in_this_process("diff", "a", "b", "--filter", "^[wx]", code=1).stdout
     diff("a", "b", "--filter", "^w", code=0)
+
+
+def test_the_type_of_a_key_is_compared_and_flatness_is_not():
+    for path, state in {"a": {"x": {0: W}}, "b": {"x": {"0": W}}, "flat": {"x/0/w": W["w"]}}.items():
+        tensor_io.save(path, state, durable=False)
+    assert diff("a", "b", code=1)["types"] == [{"name": "x/0", "values": ["key 0", "key '0'"]}]
+    diff("a", "flat", code=0)
 
 
 def test_tensors_without_an_array_form_are_compared_by_their_bytes():
