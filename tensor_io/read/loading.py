@@ -9,7 +9,7 @@ from filesystems.errors import InvalidArgumentError
 from filesystems.internal import Location, PathArg, Progress, locate_expanded, reporting
 
 from ..core import casting, structure
-from ..core.dtypes import DType
+from ..core.dtypes import STRING, DType
 from ..core.rereading import rereading
 from ..core.structure import Ref, Tree, restore_text
 from ..frameworks import objects
@@ -27,10 +27,12 @@ LOAD_OPTIONS = (
 
 
 def _selected(catalog: Catalog, names: Names) -> Tree:
-    """As a flat dict."""
-    refs = {ref.name: ref for ref in structure.refs(catalog.tree)} if catalog.is_nested else {}
-    values = catalog.plain_values(typed=True)
+    """As a flat dict. The structure may be huge, so it is gone through only for a plain value or a string tensor."""
+    literal = [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+    values = {} if all(name in catalog.keys for name in literal) else catalog.plain_values(typed=True)
     keys = {name: catalog.keys.get(name) for name in catalog.loadable(catalog.select(names, values), names)}
+    has_text = any(key is not None and catalog.spec(name).dtype is STRING for name, key in keys.items())
+    refs = {ref.name: ref for ref in structure.refs(catalog.tree)} if catalog.is_nested and has_text else {}
     return {name: values[name] if key is None else refs.get(key, Ref(key)) for name, key in keys.items()}
 
 

@@ -70,6 +70,7 @@ def test_extras_past_the_limit_of_inflation_open_once_they_are_zipped_plain(tmp_
             new.writestr(name, old.read(name))
     with tensor_io.open(tmp_path / "a.npz") as checkpoint:
         assert checkpoint["w"].tolist() == [1, 1]
+    assert tensor_io.load(tmp_path / "a.npz", names="w")["w"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("layout", stored.SIDE_FILE_LAYOUTS)
