@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from filesystems import internal as fs
 from filesystems.errors import DataLossError, OpError, UnimplementedError
 from filesystems.internal import RandomAccessFile
 
@@ -141,9 +140,8 @@ class KerasFormat(TreeFormat):
 
     def open_file(self, file: RandomAccessFile) -> Reader:
         reader, index = super().open_file(file), shard_names.keras_index_of(file.location.name)
-        with contextlib.suppress(PermissionError):  # as a server that forbids listing says of a missing file
-            if index and fs.find(file.location.sibling(index)):
-                reader.note_one_shard(index)
+        if index and shard_names.exists(file.location.sibling(index)):
+            reader.note_one_shard(index)
         return reader
 
     def recognizes(self, start: bytes, file: RandomAccessFile) -> bool:

@@ -16,10 +16,11 @@ from ..core.dtypes import DType
 from ..core.structure import Tree
 from .reader import Extent, Piece, Spec, raw_spec
 from .region import Region
-from .trees import Stored, TreeFormat, TreeReader
+from .trees import Stored, TreeFormat, TreeReader, stored_opaque
 from .zip_members import MemberStream
 
 MAGIC = b"\x93NUMPY"
+_START_OF_HEADER = 32  # bytes, enough for its first key
 _PICKLED = DType("pickled object", 0, None)
 _HEADER_ERRORS = (ValueError, TypeError, SyntaxError, tokenize.TokenError, RuntimeError, OverflowError, MemoryError)
 
@@ -94,11 +95,18 @@ class NpyFormat(TreeFormat):
         region = Region(reader.file(number))
         arrays = [_next_array(region, number)]
         while spare := region.left:
-            if region.read(len(MAGIC)) != MAGIC:
-                reader.leave_out(f"the {spare} bytes after its last array", "they are no array")
-                break
-            region.seek(-len(MAGIC), io.SEEK_CUR)
-            arrays.append(_next_array(region, number))
+            start = region.read(_START_OF_HEADER)
+            if start.startswith(MAGIC):
+                region.seek(-len(start), io.SEEK_CUR)
+                arrays.append(_next_array(region, number))
+                continue
+            if b"'descr'" in start:
+                arrays.append(stored_opaque("lost", nbytes=spare, fault=DataLossError("its magic bytes are damaged")))
+            else:
+                rest = f"the {spare} bytes after its last array"
+                reader.leave_out(rest, "they are no array")
+                reader.unread[rest] = f"{rest} are no array, or a damaged one: if they are padding, cut them off"
+            break
         return arrays[0] if len(arrays) == 1 else arrays
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import re
@@ -118,7 +119,8 @@ class _FileReader(_SafetensorsReader):
         self.block_crcs = header.block_crcs
         self._note_truncation(0, header)
         self._describe_packed()
-        if (whole := FORMAT.whole_of(file.location.name)) and (count := _shard_count(file.location.name)) > 1:
+        whole, count = FORMAT.whole_of(file.location.name), _shard_count(file.location.name)
+        if whole and count > 1 and shard_names.belongs_to(file.location, whole):
             self.note_one_shard(whole, count)
 
 
@@ -149,10 +151,24 @@ class _SetReader(_SafetensorsReader):
 
     def _omitted_shards(self, files: Collection[str]) -> list[str]:
         if not isinstance(self._crcs, list):
-            return shard_names.gaps_among(files)
+            return shard_names.gaps_among(files) or self._omitted_neighbours(files)
         # Our own index counts its shards. Their names may count further, to keep clear of those that they replaced.
         lacking = max(0, len(self._crcs) - len(files))
         return [*shard_names.gaps_among(files), "(of unknown name)"][:lacking]
+
+    def _omitted_neighbours(self, files: Collection[str]) -> list[str]:
+        omitted = []
+        for neighbour in shard_names.neighbours_of(files, self.record.location):
+            self.describe()
+            listed_bytes = sum(extent.size for extent in self.extents.values())
+            # One that cannot be read is not known to be of this set.
+            with contextlib.suppress(DataLossError, InvalidArgumentError):
+                self.folder.require_inside(neighbour)
+                with RandomAccessFile(neighbour) as file:
+                    held = read_header(file, 0).specs
+                if shard_names.are_omitted(held, self._homes, listed_bytes, self._metadata):
+                    omitted.append(neighbour.name)
+        return omitted
 
     def names(self) -> Collection[str]:
         return self._homes | self.unlisted if self.unlisted else self._homes
@@ -316,7 +332,7 @@ class SafetensorsFormat(WritableFormat):
             if (whole := self.whole_of(file)) is None:
                 found.add(file)
             elif not sets:  # else the shards are taken to be theirs
-                found.add(file if _shard_count(file) == 1 else whole)
+                found.add(whole if _shard_count(file) != 1 and shard_names.is_surely_a_shard(file) else file)
         return found
 
     def holds(self, dtype: DType) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 
-from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError, OpError
+from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError, OpError, UnimplementedError
 from filesystems.internal import RandomAccessFile, described, parallel
 
 from ..core import limits, structure
@@ -55,9 +56,29 @@ def _unlisted_in(shard: Tree, homes: dict[str, list[str]]) -> list[str]:
     return [structure.join(path) for path in paths if structure.join(path) not in homes and path[0] not in homes]
 
 
+def _sizes_in(tree: Tree) -> dict[str, int]:
+    return {structure.join(path): leaf.spec.nbytes for path, leaf in structure.leaves(tree) if isinstance(leaf, Stored)}
+
+
+def _omitted_neighbours(
+    reader: TreeReader, format: TreeFormat, files: list[str], tree: Tree, metadata: object
+) -> list[str]:
+    omitted, listed = [], _sizes_in(tree)
+    for neighbour in shard_names.neighbours_of(files, reader.record.location):
+        # One that cannot be read is not known to be of this set.
+        with contextlib.suppress(DataLossError, InvalidArgumentError, UnimplementedError):
+            reader.folder.require_inside(neighbour)
+            with TreeReader(RandomAccessFile(neighbour), format) as apart:
+                held = _sizes_in(_parse_shard(apart, format, 0))
+            if shard_names.are_omitted(held, listed, sum(listed.values()), metadata):
+                omitted.append(neighbour.name)
+    return omitted
+
+
 def open_set(record: RandomAccessFile) -> Reader:
     with malformed_as_damage("its weight_map"):
-        listed = parse_json(read_whole(record, limits.HEADER_BYTES), "the index")["weight_map"]
+        index = parse_json(read_whole(record, limits.HEADER_BYTES), "the index")
+        listed = index["weight_map"]
         homes = {name: [files] if isinstance(files, str) else list(files) for name, files in listed.items()}
         files = sorted({file for each in homes.values() for file in each})
         [format, *others] = set(map(format_of, files))
@@ -77,7 +98,9 @@ def open_set(record: RandomAccessFile) -> Reader:
             fault = DataLossError(f"{', '.join(each)} does not hold it")
         if fault:
             tree[name] = stored_opaque("lost", fault=fault)
-    omitted_shards = shard_names.gaps_among(files)
+    omitted_shards = shard_names.gaps_among(files) or _omitted_neighbours(
+        reader, format, files, tree, index.get("metadata")
+    )
     reader.adopt(tree | {file: stored_opaque("unlisted") for file in omitted_shards} if omitted_shards else tree)
     for file in omitted_shards:
         reader.add_unlisted_shard(file)

@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+from filesystems import internal as fs
+from filesystems.internal import Location, parallel
 
 # Short numbers count only after "model": `fold-1-of-5` is no shard.
 _ONE_OF = re.compile(r"(.*(?:model(?:\.safetensors)?[-_]|[-_](?=\d{3})))(\d{1,9})([-_]of[-_](\d{1,9})(\.[^/]+))", re.S)
 _OF_KERAS = re.compile(r"(.+_)(\d{5})(\.weights\.h5)", re.S)  # they count from 0, and do not say how far
+# Other names, such as `ckpt_epoch_010_of_100.pt`, are a shard's only beside an index.
+_SURELY_A_SHARD = re.compile(r"-\d{5,9}-of-\d{5,9}\.|model(\.safetensors)?[-_]\d+[-_]of[-_]\d+(\.[^.]+)?\.safetensors$")
+_NUMBERED = re.compile(r"(.{0,255}?)(\d{1,9})((?:\.[A-Za-z]\w*)+)", re.S)
 _MOST_NAMED = 20
+
+
+def exists(file: Location) -> bool:
+    with contextlib.suppress(PermissionError):  # as a server that forbids listing says of a missing file
+        return (found := fs.find(file)) is not None and not found.is_directory
+    return False
+
+
+def is_surely_a_shard(file: str) -> bool:
+    """Even without an index."""
+    return _SURELY_A_SHARD.search(file) is not None
+
+
+def belongs_to(file: Location, whole: str) -> bool:
+    """For a file that is named as one of the shards of `whole`: whether it is one."""
+    return is_surely_a_shard(file.name) or exists(file.sibling(f"{whole}.index.json"))
 
 
 def set_of(file: str) -> tuple[str, int] | None:
@@ -40,3 +63,24 @@ def gaps_among(files: Iterable[str]) -> list[str]:
         absent = itertools.islice(itertools.filterfalse(present.__contains__, expected), _MOST_NAMED)
         gaps += [f"{before}{number:0{len(sample[2])}d}{after}" for number in absent]
     return gaps
+
+
+def neighbours_of(files: Collection[str], index: Location) -> list[Location]:
+    """For shards whose names do not say how many there are: the unlisted files with the number before or after one."""
+    names = set()
+    for file in files:
+        if not _ONE_OF.fullmatch(file) and (match := _NUMBERED.fullmatch(file)):
+            before, digits, after = match.groups()
+            width = len(digits) if digits.startswith("0") else 1
+            names |= {f"{before}{n:0{width}d}{after}" for n in (int(digits) - 1, int(digits) + 1) if n >= 0}
+    nearby = [index.sibling(name) for name in sorted(names.difference(files)) if "/" not in name]
+    return list(itertools.compress(nearby, parallel.mapped(exists, nearby, parallel.for_requests(index))))
+
+
+def are_omitted(held: Collection[str], listed: Collection[str], listed_bytes: int, metadata: object) -> bool:
+    """Whether the tensors that a neighbour holds are missing from a set, rather than another model's or left over.
+
+    Those would repeat some of its names. `total_size` is often wrong, so it only counts where it agrees.
+    """
+    is_complete = isinstance(metadata, dict) and metadata.get("total_size") == listed_bytes
+    return bool(held) and not is_complete and not any(name in listed for name in held)

@@ -229,6 +229,7 @@ class TreeFormat(Format):
     def open_file(self, file: RandomAccessFile) -> Reader:
         reader = TreeReader(file, self)
         reader.adopt(self.parse(reader, 0))
-        if len(reader.data_files) == 1 and (whole := shard_names.set_of(file.location.name)):
+        whole = shard_names.set_of(file.location.name)
+        if len(reader.data_files) == 1 and whole and shard_names.belongs_to(file.location, whole[0]):
             reader.note_one_shard(*whole)
         return reader

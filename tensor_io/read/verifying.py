@@ -90,7 +90,7 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
     except DataLossError as error:
         return VerifyReport(str(locate_expanded(path)), [], [], {}, error.message)
     damaged = {name: error.message for name, error in (reader.unlisted | reader.broken).items()}
-    report = VerifyReport(str(reader.location), [], [], damaged)
+    report = VerifyReport(str(reader.location), [], list(reader.unread), damaged, unread=dict(reader.unread))
     names = [name for name in reader.specs if name not in damaged]
     # The checksum of a view with gaps is its storage's, so its own values need no fetching.
     views = {name for name, pieces in reader.pieces.items() if any(piece.strides for piece in pieces)}

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import zipfile
 
 import h5py
@@ -54,6 +55,16 @@ def test_sharded_weights(tmp_path):
     (model := network()).save_weights(tmp_path / "m.weights.json", max_shard_size=0.0003)
     assert len(list(tmp_path.iterdir())) > 2
     assert_holds(tensor_io.load(tmp_path), model)
+
+
+def test_an_index_that_omits_its_last_shard(tmp_path):
+    network().save_weights(index := tmp_path / "m.weights.json", max_shard_size=0.0003)
+    last, content = max(tmp_path.glob("*.h5")).name, json.loads(index.read_text())
+    content["weight_map"] = {name: files for name, files in content["weight_map"].items() if last not in files}
+    index.write_text(json.dumps(content))
+    assert list(tensor_io.verify(index).damaged) == [last]
+    with pytest.raises(errors.DataLossError, match=f"omits the shard {last}"):
+        tensor_io.convert(index, tmp_path / "out")
 
 
 def test_damage(tmp_path):

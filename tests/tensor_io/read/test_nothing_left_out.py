@@ -173,6 +173,49 @@ def test_one_shard_gives_its_own_tensors_and_says_of_what(tmp_path, kind, suffix
         assert (reader.part_of, list(reader.specs)) == (f"model.{suffix}", ["b", "c"])
 
 
+def write_tensors(path, names):
+    if path.suffix == ".safetensors":
+        tensor_io.save(path, dict.fromkeys(names, X), durable=False)
+    else:
+        write(path, torch_zip(dict.fromkeys(names, tensor())))
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+@pytest.mark.parametrize(("listed", "other"), [("0", "1"), ("1", "0"), ("09", "10")])
+def test_an_omitted_shard_whose_name_has_no_count(tmp_path, suffix, listed, other):
+    def verified(held, **metadata):
+        write_tensors(tmp_path / f"model-{other}.{suffix}", held)
+        write(index, json.dumps({"metadata": metadata, "weight_map": {"a": f"model-{listed}.{suffix}"}}))
+        return tensor_io.verify(index)
+
+    index = tmp_path / f"model.{suffix}.index.json"
+    write_tensors(tmp_path / f"model-{listed}.{suffix}", "a")
+    assert verified("ab", total_size=999)  # another model, or left over from an earlier save
+    assert verified("b", total_size=X.nbytes)
+    assert not verified("b") and not verified("b", total_size=2 * X.nbytes)
+    with pytest.raises(errors.DataLossError, match=f"omits the shard model-{other}"):
+        tensor_io.load(index)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt"])
+@pytest.mark.parametrize("stem", ["ckpt_epoch_010_of_100", "ckpt_01000_of_50000", "ckpt-001-of-003"])
+def test_other_numbers_make_a_shard_only_beside_an_index(tmp_path, stem, suffix):
+    write_tensors(path := tmp_path / f"{stem}.{suffix}", "a")
+    assert tensor_io.convert(path, tmp_path / "out/whole").written == ["a"]
+    write(tmp_path / f"{re.split(r'[-_]0', stem)[0]}.{suffix}.index.json", json.dumps({"weight_map": {"a": path.name}}))
+    with pytest.warns(tensor_io.CheckpointWarning), pytest.raises(errors.FailedPreconditionError, match="one shard"):
+        tensor_io.convert(path, tmp_path / "out/part")
+
+
+def test_an_array_of_an_npy_with_damaged_magic_is_lost(tmp_path):
+    with (path := tmp_path / "a.npy").open("wb") as file:
+        np.save(file, X), np.save(file, X + 1)
+    flip_bit(path, read(path).rindex(b"NUMPY"))
+    with pytest.raises(errors.DataLossError, match="magic bytes are damaged"):
+        tensor_io.load(path)
+    assert list(tensor_io.verify(path).damaged) == ["1"]
+
+
 def test_every_array_of_an_npy_comes(tmp_path):
     with (path := tmp_path / "a.npy").open("wb") as file:
         np.save(file, X), np.save(file, X + 1)
@@ -180,3 +223,6 @@ def test_every_array_of_an_npy_comes(tmp_path):
     write(path, read(path) + b"pad")
     with pytest.warns(tensor_io.CheckpointWarning, match="the 3 bytes after its last array"):
         assert_same(tensor_io.load(path), [X, X + 1])
+    with pytest.warns(tensor_io.CheckpointWarning):
+        report = tensor_io.verify(path)
+    assert not report and list(report.unread) == ["the 3 bytes after its last array"]
