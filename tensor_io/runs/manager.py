@@ -42,7 +42,7 @@ from ..write.reusing import Reuse
 from . import editing
 from .background import BackgroundJob
 from .restoring import Agree, Restorer, load_step
-from .retention import Options, Retention, best_of, policy_holder, prune, remembered_options
+from .retention import Options, Retention, best_of, prune, remembered_options
 
 _SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
 
@@ -225,8 +225,6 @@ class CheckpointManager(Closing):
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
         more: dict[str, Any] = {"policy": self._policy(run)}
-        if before := policy_holder(run):
-            more["origin"] = before.origin
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
         return ordering.place_after(run, number, metrics, **more)

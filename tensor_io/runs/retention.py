@@ -93,18 +93,9 @@ class Retention:
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
 
-def policy_holder(run: Run) -> Step | None:
-    """The newest step that stores the run's options. One that was copied in from another run does not count."""
-    with_options = [step for step in run.steps if step.policy is not None]
-    names = set(run.pointed)
-    listed = [step for step in with_options if step.location.name in names]
-    own = [step for step in with_options if not listed or step.origin == listed[-1].origin]
-    return own[-1] if own else None
-
-
 def remembered_options(run: Run) -> Options:
     """All options that managers have been given for this run."""
-    holder = policy_holder(run)
+    holder = run.policy_holder
     return (holder and holder.policy) or {}
 
 

@@ -4,41 +4,54 @@ from __future__ import annotations
 
 import contextlib
 
-from filesystems import internal as fs
 from filesystems.errors import PermissionDeniedError
 from filesystems.internal import Location, Lock
 
 from ..formats.extras import Extras
 from . import ordering, pointer, state_file
 from .scanning import Scanner, no_more
-from .steps import STEM, number_in, stem_of
+from .steps import STEM, Run, number_in, stem_of
 
 
 class Joining:
     """Gives such a checkpoint its place in the order of commits. For any other, it does nothing."""
 
     def __init__(self, location: Location, durable: bool) -> None:
-        self._location, self._durable = location, durable
-        self._is_a_managers_run = False
+        self._directory, self._name, self._durable = location.parent, location.name, durable
+        self._scanner = Scanner(self._directory)
+        self._has_joined = False
 
     def extras(self) -> Extras:
         """What the checkpoint stores of its place. It is asked once the name is claimed."""
-        stem, number, directory = stem_of(self._location.name), number_in(self._location.name), self._location.parent
         with contextlib.suppress(PermissionDeniedError):  # credentials may cover only this name
-            if stem is not None and fs.find(directory.child(state_file.NAME)):
-                run = Scanner(directory).scan(no_more)
-                is_named_as_a_step = stem in (STEM, *map(stem_of, run.pointed))
-                if run.state and run.steps and is_named_as_a_step and number > run.steps[-1].number:
-                    self._is_a_managers_run = any(step.is_managed for step in run.steps)
-                    return ordering.place_after(run, number, {}, plain=True)
+            if self._is_named_as_a_step():
+                run = self._scanner.scan(no_more)
+                if self._is_later(run):
+                    self._has_joined = True
+                    return ordering.place_after(run, number_in(self._name), {}, plain=True)
         return {}
 
     def announce(self) -> None:
-        """Names it in a manager's `checkpoint` file, after the commit. TensorFlow's file is left to TensorFlow."""
-        directory, name = self._location.parent, self._location.name
+        """Names it in the `checkpoint` file, after the commit."""
 
         def write(lock: Lock) -> None:
-            pointer.write(directory, Scanner(directory).scan(no_more), lock, [], name, self._durable)
+            pointer.write(self._directory, self._scanner.scan(no_more), lock, [], self._name, self._durable)
 
-        if self._is_a_managers_run:
-            pointer.with_lock(directory, write)
+        if self._has_joined:
+            pointer.with_lock(self._directory, write)
+
+    def _is_named_as_a_step(self) -> bool:
+        if (stem := stem_of(self._name)) is None:
+            return False
+        state = state_file.read(self._directory)
+        return isinstance(state, state_file.State) and stem in (STEM, stem_of(state_file.name_in(state.latest)))
+
+    def _is_later(self, run: Run) -> bool:
+        """Whether it replaces the step that the run would go on from, or has a higher number that is free."""
+        names = [step.location.name for step in run.steps]
+        end = names.index(run.pointed[-1]) + 1 if run.is_edited and run.pointed[-1] in names else len(names)
+        latest = next((step for step in reversed(run.steps[:end]) if not step.damage), None)
+        number = number_in(self._name)
+        if any(step.number == number for step in run.steps) and self._name not in names:
+            return False  # it is that step in another format
+        return latest is None or number >= latest.number

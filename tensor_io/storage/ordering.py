@@ -26,7 +26,11 @@ def place_after(run: Run, number: int, metrics: dict[str, float], **more: Any) -
     # The clock only keeps a number from being used again after the record that had it was damaged.
     sequence = max([time.time_ns() // 1000, *(step.sequence + 1 for step in run.steps if step.sequence is not None)])
     place = {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics)}
-    return {"run": place | _others_before(run, number) | more}
+    holder = run.policy_holder
+    inherited = (
+        {"policy": holder.policy, "origin": holder.origin or holder.sequence} if holder else {"origin": sequence}
+    )
+    return {"run": place | inherited | _others_before(run, number) | more}
 
 
 def _others_before(run: Run, number: int) -> dict[str, Any]:

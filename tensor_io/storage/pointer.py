@@ -53,7 +53,10 @@ def _keeping_latest(run: Run, names: list[str]) -> bytes:
         return state_file.encode(names, earlier[-1] if earlier else None)
     if named and named not in steps and steps[-1:] and steps[-1] in run.pointed:
         return state_file.encode([*(name for name in names if name != named), named])
-    return state_file.encode(names)
+    # Only a save vouches for a step that the file lacks, which may be a copy from another run.
+    listed = set(run.pointed)
+    unvouched = {step.location.name for step in run.steps if step.is_managed and step.location.name not in listed}
+    return state_file.encode([name for name in names if name not in unvouched] or names)
 
 
 def _replace(location: Location, run: Run, content: bytes, check: Callable[[], object], durable: bool) -> None:

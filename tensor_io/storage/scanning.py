@@ -244,7 +244,7 @@ def _with_run(step: Step, reader: Reader) -> Step:
         highest_other=run.get("highest_other", number_in(str(run.get("follows")))),
         unlisted=tuple(map(str, run.get("unlisted", ()))),
         is_plain=bool(run.get("plain")),
-        origin=run.get("origin", run["sequence"]),
+        origin=run.get("origin"),
         policy=_policy_in(run),
         spares_state_file=bool(run.get("spares_state_file")),
     )

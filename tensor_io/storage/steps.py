@@ -80,16 +80,20 @@ class Run(NamedTuple):
         """Whether someone has chosen the latest step in the `checkpoint` file, as opposed to its being behind."""
         if self.state is None or self.state.is_edited:
             return self.state is not None
-        # A manager's file has bare names, and lacks no older step. TensorFlow's `update_checkpoint_state` does either.
-        names, listed = [step.location.name for step in self.steps], set(self.pointed)
-        if self.pointed[-1] not in names:
-            return False
-        at = names.index(self.pointed[-1])
-        lacks_older, lacks_newer = (
-            any(step.is_managed and step.location.name not in listed for step in steps)
-            for steps in (self.steps[:at], self.steps[at:])
-        )
-        return self.steps[at].is_managed and lacks_newer and (lacks_older or self.state.latest != names[at])
+        # We write bare names, so a path to a step of ours is from a person, or TensorFlow's `update_checkpoint_state`.
+        is_ours = any(step.sequence is not None and step.location.name == self.pointed[-1] for step in self.steps)
+        return is_ours and self.state.latest != self.pointed[-1]
+
+    @property
+    def policy_holder(self) -> Step | None:
+        """The newest step that stores the run's retention options. A copy from another run does not count."""
+        holders, names = [step for step in self.steps if step.policy is not None], set(self.pointed)
+        listed = next((step for step in reversed(holders) if step.location.name in names), None)
+        if listed:
+            holders = [step for step in holders if step is listed or step.origin == (listed.origin or listed.sequence)]
+        elif len({step.origin for step in holders} - {None}) > 1:
+            return None  # nothing tells which are the copies
+        return holders[-1] if holders else None
 
     def find(self, number: int) -> Step:
         for step in reversed(self.steps):

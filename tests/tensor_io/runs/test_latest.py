@@ -5,7 +5,7 @@ import os
 import pytest
 
 import tensor_io
-from filesystems import errors
+from filesystems import errors, gfile
 from tensor_io import CheckpointManager, CheckpointWarning
 from tests.support.checkpoints import state_at
 from tests.support.command import in_this_process
@@ -270,10 +270,12 @@ def test_a_file_that_was_cut_short_is_no_edit(tmp_path):
 def test_a_step_that_looks_like_tensorflows_own_is_later_in_its_run(tmp_path, put):
     copy_tree(DATA / "checkpoints/manager", str(tmp_path))
     theirs = read(tmp_path / "checkpoint")
-    put(tmp_path / "ckpt-14", tmp_path / "ckpt-20")
-    assert (
-        tensor_io.latest_checkpoint(tmp_path) == str(tmp_path / "ckpt-20") and read(tmp_path / "checkpoint") == theirs
-    )
+    for _ in range(2):
+        put(tmp_path / "ckpt-14", tmp_path / "ckpt-20")
+        assert tensor_io.latest_checkpoint(tmp_path) == str(tmp_path / "ckpt-20")
+    os.rename(tmp_path / "ckpt-20.index", tmp_path / "aside")
+    assert_refused(tmp_path, {"tf": tensor_io.latest_checkpoint}, errors.DataLossError, "ckpt-20")
+    os.rename(tmp_path / "aside", tmp_path / "ckpt-20.index")
     write(tmp_path / "checkpoint", theirs.replace(b'"ckpt-14"', b'"ckpt-8"'))  # TensorFlow goes on
     assert CheckpointManager(tmp_path).latest_step() == 8
 
@@ -292,7 +294,7 @@ def test_another_format_of_the_latest_step_does_not_take_its_place(tmp_path):
     assert_latest(tmp_path, 1)
 
 
-@pytest.mark.parametrize(("step", "folder"), [(2, ""), (1, "{run}/")])
+@pytest.mark.parametrize(("step", "folder"), [(2, "{run}/"), (1, "./")])
 def test_a_rollback_as_tensorflow_writes_it(tmp_path, step, folder):
     train(tmp_path, [1, 2, 3])
     path = f"{folder.format(run=tmp_path.as_posix())}ckpt-{step}"
@@ -316,3 +318,46 @@ def test_a_crash_before_the_file_is_written_loses_no_new_option(tmp_path):
     train(tmp_path, [3], max_to_keep=None)
     write(tmp_path / "checkpoint", behind)
     assert train(tmp_path, [4]).steps() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("step", [25, 30])
+def test_a_plain_save_after_a_rollback_by_hand_is_later(tmp_path, step):
+    train(tmp_path, [10, 20, 30, 40])
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-20"')
+    save_plainly(tmp_path, step)
+    assert_latest(tmp_path, step)
+
+
+@pytest.mark.parametrize("plain", [[4], range(5, 15)], ids=["over the newest", "many"])
+def test_plain_saves_lose_no_option(tmp_path, plain):
+    train(tmp_path, [2, 3], max_to_keep=1, keep_every=2)
+    train(tmp_path, [4], keep_every=1)
+    for step in plain:
+        save_plainly(tmp_path, step)
+    assert train(tmp_path, [21, 23], max_to_keep=1).steps() == [2, 3, *sorted({4, *plain}), 21, 23]
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda run: save_plainly(run, 101),
+        lambda run: CheckpointManager(run).delete(1),
+        lambda run: os.remove(run / "checkpoint"),
+    ],
+    ids=["a plain save", "a deletion", "no file"],
+)
+def test_nothing_makes_a_copied_steps_policy_the_runs(tmp_path, then):
+    train(run := tmp_path / "run", [1, 2, 3])
+    tensor_io.copy(train(tmp_path / "other", [100], max_to_keep=1).path(100), run / "ckpt-100")
+    then(run)
+    assert {2, 3, 100, 102} <= set(train(run, [102]).steps())
+
+
+def test_a_mirror_that_keeps_old_steps_is_no_rollback(tmp_path):
+    for step in range(1, 5):
+        train(tmp_path / "run", [step], max_to_keep=2)
+        for file in (tmp_path / "run").iterdir():
+            gfile.makedirs(tmp_path / "mirror")
+            gfile.copy(file, tmp_path / "mirror" / file.name, overwrite=True)
+    tensor_io.copy(train(tmp_path / "run", [5]).path(5), tmp_path / "mirror/ckpt-5")
+    assert_latest(tmp_path / "mirror", 5)
