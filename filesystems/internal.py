@@ -47,6 +47,7 @@ from .operations.basic import (
     stat,
 )
 from .operations.globbing import glob
+from .operations.guarding import Guards
 from .operations.identity import is_inside, is_same, may_overlap
 from .operations.layouts import Stage, claimed_name, stage
 from .operations.moving import copy_file, duplicate, remove_if_empty, rename, send, take_back
@@ -67,6 +68,7 @@ __all__ = [
     "Closing",
     "FailsWith",
     "FileStat",
+    "Guards",
     "Listing",
     "Location",
     "Lock",

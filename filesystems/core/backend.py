@@ -343,6 +343,10 @@ class Backend(ABC):
         """Gives `target` the permissions of `source`, if that exists and the store has any."""
         return None
 
+    def is_more_open(self, path: str, limit: str) -> bool:
+        """Whether `path` lets in anyone who may not read `limit`, so that `limit_permissions` would change it."""
+        return False
+
     def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
         """Closes `path` to its group, and to others, if they may not read one of the `limits` that exist."""
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..errors import InvalidArgumentError, UnimplementedError
 from .backend import Backend
@@ -15,19 +15,30 @@ class Location:
 
     `lost_scheme` is the `s3` of a local path that was given as `s3:/bucket`. Only that spelling can tell, so it is
     decided once, and every location that is made from this one inherits it.
+
+    `unwrap` is for a chained URL. Given a path, it gives the place that holds its bytes, such as the archive.
     """
 
-    __slots__ = ("backend", "head", "lost_scheme", "path", "tail")
+    __slots__ = ("backend", "head", "lost_scheme", "path", "tail", "unwrap")
 
-    def __init__(self, backend: Backend, path: str, head: str = "", tail: str = "", lost_scheme: str = "") -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        path: str,
+        head: str = "",
+        tail: str = "",
+        lost_scheme: str = "",
+        unwrap: Callable[[str], Location] | None = None,
+    ) -> None:
         self.backend = backend
         self.path = path
         self.head = head
         self.tail = tail
         self.lost_scheme = lost_scheme
+        self.unwrap = unwrap
 
     def _at(self, path: str) -> Location:
-        return Location(self.backend, path, self.head, self.tail, self.lost_scheme)
+        return Location(self.backend, path, self.head, self.tail, self.lost_scheme, self.unwrap)
 
     @property
     def url(self) -> str:
@@ -95,9 +106,13 @@ class Location:
     def following_links(self) -> Location:
         return self._at(self.backend.follow_links(self.path))
 
+    def _holder(self) -> Location:
+        """The place whose permissions protect this one: itself, or what a chained URL wraps."""
+        return self.unwrap(self.path)._holder() if self.unwrap else self
+
     def paths_on_store(self, others: Iterable[Location]) -> list[str]:
         """The paths of those that are on this one's store, where alone their permissions mean anything to it."""
-        return [other.path for other in others if other.backend is self.backend]
+        return [holder.path for holder in map(Location._holder, others) if holder.backend is self.backend]
 
     def require_intact_url(self) -> None:
         """Refuses a URL that has become a local path, where data would land on a disk that nobody looks at."""

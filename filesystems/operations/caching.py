@@ -14,7 +14,7 @@ from ..core.failures import reporting
 from ..core.location import Location
 from ..core.locks import BusyError, Turn
 from ..core.logs import logger
-from ..core.paths import PathArg, new_token, split_chain
+from ..core.paths import PathArg, new_token
 from ..core.progress import Meter, Progress, require_progress
 from ..core.sizes import format_size, parse_size
 from ..errors import AbortedError, InvalidArgumentError, OpError, ResourceExhaustedError
@@ -22,7 +22,7 @@ from ..stores.local.disk import LOCAL
 from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
 from . import basic, layouts, moving, trees
-from .registry import digest_of, locate, locate_expanded
+from .registry import digest_of, locate_expanded
 from .removal import TreeRemoval
 from .settings import user_cache
 from .snapshots import Seen, Snapshot, see_all, wait_out
@@ -83,13 +83,6 @@ def _look(location: Location) -> _Wanted:
     return _Wanted(top, see_all(top, {file: stats[file] for file in parts if file in stats}), name)
 
 
-def _stored_in(file: Location) -> Location:
-    """The file itself; or for a chained URL the archive behind it, which may be a private file on the cache's disk."""
-    while chain := split_chain(file.url):
-        file = locate(chain.outer)
-    return file
-
-
 class _Entry:
     def __init__(self, cache: Location, name: str) -> None:
         self.directory = cache.child(name)
@@ -118,8 +111,7 @@ class _Entry:
     def download(self, wanted: _Wanted, meter: Meter) -> None:
         def bring(name: str) -> None:
             basic.create_dirs((file := self.directory.child(name)).parent)
-            source = wanted.top.child(name)
-            moving.send(source, file, sizes[name], None, meter.add, limits=[_stored_in(source)])
+            moving.send(wanted.top.child(name), file, sizes[name], None, meter.add)
 
         sizes = {name: seen.stat.length for name, seen in wanted.files.items()}
         basic.create_dirs(self.directory)

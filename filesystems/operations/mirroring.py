@@ -14,10 +14,11 @@ from ..core.progress import Meter, Progress, require_progress
 from ..errors import AbortedError, FailedPreconditionError, InvalidArgumentError, MissingBucketError, OpError
 from . import basic, identity, layouts, trees
 from .comparing import Memo
+from .guarding import Guards
 from .layouts import Stage
 from .registry import locate_expanded
 from .removal import TreeRemoval
-from .sending import Sending
+from .sending import Sending, close_mirrored
 from .snapshots import Snapshot, wait_out
 
 _PASSES = 4
@@ -38,7 +39,8 @@ def sync(
 ) -> SyncReport:
     """Copies what is new or changed from one directory to another, on any stores. It can be stopped and run again.
 
-    If the source keeps changing faster than it can be copied, it gives ABORTED, and what it has copied stays.
+    When it returns, each file is as the source had it at some time since the call began; a later change waits for the
+    next sync. ABORTED means that a file or a checkpoint changed under each try to copy it. What was copied stays.
 
     Args:
         delete: afterwards, removes from `target` what `source` lacks.
@@ -138,14 +140,18 @@ class _Mirror:
         source = self._look_at_source() if has_extras or any(map(layouts.stage, names)) else first
         steady = {name for name, seen in source.files.items() if seen.is_like(first.files.get(name))}
         names, scaffolding = self._in_doubt(), set(source.scaffolding)
-        self.unchanged |= source.files.keys() - set(names)
+        known_equal = source.files.keys() - set(names)
+        self.unchanged |= known_equal
         unfinished = {name for name in names if self._is_unfinished(name, scaffolding)}
         names = [name for name in names if name not in unfinished]
 
         if not self._may_delete:
             self._require_nothing_hidden()
-        self._make_room(names, target_exists)
-        sending = Sending(source, self._target, steady, self._memo, self._dry_run, self._guards)
+        guards = Guards(source.top, self._target.top)
+        self._make_room(names, target_exists, guards)
+        if not self._dry_run:
+            self._close_unchanged(known_equal, guards)
+        sending = Sending(source, self._target, steady, self._memo, self._dry_run, guards)
         total = sum(source.files[name].stat.length for name in names)
         with Meter(self._progress, total, f"syncing {source.top.name}") as meter:
             sending.run(names, meter)
@@ -171,7 +177,7 @@ class _Mirror:
             cause = f"the target's {min(hiding)} is an older layout of a checkpoint, and would hide the new one"
             raise FailedPreconditionError(f"{cause}: remove it, or sync with delete")
 
-    def _make_room(self, names: list[str], target_exists: bool) -> None:
+    def _make_room(self, names: list[str], target_exists: bool, guards: Guards) -> None:
         source, target, top = self._source, self._target, self._target.top
         in_the_way = (source.files.keys() & target.directories) | (target.files.keys() & source.directories)
         if in_the_way and not self._may_delete:
@@ -190,21 +196,17 @@ class _Mirror:
             present = set(target.directories)
             new = [name for name in source.directories if name not in present]
             for name in new:
-                basic.create_dirs(top.child(name), like=source.top.child(name), limits=self._guards(name))
-            for name in present.intersection(source.directories):
-                basic.limit_permissions(top.child(name), [source.top.child(name), *self._guards(name)])
+                basic.create_dirs(top.child(name), like=source.top.child(name), limits=guards.of(name))
             for parent in set(map(posixpath.dirname, new)):
                 syncing.sync_dir(top.child(parent) if parent else top)
 
-    def _guards(self, name: str) -> list[Location]:
-        """The source's top, for a name right in it, if the target's lets in more people.
-
-        A top that exists is not ours to close, since it may hold other people's files. So what goes into it is closed.
-        """
-        here, there = self._source.top, self._target.top
-        if "/" in name or here.backend is not there.backend:
-            return []
-        return [here] if there.backend.openness(there.path) > here.backend.openness(here.path) else []
+    def _close_unchanged(self, names: set[str], guards: Guards) -> None:
+        """Files that need no copy may have become private since, with their directory."""
+        top = self._target.top
+        guarded = {name: limits for name in names if (limits := guards.of(name))}
+        parallel.for_each(
+            lambda name: close_mirrored(top.child(name), guarded[name]), list(guarded), parallel.for_requests(top)
+        )
 
     def _clear_after_kill(self, names: list[str]) -> None:
         top, coming = self._target.top, set(names)

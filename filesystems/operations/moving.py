@@ -51,14 +51,16 @@ def copy_file(
     *,
     overwrite: bool = True,
     durable: bool = False,
+    limits: Sequence[Location] = (),
     on_bytes: Callable[[int], object] | None = None,
 ) -> None:
-    """The target appears whole or not at all."""
+    """The target appears whole or not at all, and lets in nobody whom the source or one of `limits` keeps out."""
     with reporting("copy", source, target):
         existing = _check_target(target, overwrite)
         found = checks.require_file(source, "source path")
         if not (existing and identity.is_same(source, target, must_know=False)):  # a staged copy onto it is harmless
-            _transfer(source, target.following_links(), found.length, overwrite, durable, on_bytes=on_bytes)
+            place = target.following_links()
+            _transfer(source, place, found.length, overwrite, durable, limits=limits, on_bytes=on_bytes)
 
 
 def _transfer(

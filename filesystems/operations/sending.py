@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ..core import parallel, syncing
 from ..core.backend import FileStat
@@ -19,6 +19,7 @@ from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
 from . import basic, layouts, moving
 from .comparing import Memo, have_same_bytes, is_start_of
+from .guarding import Guards
 from .layouts import Stage
 from .snapshots import Seen, Snapshot, see
 
@@ -35,11 +36,15 @@ class _Checkpoint:
     arrived: dict[str, tuple[Location, FileStat | None]] = dataclasses.field(default_factory=dict)
 
 
-class Sending:
-    """`steady` has the source's files that two looks in a row found alike.
+def close_mirrored(file: Location, limits: list[Location]) -> None:
+    """Closes a file of the target to whoever one of `limits` keeps out. What a link there leads to is not ours."""
+    with contextlib.suppress(FileNotFoundError):
+        if file.paths_on_store(limits) and not basic.is_link(file):
+            basic.limit_permissions(file, limits)
 
-    `guards` gives the directories whose permissions the copy of a name must not exceed.
-    """
+
+class Sending:
+    """`steady` has the source's files that two looks in a row found alike."""
 
     def __init__(
         self,
@@ -48,7 +53,7 @@ class Sending:
         steady: set[str],
         memo: Memo,
         dry_run: bool,
-        guards: Callable[[str], list[Location]],
+        guards: Guards,
     ) -> None:
         self._source, self._target, self._steady, self._memo, self._dry_run = source, target, steady, memo, dry_run
         self._guards = guards
@@ -103,6 +108,8 @@ class Sending:
         self._meter.add(new.stat.length)
         self.unchanged.add(name)
         self._note(name, old)
+        if not self._dry_run:  # a chmod of the source may be what has put it in doubt
+            close_mirrored(self._target.top.child(name), [self._source.top.child(name), *self._guards.of(name)])
         return False
 
     def _note(self, name: str, at_target: Seen | None) -> None:
@@ -120,9 +127,9 @@ class Sending:
         return moving.send(source, to, size, over and over.stat, self._meter.add, self._limits(name))
 
     def _limits(self, name: str) -> list[Location]:
-        """A copy is no more open than the file that it replaces."""
+        """A copy is no more open than its source, the file that it replaces, and its guards."""
         replaced = [self._target.top.child(name)] if name in self._target.files else []
-        return replaced + self._guards(name)
+        return [self._source.top.child(name), *replaced, *self._guards.of(name)]
 
     def _require_current(self, name: str) -> None:
         """A disk lets a file be rewritten under its reader, whose copy is then stale, or a mix of two versions.

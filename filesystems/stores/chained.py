@@ -35,14 +35,14 @@ def locate_chained(chain: Chain, locate: Callable[[str], Location], options_for:
         with reporting("stat", archive):
             version = checks.require(archive)
         backend = _archive(protocol, archive.backend, archive.path, archive.head, archive.tail, version)
-        return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}")
+        return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}", unwrap=lambda _: archive)
     if member or split_chain(outer):
         backend = _wrapped(f"{protocol}://x::{outer}", options_for, options_of(outer))
-        return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}")
+        return Location(backend, tidy("/" + member), f"{protocol}:/", f"::{outer}", unwrap=lambda _: locate(outer))
     inner = locate(outer).absolute()
     drive, path = inner.syntax.module.splitdrive(inner.syntax.spelled_like("/", inner.path))
     head = f"{protocol}::{inner.head or 'file://' + drive}"
-    return Location(_wrapped(head + "/x", options_for, options_of(outer)), path, head)
+    return Location(_wrapped(head + "/x", options_for, options_of(outer)), path, head, unwrap=inner.resolve)
 
 
 def _classify(error: BaseException) -> OpError:

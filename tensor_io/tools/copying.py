@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from filesystems import internal as fs
@@ -48,7 +48,14 @@ def _require_fitting_name(reader: Reader, target: Location) -> None:
         formats.for_writing(target.name, reader.format)
 
 
-def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter, may_link: bool = False) -> None:
+def _copy_shards(
+    reader: Reader,
+    target: Location,
+    overwrite: bool,
+    meter: Meter,
+    may_link: bool = False,
+    guards: Sequence[Location] = (),
+) -> None:
     format = formats.WRITABLE[reader.format]
     _require_fitting_name(reader, target)
     with reporting("copy", reader.location, target):
@@ -56,6 +63,8 @@ def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter
         companions = {old: new for old, new in companions.items() if fs.find(old)}
         if not overwrite and (taken := next(filter(fs.find, companions.values()), None)):
             raise AlreadyExistsError(f"{taken} exists")
+    if guards:  # a checkpoint's new files are no more open than the record that they replace
+        fs.limit_permissions(target.plus(format.record_suffix), guards)
     claim = Claim(target, overwrite=overwrite)
 
     def encode(count: int) -> bytes:
@@ -63,7 +72,7 @@ def _copy_shards(reader: Reader, target: Location, overwrite: bool, meter: Meter
 
     commit_copies(claim, format, [reader], encode, may_link=may_link, on_bytes=meter.add)
     for old, new in companions.items():
-        fs.copy_file(old, new, overwrite=overwrite, durable=True)
+        fs.copy_file(old, new, overwrite=overwrite, durable=True, limits=guards)
         fs.sync_dir(target.parent)
 
 
@@ -71,6 +80,7 @@ class Pair(NamedTuple):
     source: Location
     target: Location
     size: int
+    name: str = ""  # within the tree that is copied, if one is
 
 
 class _Directory(NamedTuple):
@@ -78,6 +88,7 @@ class _Directory(NamedTuple):
 
     target: Location
     source: Location | None = None
+    name: str = ""
 
 
 def _into(directory: Location) -> list[_Directory]:
@@ -101,7 +112,7 @@ def _rivals(pairs: list[Pair], present: Container[str] | None) -> list[_Rival]:
     copied = {pair.target.path for pair in pairs}
     listings: dict[str, set[str]] = {}
     rivals = []
-    for source, target, _ in pairs:
+    for source, target, *_ in pairs:
         if (directory := target.parent).path not in listings and present is None:
             prefix, listings[directory.path] = target.name.partition(".")[0] if len(pairs) == 1 else "", set()
             with contextlib.suppress(PermissionError):  # credentials may allow writing alone
@@ -115,13 +126,13 @@ def _rivals(pairs: list[Pair], present: Container[str] | None) -> list[_Rival]:
     return rivals
 
 
-def _replace_checkpoint(source: Location, target: Location, meter: Meter) -> list[Location]:
+def _replace_checkpoint(source: Location, target: Location, meter: Meter, guards: list[Location]) -> list[Location]:
     """That needs the whole protocol. Gives the files that it has copied: none, if the source only has such a name."""
     with contextlib.suppress(DataLossError, InvalidArgumentError):
         reader = records.open_named(source.sibling(records.checkpoint_name(source.name)), native_only=True)
         if reader and reader.record.location.path == source.path and reader.format in formats.WRITABLE:
             with reader:
-                _copy_shards(reader, target.sibling(reader.location.name), True, meter)
+                _copy_shards(reader, target.sibling(reader.location.name), True, meter, guards=guards)
             return reader.files()
     return []
 
@@ -142,7 +153,15 @@ def _present_in(directory: Location) -> dict[str, FileStat] | None:
 class _Copy:
     """Of many files at once. Records go last. If it fails or is interrupted, what it created is removed again."""
 
-    def __init__(self, pairs: list[Pair], overwrite: bool, meter: Meter, present: Container[str] | None) -> None:
+    def __init__(
+        self,
+        pairs: list[Pair],
+        overwrite: bool,
+        meter: Meter,
+        present: Container[str] | None,
+        guards: fs.Guards | None = None,
+    ) -> None:
+        self._guards_of = guards.of if guards else lambda name: []
         self._pairs, self._overwrite, self._meter, self._present = pairs, overwrite, meter, present
         self._undo = contextlib.ExitStack()
         targets = [pair.target for pair in pairs]
@@ -161,20 +180,18 @@ class _Copy:
             cause = f"the checkpoint exists, as {rivals[0].record}"
             raise described(AlreadyExistsError(cause), "copy", rivals[0].location)
         with self._undo:
-            for directory, original in directories:
-                limits = [original] if original else []
-                if (found := fs.find_in_way(directory)) is None:
-                    fs.create_dirs(directory, limits=limits)
+            for directory, original, name in directories:
+                if fs.find_in_way(directory) is None:
+                    fs.create_dirs(directory, limits=[original, *self._guards_of(name)] if original else [])
                     self._undo.callback(fs.remove_if_empty, directory)
-                elif found.is_directory:
-                    fs.limit_permissions(directory, limits)
             done: set[str] = set()
-            for source, target, _ in pairs:
+            for source, target, _, name in pairs:
                 if records.checkpoint_name(source.name) != source.name and target.path in self._existing:
-                    done.update(file.path for file in _replace_checkpoint(source, target, self._meter))
+                    copied = _replace_checkpoint(source, target, self._meter, self._guards_of(name))
+                    done.update(file.path for file in copied)
             for stage in fs.Stage:
                 self._copy_all([p for p in pairs if fs.stage(p.source.name) is stage and p.source.path not in done])
-            for directory, _ in directories:
+            for directory, *_ in directories:
                 fs.sync_dir(directory)
             self._undo.pop_all()
         for rival in rivals:
@@ -195,12 +212,13 @@ class _Copy:
             fs.sync_dir(directory)
 
     def _copy(self, pair: Pair) -> None:
-        source, target, size = pair
+        source, target, size, name = pair
+        guards, on_bytes = self._guards_of(name), self._meter.add
         is_new = target.path not in self._existing
         if is_new and self._present is not None:
-            made = fs.send(source, target, size, None, self._meter.add)
+            made = fs.send(source, target, size, None, on_bytes, guards)
         else:
-            fs.copy_file(source, target, overwrite=self._overwrite, durable=True, on_bytes=self._meter.add)
+            fs.copy_file(source, target, overwrite=self._overwrite, durable=True, limits=guards, on_bytes=on_bytes)
             made = fs.find_in_way(target) if is_new else None
         self._undo.callback(fs.take_back, target, made)
 
@@ -209,18 +227,18 @@ def copy_tree(source: Location, target: Location, overwrite: bool, progress: Pro
     if fs.may_overlap(source, target) and fs.is_inside(target, source):
         raise described(InvalidArgumentError("a directory cannot be copied into itself"), "copy", source, target)
     tree, present = fs.scan(source), _present_in(target)
-    pairs = [Pair(source.child(name), target.child(name), found.length) for name, found in tree.files.items()]
+    pairs = [Pair(source.child(name), target.child(name), found.length, name) for name, found in tree.files.items()]
     directories = ["", *tree.directories]
     if present is not None:  # of prefixes, only an empty one needs making
         filled = {name.rpartition("/")[0] for name in (*tree.files, *tree.directories)}
         directories = [name for name in directories if name not in filled]
         _require_no_clash(target, tree, present)
     needed = [
-        _Directory(target.child(name), source.child(name)) if name else _Directory(target, source)
+        _Directory(target.child(name), source.child(name), name) if name else _Directory(target, source)
         for name in directories
     ]
     with Meter(progress, sum(pair.size for pair in pairs), "copying") as meter:
-        _Copy(pairs, overwrite, meter, present).run(needed)
+        _Copy(pairs, overwrite, meter, present, fs.Guards(source, target)).run(needed)
 
 
 def _require_no_clash(target: Location, tree: fs.Tree, present: Collection[str]) -> None:

@@ -283,6 +283,9 @@ class LocalBackend(Backend):
         if system().has_modes:
             permissions.Permissions(source, ()).apply(target)
 
+    def is_more_open(self, path: str, limit: str) -> bool:
+        return system().has_modes and permissions.is_more_open(path, limit)
+
     def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
         if system().has_modes:
             permissions.limit(path, limits)
@@ -305,7 +308,7 @@ class LocalBackend(Backend):
         wanted = permissions.Permissions(like, limits) if system().has_modes else None
         if not wanted:
             return self.make_dir(path)
-        os.mkdir(path, wanted.first_mode(path) | stat.S_IRWXU)
+        os.mkdir(path, wanted.first_mode(path, is_directory=True) | stat.S_IRWXU)
         wanted.apply(path)
 
     def sync_dir(self, path: str) -> None:

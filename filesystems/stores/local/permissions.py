@@ -11,43 +11,53 @@ import contextlib
 import errno
 import os
 import stat
+import struct
 import sys
 from collections.abc import Iterable, Sequence
 
-from ...core.modes import allowed_by
+from ...core.modes import Access, AclEntry, Group
 from .platforms import UNSUPPORTED
 
 _NO_MODES = (*UNSUPPORTED, errno.EPERM)  # as on FAT, and on mounted buckets
 _RIGHTS = 0o777 | stat.S_ISVTX  # without its sticky bit, a directory that all may write to would be more open
 
+# Linux keeps an ACL in an extended attribute: a version in four bytes, and then the entries. See acl(5).
+_ACL, _ACL_FOR_NEW_ENTRIES = "system.posix_acl_access", "system.posix_acl_default"
+_ACL_ENTRY = struct.Struct("<HHI")
+_NAMED_USER, _OWNING_GROUP, _NAMED_GROUP = 0x02, 0x04, 0x08
 
-def _stats(paths: Iterable[str]) -> list[os.stat_result]:
+
+def _acl(path: str, attribute: str = _ACL) -> tuple[AclEntry, ...]:
+    """The entries that stand behind the group bits. There are none if the mode says it all."""
+    if sys.platform != "linux":
+        return ()
+    try:
+        entries = map(AclEntry._make, _ACL_ENTRY.iter_unpack(os.getxattr(path, attribute)[4:]))
+    except OSError:  # it has none, or its filesystem has
+        return ()
+    behind = tuple(entry for entry in entries if entry.kind in (_NAMED_USER, _OWNING_GROUP, _NAMED_GROUP))
+    return behind if len(behind) > 1 else ()
+
+
+def _access(path: str) -> Access:
+    found = os.stat(path)
+    return Access(found.st_mode, Group(found.st_gid, _acl(path)))
+
+
+def _accesses(paths: Iterable[str]) -> list[Access]:
     """Of those that exist."""
     found = []
     for path in paths:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            found.append(os.stat(path))
+            found.append(_access(path))
     return found
 
 
-def _for_group(found: os.stat_result, group: int) -> int:
-    """Its mode, as it is for that group: the members of another one than its own are among the others."""
-    if found.st_gid == group:
-        return found.st_mode
-    return found.st_mode & (~stat.S_IRWXG | (found.st_mode & stat.S_IRWXO) << 3)
-
-
-def _within(mode: int, group: int, limits: Iterable[os.stat_result]) -> int:
-    """`mode`, for an entry of that group, closed to whoever may not read one of `limits`."""
-    for limit in limits:
-        mode &= allowed_by(_for_group(limit, group))
-    return mode
-
-
-def _group_of_new(path: str) -> int:
-    directory = os.stat(os.path.dirname(path) or ".")
+def _group_of_new(path: str) -> Group:
+    parent = os.path.dirname(path) or "."
+    directory = os.stat(parent)
     inherits = directory.st_mode & stat.S_ISGID or sys.platform != "linux"  # as it always does on the BSDs
-    return directory.st_gid if inherits else os.getegid()
+    return Group(directory.st_gid if inherits else os.getegid(), _acl(parent, _ACL_FOR_NEW_ENTRIES))
 
 
 def _set_mode(path: str, mode: int) -> None:
@@ -58,39 +68,51 @@ def _set_mode(path: str, mode: int) -> None:
             raise
 
 
+def is_more_open(path: str, limit: str) -> bool:
+    """Whether it lets in anyone who may not read `limit`."""
+    found = _access(path)
+    return found.within(_accesses([limit])) != found.mode
+
+
 def limit(path: str, limits: Sequence[str]) -> None:
     """Closes an entry that exists to whoever may not read one of `limits`."""
-    found = os.stat(path)
-    mode = stat.S_IMODE(found.st_mode)
-    if (narrowed := _within(mode, found.st_gid, _stats(limits))) != mode:
-        _set_mode(path, narrowed)
+    found = _access(path)
+    if (narrowed := found.within(_accesses(limits))) != found.mode:
+        _set_mode(path, stat.S_IMODE(narrowed))
 
 
 class Permissions:
     """For one new entry: create it with `first_mode`, and then `apply` the rest. A missing path does not count."""
 
     def __init__(self, like: str | None, limits: Sequence[str]) -> None:
-        self._like = next(iter(_stats([like] if like else [])), None)
-        self._limits = _stats(limits)
+        self._like: Access | None = None
+        if like:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._owner, self._like = os.stat(like).st_uid, _access(like)
+        self._limits = _accesses(limits)
 
     def __bool__(self) -> bool:
         return bool(self._like or self._limits)
 
-    def first_mode(self, path: str) -> int:
+    def first_mode(self, path: str, *, is_directory: bool = False) -> int:
         if self._like:
-            return self._like.st_mode & stat.S_IRWXU  # until it has the right group
-        return _within(self._limits[0].st_mode & _RIGHTS, _group_of_new(path), self._limits)
+            return self._like.mode & stat.S_IRWXU  # until it has the right group
+        source = self._limits[0].mode
+        if stat.S_ISDIR(source) != is_directory:  # such as the archive that a directory comes from
+            source = 0o777 if is_directory else 0o666
+        mode = source & _RIGHTS | stat.S_IRUSR | stat.S_IWUSR  # the copy of a read-only template is there to be edited
+        return Access(mode, _group_of_new(path)).within(self._limits)
 
     def apply(self, path: str) -> None:
         if (like := self._like) is None:
             return
         new = os.stat(path)
-        group = new.st_gid
-        if (like.st_uid, like.st_gid) != (new.st_uid, new.st_gid):
+        group = Group(new.st_gid, _acl(path))
+        if (self._owner, like.group.id) != (new.st_uid, new.st_gid):
             with contextlib.suppress(OSError):  # then our own group gets no more than others had
-                os.chown(path, like.st_uid if os.geteuid() == 0 else -1, like.st_gid)
-                group = like.st_gid
-        mode = _within(_for_group(like, group) & _RIGHTS, group, self._limits)
+                os.chown(path, self._owner if os.geteuid() == 0 else -1, like.group.id)
+                group = group._replace(id=like.group.id)
+        mode = Access(like.mode_for(group) & _RIGHTS, group).within(self._limits)
         if stat.S_ISDIR(new.st_mode):  # which we have yet to fill, and which hands on its group as its parent does
             mode |= stat.S_IRWXU | new.st_mode & stat.S_ISGID
         _set_mode(path, mode)

@@ -12,7 +12,7 @@ import asyncssh
 from ... import errors
 from ...core.backend import Backend, FileStat, Guarantees, Listing, Reader, Stamp, WriteMode, Writer, write_and_close
 from ...core.logs import logger
-from ...core.modes import allowed_by
+from ...core.modes import Access, Group
 from ...core.paths import hidden_name, new_token, staged_for, staging_name
 from ...errors import AlreadyExistsError, UnimplementedError, UnknownError
 from ..whole_file import WholeFileWriter
@@ -32,6 +32,22 @@ class _Modes(NamedTuple):
 
 def _beside(path: str, name: str) -> str:
     return f"{path.rpartition('/')[0]}/{name}"
+
+
+async def _access(sftp: Any, path: str) -> Access:
+    """A server that tells no mode hides nothing. None tells of an ACL."""
+    found = await sftp.stat(path)
+    return Access(0o777 if found.permissions is None else found.permissions, Group(found.gid or 0))
+
+
+async def _mode_within(sftp: Any, path: str, limits: Sequence[str]) -> int | None:
+    """The mode that would close `path` to whoever may not read one of `limits`, unless it has that already."""
+    found, present = await _access(sftp, path), []
+    for limit in limits:
+        with contextlib.suppress(asyncssh.SFTPNoSuchFile):
+            present.append(await _access(sftp, limit))
+    narrowed = found.within(present)
+    return None if narrowed == found.mode else stat.S_IMODE(narrowed)
 
 
 def _staging_path(path: str) -> str:
@@ -216,14 +232,13 @@ class SftpBackend(Backend):
         with contextlib.suppress(errors.NotFoundError, UnimplementedError, UnknownError, PermissionError):
             self._session.run(f"chmod {target}", copy)
 
+    def is_more_open(self, path: str, limit: str) -> bool:
+        return self._session.run(f"stat {path}", lambda sftp: _mode_within(sftp, path, [limit])) is not None
+
     def limit_permissions(self, path: str, limits: Sequence[str]) -> None:
         async def narrow(sftp: Any) -> None:
-            allowed = 0o7777
-            for limit in limits:
-                with contextlib.suppress(asyncssh.SFTPNoSuchFile):
-                    allowed &= allowed_by((await sftp.stat(limit)).permissions or 0o777)
-            if (mode := stat.S_IMODE((await sftp.stat(path)).permissions or 0)) & ~allowed:
-                await sftp.chmod(path, mode & allowed)
+            if (mode := await _mode_within(sftp, path, limits)) is not None:
+                await sftp.chmod(path, mode)
 
         with contextlib.suppress(errors.NotFoundError, UnimplementedError, UnknownError, PermissionError):
             if limits:

@@ -4,6 +4,7 @@ import errno
 import os
 import pathlib
 import stat
+import struct
 import zipfile
 
 import numpy as np
@@ -122,12 +123,114 @@ def test_a_copy_obeys_the_umask():
     assert mode("target") == 0o644
 
 
-def test_sync_closes_what_it_puts_into_an_open_directory_and_not_the_directory():
+MERGES = ["sync source pub/source", "cp -rf source pub"]
+
+
+def open_files(top):
+    """The files that others can reach and read."""
+    found = set()
+    for path in pathlib.Path(top).iterdir():
+        if path.is_file() and mode(path) & stat.S_IROTH:
+            found.add(path.as_posix())
+        elif path.is_dir() and mode(path) & stat.S_IXOTH:
+            found |= open_files(path)
+    return found
+
+
+@pytest.mark.parametrize("line", MERGES)
+@pytest.mark.parametrize(("ours", "theirs"), [(0o700, 0o755), (0o750, 0o711), (0o744, 0o755)])
+def test_a_merge_closes_what_comes_and_no_directory_that_is_there(line, ours, theirs):
     fill("source", 0o644)
-    os.chmod("source", 0o700)
-    os.makedirs("shared/below")
-    filesystems.sync("source", "shared")
-    assert mode("shared") == 0o755 and {mode(path) for path in pathlib.Path("shared").iterdir()} == {0o600, 0o700}
+    os.makedirs("source/new/deeper")
+    write("source/new/deeper/file", b"1")
+    os.chmod("source", ours)
+    fill("pub/source", 0o644, theirs)
+    write("pub/source/below/theirs", b"1")
+    in_this_process(*line.split())
+    assert open_files("pub") == {"pub/source/below/theirs"}
+    assert [mode(f"pub/source/{name}") for name in (".", "below", "new/deeper/file")] == [theirs, theirs, 0o644]
+
+
+@pytest.mark.parametrize("line", MERGES)
+def test_a_merge_into_another_groups_directory_gives_that_group_nothing(line):
+    if os.geteuid():
+        pytest.skip("only root can give a file any group")
+    for directory, group, bits in (("source", 1234, 0o770), ("pub/source", 4321, 0o2770)):
+        os.makedirs(directory)
+        os.chown(directory, -1, group)
+        os.chmod(directory, bits)
+    write("source/file", b"1")
+    in_this_process(*line.split())
+    assert (mode("pub/source"), mode("pub/source/file")) == (0o2770, 0o600)
+
+
+@pytest.mark.parametrize("closed", ["below/file", "below", "."])
+def test_what_was_made_private_is_closed_by_the_next_sync(closed):
+    os.makedirs("source/below")
+    write("source/below/file", b"1")
+    filesystems.sync("source", "target")
+    os.chmod(f"source/{closed}", mode(f"source/{closed}") & 0o700)
+    filesystems.sync("source", "target", dry_run=True)
+    assert mode("target/below/file") == 0o644
+    assert filesystems.sync("source", "target").copied == []
+    assert mode("target/below/file") == 0o600
+
+
+def test_sync_changes_no_mode_behind_a_link_in_the_target():
+    for directory in ("source", "target"):
+        os.mkdir(directory)
+    write("source/file", b"1")
+    write("elsewhere", b"1")
+    os.chmod("source/file", 0o600)
+    os.symlink("../elsewhere", "target/file")
+    filesystems.sync("source", "target")
+    assert mode("elsewhere") == 0o644
+
+
+@pytest.mark.parametrize("line", ["sync", "cp -r"])
+def test_a_private_directory_above_the_one_that_is_named_does_not_count(line):
+    os.mkdir("home", 0o700)
+    os.mkdir("home/run")
+    write("home/run/file", b"1")
+    in_this_process(*line.split(), "home/run", "target")
+    assert modes("target") == {".": 0o755, "file": 0o644}
+
+
+def let_one_user_read(path, attribute="access"):
+    """As `setfacl -m u:1234:r` does to a private file, which then shows as 0640."""
+    entries = [(0x01, 6, -1), (0x02, 4, 1234), (0x04, 0, -1), (0x10, 4, -1), (0x20, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, f"system.posix_acl_{attribute}", acl)
+    except (AttributeError, OSError):
+        pytest.skip("this filesystem has no POSIX ACLs")
+
+
+@pytest.mark.parametrize("way", ["gfile.copy", "sync"])
+@pytest.mark.parametrize("with_acl", ["source", "target", "source target"])
+def test_group_bits_are_kept_only_under_the_same_acl(way, with_acl):
+    for directory in ("source", "target"):
+        os.mkdir(directory)
+        if directory in with_acl:
+            let_one_user_read(directory, "default")
+    write("source/file", b"1")
+    os.chmod("source/file", 0o640)
+    WAYS[way]()
+    assert mode("target/file") == (0o640 if with_acl == "source target" else 0o600)
+
+
+def test_replacing_a_file_with_an_acl_does_not_open_it_to_its_group():
+    write("file", b"1")
+    let_one_user_read("file")
+    filesystems.atomic_write("file").close()
+    assert mode("file") == 0o600
+
+
+def test_the_copy_of_a_read_only_file_is_its_owners_to_edit():
+    write("template", b"1")
+    os.chmod("template", 0o444)
+    gfile.copy("template", "copy")
+    assert mode("copy") == 0o644
 
 
 def test_another_group_gains_nothing():
@@ -154,6 +257,15 @@ def test_on_one_sftp_server(store):
     ]
 
 
+@on("sftp")
+def test_on_one_sftp_server_what_goes_into_a_more_open_directory_is_closed(store):
+    store.fill({"source/file": b"1", "source/below/file": b"1", "target/theirs": b"1"})
+    for name, bits in {"source": 0o700, "target": 0o755, "source/file": 0o644}.items():
+        (store.disk / name).chmod(bits)
+    filesystems.sync(store.url("source"), store.url("target"))
+    assert [mode(store.disk / "target" / name) for name in (".", "file", "below")] == [0o755, 0o600, 0o700]
+
+
 def test_a_file_that_a_team_may_write_to_stays_so():
     write("source", b"1")
     write("target", b"2")
@@ -162,9 +274,21 @@ def test_a_file_that_a_team_may_write_to_stays_so():
     assert mode("target") == 0o664
 
 
-def test_a_member_of_a_private_archive_is_private_in_a_shared_cache():
-    with zipfile.ZipFile("private.zip", "w") as archive:
-        archive.writestr("member", b"1")
-    os.chmod("private.zip", 0o600)
-    os.mkdir("shared")
-    assert mode(filesystems.cached("zip://member::private.zip", "shared")) == 0o600
+@pytest.mark.parametrize(("bits", "directory_bits"), [(0o600, 0o700), (0o644, 0o755)])
+def test_a_member_of_an_archive_is_as_private_as_the_archive(bits, directory_bits):
+    tensor_io.save("ckpt", STATE, durable=False)
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("run/member", b"1")
+        for file in pathlib.Path().glob("ckpt.*"):
+            archive.write(file, f"run/{file}")
+    os.chmod("a.zip", bits)
+    os.makedirs("out/cache")
+    gfile.copy("zip://run/member::a.zip", "out/copy")
+    gfile.copy("simplecache::a.zip", "out/whole")
+    tensor_io.copy("zip://run/ckpt::a.zip", "out/ckpt")
+    filesystems.sync("zip://run::a.zip", "out/mirror")
+    in_this_process("cp", "-r", "zip://run::a.zip", "out/tree")
+    assert mode(filesystems.cached("zip://run/member::a.zip", "out/cache")) == bits
+    gfile.rmtree("out/cache")
+    assert {mode(path) for path in pathlib.Path("out").rglob("*") if path.is_file()} == {bits}
+    assert mode("out/tree") == directory_bits
