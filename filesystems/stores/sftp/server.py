@@ -87,24 +87,27 @@ class SftpBackend(Backend):
             return path
 
     def list_dir(self, path: str, prefix: str = "") -> Listing:
-        stats, directories, links = {}, [], []
         try:
             entries = self.call("readdir", path)
         except UnknownError as error:
             if not self.is_directory(path):
                 raise errors.NotFoundError("no such directory") from error
             raise
-        for entry in entries:
-            name = entry.filename
-            if name in (".", ".."):
-                continue
-            if stat.S_ISLNK(entry.attrs.permissions or 0) and self.is_directory(f"{path.rstrip('/')}/{name}"):
-                links.append(name)
-            elif (found := stat_of(entry.attrs)).is_directory:
-                directories.append(name)
-            else:
-                stats[name] = found
-        return Listing(list(stats), directories + links, links, stats)
+        named = {entry.filename: entry.attrs for entry in entries if entry.filename not in (".", "..")}
+        links = [name for name, attributes in named.items() if stat.S_ISLNK(attributes.permissions or 0)]
+        found: dict[str, FileStat | None] = {name: stat_of(attributes) for name, attributes in named.items()}
+        for name in links:  # the server has listed a link's own size and time, which say nothing of its file
+            found[name] = self._behind_link(f"{path.rstrip('/')}/{name}")
+        directories = {name: None for name, each in found.items() if each and each.is_directory}
+        files = [name for name in found if name not in directories]
+        stats = {name: each for name, each in found.items() if each and not each.is_directory}
+        return Listing(files, list(directories), [name for name in links if name in directories], stats)
+
+    def _behind_link(self, path: str) -> FileStat | None:
+        """None if it leads nowhere."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return self.stat(path)
+        return None
 
     def open_reader(self, path: str) -> Reader:
         return SftpReader(self._session, path)

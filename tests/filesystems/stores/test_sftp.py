@@ -116,3 +116,27 @@ def test_a_key_that_is_recorded_under_an_alias(host, tmp_path):
     assert connect(f"mine {key}", config=[str(tmp_path / "config")])
     with pytest.raises(errors.UnauthenticatedError):
         connect(f"mine {OTHER_KEY}", config=[str(tmp_path / "config")])
+
+
+@on("sftp")
+@pytest.mark.posix
+@pytest.mark.usefixtures("own_cache")
+def test_sync_and_cached_see_the_file_behind_a_link(store, tmp_path):
+    def set_content(content, time):
+        (store.disk / "real").write_bytes(content)
+        os.utime(store.disk / "real", (time, time))
+
+    store.fill({"run/other": b"1"})
+    os.utime(store.disk / "run/other", (1e9, 1e9))
+    for name in ("best", "latest"):
+        (store.disk / "run" / name).symlink_to("../real")
+    for content, time in ((b"old", 1e9), (b"new", 1e9 + 5)):
+        set_content(content, time)
+        assert {"best", "latest"} <= set(filesystems.sync(store.url("run"), tmp_path / "mirror").copied)
+        assert read(tmp_path / "mirror/best") == read(filesystems.cached(store.url("run")) + "/best") == content
+    assert filesystems.sync(store.url("run"), tmp_path / "mirror").copied == []
+    (store.disk / "real").unlink()
+    with pytest.raises(errors.NotFoundError):
+        filesystems.sync(store.url("run"), tmp_path / "mirror", delete=True)
+    assert names(store.url("run")) == names(tmp_path / "mirror") == ["best", "latest", "other"]
+    gfile.rmtree(store.url("run"))
