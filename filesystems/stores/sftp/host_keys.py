@@ -12,13 +12,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import asyncssh
 from asyncssh.config import SSHClientConfig
+from asyncssh.public_key import get_default_public_key_algs
 
 from ...core.logs import logger
 from ...errors import InvalidArgumentError, StoreWarning
@@ -28,7 +30,8 @@ _USER_FILES = ("~/.ssh/known_hosts", "~/.ssh/known_hosts2")
 _SYSTEM_FILES = ("/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2")
 _STRICT = ("yes", "true", "ask")
 _LAX = ("no", "false", "off")
-_PLACE = ("host", "port", "username", "config", "host_key_alias")  # the options that choose what ssh's config says
+_PLACE = ("host", "port", "username", "config", "host_key_alias", "tunnel")  # what chooses, or overrides, ssh's config
+_JUMP_HOST = re.compile(r"(?:ssh://)?(?:(?P<username>.+)@)?\[?(?P<host>.*?)\]?(?::(?P<port>\d+))?")
 
 # asyncssh passes over the keywords that it has no use for, and has no public way to ask for one.
 SSHClientConfig._handlers.setdefault("stricthostkeychecking", ("StrictHostKeyChecking", SSHClientConfig._set_string))
@@ -42,6 +45,14 @@ class _ToleratedChangeError(UntrustedHostError):
     """The key has changed, and ssh's config allows a login that gives away no secret."""
 
 
+class _Entries(NamedTuple):
+    """What known_hosts has for one name."""
+
+    keys: Sequence[asyncssh.SSHKey]
+    authorities: Sequence[asyncssh.SSHKey]
+    revoked: Sequence[asyncssh.SSHKey]
+
+
 def _read(files: Sequence[str]) -> asyncssh.SSHKnownHosts:
     """As ssh does, it passes over a file that is missing and a line that is malformed."""
     known = asyncssh.SSHKnownHosts()
@@ -51,6 +62,15 @@ def _read(files: Sequence[str]) -> asyncssh.SSHKnownHosts:
                 with contextlib.suppress(ValueError):
                     known.load(line)
     return known
+
+
+def _user_files(configured: asyncssh.SSHClientConnectionOptions) -> tuple[str, ...]:
+    """With ssh's tokens (`%h`, `%d`) expanded. asyncssh does that for other keywords only, and lacks two tokens."""
+    config = configured.config
+    if (files := config.get("UserKnownHostsFile")) is None:
+        return tuple(map(os.path.expanduser, _USER_FILES))
+    config._tokens |= {"k": configured.host_key_alias or config._tokens["n"], "j": config.get("ProxyJump") or ""}
+    return tuple(config._expand_val(os.path.expanduser(file)) for file in files)
 
 
 def _record(file: Path, name: str, key: asyncssh.SSHKey) -> None:
@@ -82,20 +102,36 @@ class _Policy:
         strictness = str(config.get("StrictHostKeyChecking", "ask")).lower()
         if strictness not in (*_STRICT, "accept-new", *_LAX):
             raise InvalidArgumentError(f"StrictHostKeyChecking must be yes, ask, accept-new or no, not {strictness!r}")
-        user_files = tuple(map(os.path.expanduser, config.get("UserKnownHostsFile", _USER_FILES)))
-        return cls(
-            user_files, tuple(config.get("GlobalKnownHostsFile", _SYSTEM_FILES)), configured.host_key_alias, strictness
-        )
+        system_files = tuple(config.get("GlobalKnownHostsFile", _SYSTEM_FILES))
+        return cls(_user_files(configured), system_files, configured.host_key_alias, strictness)
 
     def name(self, host: str, port: int | None) -> str:
         return self.alias or (host if port in (None, 22) else f"[{host}]:{port}")
 
-    def look_up(self, host: str, address: str, port: int | None) -> Any:
-        """The host's keys, its authorities, and the revoked keys.
+    def _entries(self, host: str, port: int | None) -> _Entries:
+        """By this port alone: asyncssh would fall back to the key of port 22, which is often another machine's."""
+        return _Entries(*_read(self.user_files + self.system_files).match(self.name(host, port), "", None)[:3])
 
-        By this port alone: asyncssh would fall back to the key of port 22, which is often another machine's.
+    def look_up(self, host: str, address: str, port: int | None) -> _Entries:
+        """As with ssh, the entries without a port count too, unless a key is recorded for this port.
+
+        Their keys are left to `decide`, since asyncssh would ask the host for no other kind of key than theirs.
         """
-        return _read(self.user_files + self.system_files).match(self.name(host, port), "", None)[:3]
+        own, bare = self._entries(host, port), self._entries(host, None)
+        if own.keys:
+            return own
+        return _Entries([], [*own.authorities, *bare.authorities], [*own.revoked, *bare.revoked])
+
+    def algorithms(self, host: str, port: int) -> str | None:
+        """The kinds of key to ask for. None leaves it to asyncssh, which asks only for those that it trusts."""
+        trusted = self.look_up(host, "", port)
+        if trusted.keys:
+            return None
+        if trusted.authorities:
+            return "default"  # a certificate, or else a plain key
+        # A plain key, which can be recorded; best of a kind that an entry without a port could match.
+        likely = {algorithm for key in self._entries(host, None).keys for algorithm in key.sig_algorithms}
+        return b",".join(sorted(get_default_public_key_algs(), key=lambda each: each not in likely)).decode()
 
     def client(self) -> asyncssh.SSHClient:
         return _Client(self)
@@ -103,8 +139,10 @@ class _Policy:
     def decide(self, host: str, port: int, key: asyncssh.SSHKey) -> None:
         """Raises unless the connection may go on with a key that is neither trusted nor revoked."""
         name = self.name(host, port)
-        if self.look_up(host, "", port)[0]:
+        if self._entries(host, port).keys:
             self._decide_on_change(name, key)
+        elif key in self._entries(host, None).keys:
+            return  # ssh records nothing either
         elif self.strictness in _STRICT:
             raise UntrustedHostError(
                 f"{name} is not in known_hosts, so nothing vouches for its key {key.get_fingerprint()}; if that is "
@@ -133,17 +171,42 @@ class _Client(asyncssh.SSHClient):  # type: ignore[misc]
         return True
 
 
+@dataclasses.dataclass(frozen=True)
+class _Jump:
+    """A tunnel through the hosts of a `ProxyJump`. asyncssh's own would not check them by ssh's rules."""
+
+    hosts: str  # with commas between, the nearest first
+    inherited: dict[str, Any] = dataclasses.field(repr=False)
+
+    async def create_connection(self, session_factory: Any, host: str, port: int) -> Any:
+        nearer, _, last = self.hosts.rpartition(",")
+        match = _JUMP_HOST.fullmatch(last.strip())
+        assert match  # any text is a host's name
+        place = match.groupdict() | {"port": int(match["port"] or 0), "tunnel": nearer}
+        jump_host = await connect(self.inherited | {name: value for name, value in place.items() if value})
+        try:
+            channel, connection = await jump_host.create_connection(session_factory, host, port)
+        except BaseException:
+            jump_host.close()
+            raise
+        connection.set_tunnel(jump_host)  # which it closes with itself
+        return channel, connection
+
+
 def checking_host_key(options: dict[str, Any], *, without_password: bool = False) -> dict[str, Any]:
     """asyncssh's options, with the check. The user's own `known_hosts` is left to asyncssh: None checks nothing."""
-    if "known_hosts" in options:
-        return options
     place = {"config": ()} | {name: options[name] for name in _PLACE if name in options}  # () is ~/.ssh/config
     configured = asyncssh.SSHClientConnectionOptions(client_keys=None, **place)
+    if isinstance(configured.tunnel, str):
+        inherited = {name: value for name, value in options.items() if name in ("config", "passphrase")}
+        options = options | {"tunnel": _Jump(configured.tunnel, inherited)}
+    if "known_hosts" in options:
+        return options
     policy = dataclasses.replace(_Policy.of(configured), has_no_password=without_password)
     ours: dict[str, Any] = {"client_factory": policy.client, "known_hosts": policy.look_up}
-    is_known = any(policy.look_up(configured.host, "", configured.port)[:2])
-    if not (is_known or configured.config.get("HostKeyAlgorithms")):
-        ours["server_host_key_algs"] = "-*-cert-v01@openssh.com"  # ask for the key itself, which can be recorded
+    algorithms = policy.algorithms(configured.host, configured.port)
+    if algorithms and not configured.config.get("HostKeyAlgorithms"):
+        ours["server_host_key_algs"] = algorithms
     if without_password:
         return ours | options | {"password_auth": False, "kbdint_auth": False, "agent_forwarding": False}
     return ours | options

@@ -102,7 +102,8 @@ def _all_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
 def host_key_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
     """What sshfs needs beside `options` when it connects by itself, since by default it checks no key."""
     given = _all_options(authority, options)
-    return {name: value for name, value in host_keys.checking_host_key(given).items() if name not in given}
+    checked = host_keys.checking_host_key(given)
+    return {name: value for name, value in checked.items() if value is not given.get(name)}
 
 
 class Session:

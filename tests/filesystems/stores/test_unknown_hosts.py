@@ -22,13 +22,23 @@ class Host:
     """A server in this process, which also has a certificate, and notes each password that it is sent."""
 
     def __init__(self, home):
-        self.home, self.passwords = home, []
+        self.home, self.passwords, self.jumps = home, [], []
         self.known_hosts = home / ".ssh/known_hosts"
 
     async def listen(self):
-        passwords = self.passwords
+        passwords, jumps = self.passwords, self.jumps
 
         class Server(asyncssh.SSHServer):
+            def connection_made(self, connection):
+                self.address = connection.get_extra_info("sockname")
+
+            def begin_auth(self, username):
+                return username != "jump"
+
+            def connection_requested(self, host, port, *origin):
+                jumps.append(port)
+                return (host, port) == self.address
+
             def password_auth_supported(self):
                 return True
 
@@ -78,7 +88,7 @@ pytestmark = pytest.mark.posix
     "config", ["", "StrictHostKeyChecking yes", "StrictHostKeyChecking ask", "Host other\nStrictHostKeyChecking no"]
 )
 def test_an_unknown_host_is_refused_before_a_password_is_sent(host, config, wrapper):
-    host.known_hosts.write_text(before := f"127.0.0.1 {public(HOST_KEY)}\n")  # which is for port 22
+    host.known_hosts.write_text(before := f"127.0.0.1 {public(OTHER_KEY)}\n")  # another machine's, on port 22
     with pytest.raises(errors.UnauthenticatedError, match=r"not in known_hosts.*SHA256:.*`ssh -p \d+ 127.0.0.1`"):
         host.read(config, wrapper)
     assert not host.passwords and host.known_hosts.read_text() == before
@@ -124,3 +134,55 @@ def test_only_a_known_authority_vouches_for_a_host(host):
 def test_a_strictness_that_ssh_does_not_know_is_refused(host):
     with pytest.raises(errors.InvalidArgumentError, match="StrictHostKeyChecking must be"):
         host.read("StrictHostKeyChecking maybe")
+
+
+@pytest.mark.parametrize("entry", [f"127.0.0.1 {public(HOST_KEY)}", f"@cert-authority 127.0.0.1 {public(AUTHORITY)}"])
+def test_an_entry_without_a_port_vouches_for_any_port(host, entry):
+    host.known_hosts.write_text(entry)
+    assert host.read() == host.read("StrictHostKeyChecking accept-new") == b"data"
+    assert host.known_hosts.read_text() == entry
+    host.known_hosts.write_text(f"{entry}\n{host.name} {public(OTHER_KEY)}\n")
+    with pytest.raises(errors.UnauthenticatedError, match="not the one in known_hosts"):
+        host.read()
+
+
+@pytest.mark.parametrize("kind", ["ssh-ed25519", "ecdsa-sha2-nistp256"])
+def test_another_key_without_a_port_is_no_change(host, kind):
+    host.known_hosts.write_text(before := f"127.0.0.1 {public(asyncssh.generate_private_key(kind))}\n")
+    assert host.read("StrictHostKeyChecking accept-new") == b"data"
+    assert host.known_hosts.read_text() == f"{before}{host.name} {public(HOST_KEY)}\n"
+
+
+@pytest.mark.parametrize("file", ["~/.ssh/%h-%r", "%d/.ssh/%k-user"])
+def test_the_name_of_known_hosts_may_have_tokens(host, file):
+    expanded = host.home / ".ssh/127.0.0.1-user"
+    expanded.write_text(f"{host.name} {public(OTHER_KEY)}\n")
+    with pytest.raises(errors.UnauthenticatedError, match="not the one in known_hosts"):
+        host.read(f"UserKnownHostsFile {file}\nStrictHostKeyChecking accept-new")
+    assert not host.passwords
+    expanded.write_text(f"{host.name} {public(HOST_KEY)}\n")
+    assert host.read(f"UserKnownHostsFile {file}") == b"data"
+
+
+@pytest.mark.parametrize(("wrapper", "hops"), [("", 1), ("", 2), ("simplecache::", 1)])
+def test_a_jump_host_is_checked_by_its_own_settings(host, wrapper, hops):
+    jump = f"jump@gate:{host.server.get_port()}"
+    config = f"""
+        Host 127.0.0.1
+            ProxyJump {",".join([jump] * hops)}
+        Host gate
+            HostName 127.0.0.1
+            HostKeyAlias gate
+    """
+    host.known_hosts.write_text(before := f"{host.name} {public(HOST_KEY)}\n")
+    with pytest.raises(errors.UnauthenticatedError, match="gate is not in known_hosts"):
+        host.read(config, wrapper)
+    assert host.read(f"{config}StrictHostKeyChecking accept-new", wrapper) == b"data"
+    assert host.known_hosts.read_text() == f"{before}gate {public(HOST_KEY)}\n" and len(host.jumps) == hops
+
+
+def test_a_key_that_is_revoked_without_a_port_is_refused(host):
+    host.known_hosts.write_text(f"127.0.0.1 {public(HOST_KEY)}\n@revoked 127.0.0.1 {public(HOST_KEY)}\n")
+    with pytest.raises(errors.UnauthenticatedError):
+        host.read("StrictHostKeyChecking no")
+    assert not host.passwords
