@@ -79,12 +79,9 @@ def _safeguards(url: str, options: dict[str, Any]) -> dict[str, Any]:
     """Further options for fsspec's own driver, with which it keeps credentials from strangers as our backend does."""
     scheme, rest = split_scheme(url)
     if scheme in ("http", "https"):
-        from fsspec.implementations.http import HTTPFileSystem
-
         from .redirects import session_options
 
-        given = fsspec.config.apply_config(HTTPFileSystem, options).get("client_kwargs") or {}
-        return {"client_kwargs": session_options(url, given)}
+        return session_options(url, options)
     if scheme in ("sftp", "ssh"):
         from .sftp.session import host_key_options
 

@@ -18,7 +18,6 @@ from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import aiohttp
-import fsspec.config
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
@@ -106,11 +105,10 @@ class HttpBackend(Backend):
         return other
 
     def _connect(self, options: dict[str, Any]) -> Any:
-        given = fsspec.config.apply_config(HTTPFileSystem, options).get("client_kwargs") or {}
         # aiohttp's own limit is on the whole transfer, and would end any that takes over 300 s.
         patience = aiohttp.ClientTimeout(total=None, sock_read=self.requests.seconds_for())
-        session = session_options(self.root, {"timeout": patience, **given})
-        return HTTPFileSystem(**options | {"client_kwargs": session, "skip_instance_cache": True})
+        session = session_options(self.root, options, timeout=patience)
+        return HTTPFileSystem(**options | session | {"skip_instance_cache": True})
 
     def _url(self, path: str) -> str:
         if self._encoded:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import functools
 import string
+from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+import fsspec.config
 import yarl
+from fsspec.implementations.http import HTTPFileSystem
+
+from ..errors import InvalidArgumentError
 
 _ABOUT_THE_FILE = ("range", "accept-encoding")  # the headers that we set ourselves
 
+_Origin = tuple[str, str | None, int | None]
 
-def _origin(url: yarl.URL) -> tuple[str, str | None, int | None]:
+
+def _origin(url: yarl.URL) -> _Origin:
     return url.scheme, url.host, url.port
 
 
@@ -42,9 +49,11 @@ def _for_a_stranger(request: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _request_class(home: tuple[str, str | None, int | None], base: Any) -> Any:
+def _request_class(home: _Origin, base: Any) -> Any:
     class Request(base):  # type: ignore[misc]
         """aiohttp makes one for the first URL, and one for each redirect."""
+
+        home_origin = home
 
         def __init__(self, method: str, url: yarl.URL, **request: Any) -> None:
             super().__init__(method, _as_written(url), **request if _origin(url) == home else _for_a_stranger(request))
@@ -53,7 +62,30 @@ def _request_class(home: tuple[str, str | None, int | None], base: Any) -> Any:
     return Request
 
 
-def session_options(url: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The user's `client_kwargs`, for a session whose headers, `auth` and cookies are meant for the origin of `url`."""
-    request_class = _request_class(_origin(yarl.URL(url)), given.get("request_class", aiohttp.ClientRequest))
-    return {"requote_redirect_url": False, **given, "request_class": request_class}
+async def _users_client(get_client: Callable[..., Awaitable[Any]], home: _Origin, /, **keywords: Any) -> Any:
+    """What the user's `get_client` makes, with our class of requests even if it has ignored that keyword."""
+    client = await get_client(**keywords)
+    parts = [client, *getattr(client, "__dict__", {}).values()]  # it may be a wrapper, as aiohttp-retry's is
+    sessions = [part for part in parts if isinstance(part, aiohttp.ClientSession)]
+    for session in sessions:  # aiohttp has no public way to see or to change that class
+        its_own: Any = session._request_class
+        if not hasattr(its_own, "home_origin"):
+            session._request_class = _request_class(home, its_own)
+    if {getattr(session._request_class, "home_origin", None) for session in sessions} != {home}:
+        raise InvalidArgumentError(
+            "get_client must give a new aiohttp.ClientSession, or its headers could follow a redirect to another host"
+        )
+    return client
+
+
+def session_options(url: str, options: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """What fsspec's driver needs over `options`, if their headers, `auth` and cookies are for the origin of `url`.
+
+    `defaults` are keywords for the session.
+    """
+    home, given = _origin(yarl.URL(url)), fsspec.config.apply_config(HTTPFileSystem, options)
+    keywords = {"requote_redirect_url": False, **defaults, **(given.get("client_kwargs") or {})}
+    keywords["request_class"] = _request_class(home, keywords.get("request_class", aiohttp.ClientRequest))
+    if get_client := given.get("get_client"):
+        return {"client_kwargs": keywords, "get_client": functools.partial(_users_client, get_client, home)}
+    return {"client_kwargs": keywords}

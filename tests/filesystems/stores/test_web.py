@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import time
+import types
 
 import aiohttp
 import numpy as np
@@ -123,6 +124,28 @@ def test_redirects_that_never_end_are_not_retried(serve):
     assert len(server.requests) <= 11
 
 
+async def ignoring_its_keywords(**keywords):
+    return aiohttp.ClientSession(headers={"X-Api-Key": "private"})
+
+
+async def wrapping_a_session(**keywords):
+    session = await ignoring_its_keywords()
+    return types.SimpleNamespace(
+        session=session, request=session.request, get=session.get, head=session.head, close=session.close
+    )
+
+
+def test_a_client_whose_session_cannot_be_reached_is_refused(serve):
+    async def get_client(**keywords):
+        return object()
+
+    server = serve(lambda message: ranged(message, TEXT, {}))
+    filesystems.configure(server.url, get_client=get_client)
+    with pytest.raises(errors.InvalidArgumentError, match="get_client must give a new"):
+        read(f"{server.url}/file")
+    filesystems.configure(server.url)
+
+
 @pytest.mark.parametrize("wrapper", ["", "simplecache::"])
 @pytest.mark.parametrize(
     "options",
@@ -132,8 +155,10 @@ def test_redirects_that_never_end_are_not_retried(serve):
         lambda: {"client_kwargs": {"auth": aiohttp.BasicAuth("private")}},
         lambda: {"client_kwargs": {"cookies": {"session": "private"}}},
         lambda: {"cookies": {"session": "private"}},
+        lambda: {"get_client": ignoring_its_keywords},
+        lambda: {"get_client": wrapping_a_session},
     ],
-    ids=["headers", "session's headers", "session's auth", "session's cookies", "cookies"],
+    ids=["headers", "session's headers", "session's auth", "session's cookies", "cookies", "client", "wrapper"],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_nothing_configured_follows_a_redirect_to_another_origin(serve, options, wrapper):
