@@ -141,10 +141,11 @@ def duplicate(
     with reporting("copy", source, target):
         backend, overwrite = target.backend, over is not None
         staging = target.sibling(staging_name(target.name))
-        if may_link and source.backend is backend and backend.link(source.real().path, staging.path):
+        may_link = may_link and source.backend is backend
+        if may_link and like:  # a link shares its mode with the source's other names, which must keep theirs
+            may_link = not backend.is_more_open(source.path, like.path)
+        if may_link and backend.link(source.real().path, staging.path):
             try:
-                if like:  # the link shares its mode with the source, which must not become more open
-                    backend.limit_permissions(staging.path, [like.path])
                 backend.rename(staging.path, target.path, overwrite)
             finally:  # renaming onto another link to the same file leaves both names
                 basic.discard(staging)

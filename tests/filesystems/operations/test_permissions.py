@@ -292,3 +292,11 @@ def test_a_member_of_an_archive_is_as_private_as_the_archive(bits, directory_bit
     gfile.rmtree("out/cache")
     assert {mode(path) for path in pathlib.Path("out").rglob("*") if path.is_file()} == {bits}
     assert mode("out/tree") == directory_bits
+
+
+def test_a_move_onto_a_private_checkpoint_does_not_close_a_shards_other_names():
+    fill("source", 0o644)
+    fill("target", 0o600)
+    os.link("source/ckpt.data-00000-of-00001", "shared")  # as the steps of a dedupe run share one
+    in_this_process("mv", "-f", "source/ckpt", "target")
+    assert mode("shared") == 0o644 and set(modes("target").values()) == {0o600, 0o755}
