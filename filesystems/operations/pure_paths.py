@@ -49,9 +49,15 @@ class PurePath:
         path._root, path._inner, path._is_literal = self._root, inner, self._is_literal
         return path
 
+    @property
+    def _dot(self) -> str:
+        """The `./` that it began with, where it would name another place without that."""
+        is_needed = self._is_literal and kept_literal(inner := self._inner.as_posix()) != inner
+        return "./" if is_needed else ""
+
     def __fspath__(self) -> str:
         if not self._root:
-            return kept_literal(str(self._inner)) if self._is_literal else str(self._inner)
+            return self._dot + str(self._inner)
         return child_url(self._root, str(self._inner).lstrip("/")) if self._inner.name else self._root
 
     def __str__(self) -> str:
@@ -72,12 +78,12 @@ class PurePath:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PurePath):
             return NotImplemented
-        return self._is_on_store_of(other) and self._inner == other._inner
+        return self._is_on_store_of(other) and (self._inner, self._dot) == (other._inner, other._dot)
 
     def __lt__(self, other: PurePath) -> bool:
         if not isinstance(other, PurePath):
             return NotImplemented
-        return self._inner < other._inner if self._root == other._root else self._root < other._root
+        return (self._root, self._inner, self._dot) < (other._root, other._inner, other._dot)
 
     def _is_on_store_of(self, other: PurePath) -> bool:
         return self._root == other._root and options_of(self._root) == options_of(other._root)
@@ -144,7 +150,7 @@ class PurePath:
         return self._with(self._inner.with_suffix(suffix))
 
     def as_posix(self) -> str:
-        return str(self) if self._root else self._inner.as_posix()
+        return str(self) if self._root else self._dot + self._inner.as_posix()
 
     def as_uri(self) -> str:
         return str(self) if self._root else pathlib.Path(self._inner).as_uri()
