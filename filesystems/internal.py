@@ -51,6 +51,7 @@ from .operations.guarding import Guards
 from .operations.identity import is_inside, is_same, may_overlap
 from .operations.layouts import Stage, claimed_name, stage
 from .operations.moving import copy_file, duplicate, remove_if_empty, rename, send, take_back
+from .operations.places import require_meant, why_misplaced
 from .operations.registry import locate, locate_expanded
 from .operations.removal import TreeRemoval
 from .operations.settings import OPTIONS_VARIABLE, configure_from_text
@@ -148,6 +149,7 @@ __all__ = [
     "remove_if_empty",
     "rename",
     "reporting",
+    "require_meant",
     "require_options",
     "require_parent",
     "require_progress",
@@ -163,5 +165,6 @@ __all__ = [
     "sync_dir",
     "take_back",
     "trials_for",
+    "why_misplaced",
     "with_stats",
 ]  # fmt: skip

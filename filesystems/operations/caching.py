@@ -22,6 +22,7 @@ from ..stores.local.disk import LOCAL
 from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
 from . import basic, layouts, moving, trees
+from .places import require_meant
 from .registry import digest_of, locate_expanded
 from .removal import TreeRemoval
 from .settings import user_cache
@@ -200,7 +201,7 @@ def cached(
         limit = parse_size((os.environ.get(_SIZE_VARIABLE) or _USUAL_SIZE) if max_size is None else max_size)
         if cache.backend is not LOCAL or not cache.path:
             raise InvalidArgumentError(f"the cache must be a directory on a local disk, not {cache}")
-        cache.require_writable()
+        require_meant(cache if directory is None else directory)
         if location.backend is LOCAL:
             if not any(basic.find(location.sibling(record)) for record in layouts.records_for(location.name)):
                 basic.stat(location)

@@ -16,6 +16,7 @@ from . import basic, identity, layouts, trees
 from .comparing import Memo
 from .guarding import Guards
 from .layouts import Stage
+from .places import require_meant
 from .registry import locate_expanded
 from .removal import TreeRemoval
 from .sending import Sending, close_mirrored
@@ -51,6 +52,7 @@ def sync(
     with reporting("sync", here, there):
         require_progress(progress)
         there.require_writable()
+        require_meant(target)
         if not (here.path and there.path):  # most likely a variable that is not set
             raise InvalidArgumentError("a path is empty; the working directory is '.'")
         mirror = _Mirror(here.absolute(), there.absolute(), delete, dry_run, progress)

@@ -38,14 +38,12 @@ _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp"
 _OWN_OPTIONS = ("deadline", "attempts")
 # Options that their drivers only test for truth, so that any text, "no" too, would switch them on.
 _SWITCHES = (
-    "anon",
-    "allow_redirects",
-    "check_connection",
-    "encoded",
-    "fixed_upload_size",
-    "use_ssl",
-    "version_aware",
+    *("anon", "use_listings_cache", "skip_instance_cache", "check_files", "auto_mkdir", "kerberos", "tls", "use_https"),
+    *("cache_regions", "check_connection", "fixed_upload_size", "requester_pays", "use_ssl", "version_aware"),
+    *("allow_redirects", "encoded"),
+    *("agent_forwarding", "gss_auth", "host_based_auth", "kbdint_auth", "password_auth", "public_key_auth"),
 )
+_ALSO_TEXT = (("gs", "requester_pays"), ("ftp", "tls"))  # which may name the project that pays, and a way to connect
 YES_OR_NO = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WEB = ("http", "https")
 _KEPT = 32  # idle backends, each with its sockets; one for S3 takes 13 MiB
@@ -108,7 +106,7 @@ def configure(prefix: str, /, **options: Any) -> None:
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise InvalidArgumentError(f"configure {shown!r}: {name} must be a positive number, not {value!r}")
     with reporting("configure", repr(shown)):
-        options |= {name: _as_switch(name, options[name]) for name in _SWITCHES if name in options}
+        options |= {name: _as_switch(scheme, name, options[name]) for name in _SWITCHES if name in options}
     remember_secrets(options)
     key, spelling = _option_key(scheme, rest), prefix.partition("://")[0]
     if options:
@@ -118,14 +116,16 @@ def configure(prefix: str, /, **options: Any) -> None:
         _configured.pop(key, None)
 
 
-def _as_switch(name: str, value: Any) -> Any:
+def _as_switch(scheme: str, name: str, value: Any) -> Any:
     """Text, as it comes from a variable or a file, becomes the bool that it says."""
     if not isinstance(value, str):
         return value
     words = YES_OR_NO | {"1": True, "y": True, "0": False, "n": False, "": False}
-    if (word := value.strip().lower()) not in words:
-        raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
-    return words[word]
+    if (word := value.strip().lower()) in words:
+        return words[word]
+    if (protocol_of(scheme), name) in _ALSO_TEXT:
+        return value
+    raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
 
 
 def protocol_of(scheme: str) -> str:
@@ -179,14 +179,17 @@ def locate_expanded(path: PathArg | Location) -> Location:
     return path if isinstance(path, Location) else locate(expand_home(path))
 
 
-def _lost_scheme(path: str) -> str:
-    """The scheme of the URL that a local path once was, if it is one that we or fsspec know."""
-    if (scheme := flattened_scheme(path)) is None:
-        return ""
+def is_known_scheme(scheme: str) -> bool:
+    """Whether we or fsspec know it."""
     import fsspec
 
-    known = {*_ALIASES, *_registered, *fsspec.registry, *fsspec.available_protocols()}
-    return scheme if scheme.lower() in known else ""
+    return scheme.lower() in {*_ALIASES, *_registered, *fsspec.registry, *fsspec.available_protocols()}
+
+
+def _lost_scheme(path: str) -> str:
+    """The scheme of the URL that a local path once was, if any."""
+    scheme = flattened_scheme(path)
+    return scheme if scheme and is_known_scheme(scheme) else ""
 
 
 def _locate(url: str) -> Location:

@@ -13,9 +13,8 @@ from urllib.parse import quote
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, AlreadyExistsError, DeadlineExceededError, UnavailableError
-from filesystems.internal import Location, PathArg, StagedFile, locate_expanded, reporting
+from filesystems.internal import Location, PathArg, StagedFile, locate_expanded, reporting, require_meant
 
-from ..core.places import require_meant
 from .meeting import DEFAULT_TIMEOUT, Meeting, Seat
 
 

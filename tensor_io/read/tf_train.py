@@ -5,9 +5,17 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from filesystems.internal import Location, PathArg, as_text, child_url, locate_expanded, reporting, require_type
+from filesystems.internal import (
+    Location,
+    PathArg,
+    as_text,
+    child_url,
+    locate_expanded,
+    reporting,
+    require_meant,
+    require_type,
+)
 
-from ..core.places import require_meant
 from ..core.rereading import rereading
 from ..formats.messages import decode_name, encode_name
 from ..storage import latest, state_file

@@ -19,13 +19,13 @@ from filesystems.internal import (
     described,
     locate_expanded,
     reporting,
+    require_meant,
     require_options,
     require_type,
 )
 
 from .. import formats
 from ..core.notices import some, warn
-from ..core.places import require_meant
 from ..core.tensors import snapshot
 from ..distributed.group import as_group
 from ..distributed.meeting import Meeting

@@ -7,11 +7,19 @@ import re
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError, ReplacedError
-from filesystems.internal import Listing, Location, PathArg, RandomAccessFile, locate_expanded, logger, reporting
+from filesystems.internal import (
+    Listing,
+    Location,
+    PathArg,
+    RandomAccessFile,
+    locate_expanded,
+    logger,
+    reporting,
+    why_misplaced,
+)
 
 from .. import formats
 from ..core.notices import warn
-from ..core.places import why_misplaced
 from ..core.rereading import rereading
 from ..formats.base import Format
 from ..formats.reader import Reader

@@ -17,6 +17,8 @@ _MOVE = "move to"
 
 
 def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
+    with reporting(verb, locate(target)):
+        fs.require_meant(target)
     if selection.is_many:
         placed = _placed_inside(selection.items, target, verb, overwrite)
     else:

@@ -9,10 +9,19 @@ from typing import NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, DataLossError, FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import FileStat, Location, Meter, PathArg, Progress, described, parallel, reporting
+from filesystems.internal import (
+    FileStat,
+    Location,
+    Meter,
+    PathArg,
+    Progress,
+    described,
+    parallel,
+    reporting,
+    require_meant,
+)
 
 from .. import formats
-from ..core.places import require_meant
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..runs import editing
@@ -64,7 +73,7 @@ def _copy_shards(
         if not overwrite and (taken := next(filter(fs.find, companions.values()), None)):
             raise AlreadyExistsError(f"{taken} exists")
     if guards:  # a checkpoint's new files are no more open than the record that they replace
-        fs.limit_permissions(target.plus(format.record_suffix), guards)
+        fs.limit_permissions(target.sibling(reader.record.location.name), guards)
     claim = Claim(target, overwrite=overwrite)
 
     def encode(count: int) -> bytes:

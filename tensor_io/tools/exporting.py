@@ -8,12 +8,20 @@ from typing import Any
 
 from filesystems import internal as fs
 from filesystems.errors import AlreadyExistsError, InvalidArgumentError
-from filesystems.internal import Location, PathArg, Progress, StagedFile, as_bytes, locate_expanded, reporting
+from filesystems.internal import (
+    Location,
+    PathArg,
+    Progress,
+    StagedFile,
+    as_bytes,
+    locate_expanded,
+    reporting,
+    require_meant,
+)
 
 from .. import formats
 from ..core import casting, structure
 from ..core.notices import some, warn
-from ..core.places import require_meant
 from ..core.rereading import rereading
 from ..read import narrowing, streaming
 from ..read.catalog import Catalog

@@ -56,6 +56,7 @@ def parse_slice(spec: str) -> tuple[Shape, Cut]:
 def _bundle_location(prefix: PathArg) -> Location:
     location = locate_expanded(prefix).absolute()
     with reporting("save", location):
+        fs.require_meant(prefix)
         formats.for_writing(location.name, BUNDLE.name)
     return location
 

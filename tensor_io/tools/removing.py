@@ -6,11 +6,19 @@ from collections.abc import Mapping
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, InvalidArgumentError, IsDirectoryError, NotFoundError
-from filesystems.internal import FileStat, Location, PathArg, Progress, locate_expanded, parallel, reporting
+from filesystems.internal import (
+    FileStat,
+    Location,
+    PathArg,
+    Progress,
+    locate_expanded,
+    parallel,
+    reporting,
+    why_misplaced,
+)
 
 from .. import formats
 from ..core.limits import LimitError
-from ..core.places import why_misplaced
 from ..runs import editing
 from ..storage import records, removal
 from ..storage.finding import open_reader

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError, NotFoundError
-from filesystems.internal import FileStat, Location, described, locate, parallel
+from filesystems.internal import FileStat, Location, described, locate, parallel, why_misplaced
 
 from .. import formats
-from ..core.places import why_misplaced
 from ..storage import records, removal
 from ..storage.steps import is_step_name
 

@@ -19,12 +19,12 @@ from filesystems.internal import (
     logger,
     parallel,
     parse_size,
+    require_meant,
     require_progress,
 )
 
 from .. import formats
 from ..core.notices import warn
-from ..core.places import require_meant
 from ..core.tensors import Tensor, split_into_shards
 from ..formats.base import WritableFormat
 from ..formats.extras import Extras

@@ -163,3 +163,66 @@ def test_clearing_up_a_directory_named_tilde_never_takes_the_home_directory(tmp_
     in_this_process("mv", "~/run", "rescued", code=2)
     in_this_process("rm", "-r", "./~")
     assert names(tmp_path / "home") == ["run"] and names(".") == ["results"]
+
+
+def command(line):
+    def run(path):
+        line_of_error = error_line(*line.split(), path, run=in_this_process)
+        raise errors.InvalidArgumentError(line_of_error)
+
+    return run
+
+
+CAREFUL = {
+    **{how: WRITES[how] for how in ("TF_NewCheckpointWriter", "sync", "cached", "save", "manager", "tensor_io.copy")},
+    **{line: command(line) for line in ("cp -r results", "cp results/l*", "mv results/ckpt", "sync results")},
+}
+MISTAKES = {
+    "$SCRATCH/x": "expandvars",
+    "scratch/$USER": "expandvars",
+    "out/${RUN}_a/ck": "expandvars",
+    "out/run_$JOB_ID/ck": "expandvars",
+    "out/$(POD)/ck": "expandvars",
+    "%SCRATCH%/ck": "expandvars",
+    "memory://wrong/$USER/ck": "expandvars|on a local disk",
+    "out/s3:/b/r": "pathlib drops a slash",
+    "out/~/x": "expanduser",
+    "~no-such-user/ck": "no user no-such-user",
+}
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("how", CAREFUL)
+def test_a_path_that_was_meant_for_elsewhere_is_refused(how):
+    before = contents(".")
+    for path, advice in (MISTAKES | {os.path.abspath("~/x"): "expanduser"}).items():
+        with pytest.raises(errors.InvalidArgumentError, match=advice):
+            CAREFUL[how](path)
+    assert names(".") == ["results"] and contents(".") == before and not gfile.exists("memory://wrong")
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("path", MISTAKES)
+def test_such_a_path_is_meant_once_gfile_has_made_it_or_after_a_dot(path):
+    gfile.makedirs(path)
+    assert "loss" in filesystems.sync("results", path).copied
+    gfile.rmtree("memory://wrong" if "://" in path else path.partition("/")[0])
+    assert "loss" in filesystems.sync("results", f"./{path}").copied
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "path", ["c$/x", "a$b/x", "~$x/y", "A$1/x", "Map$URL.class", "a/$5 off", "a/~b/c", "~draft.npz", "lr:/x", "a/lr:/x"]
+)
+def test_an_ordinary_name_is_not_refused(path):
+    filesystems.sync("results", path)
+    assert read(f"{path}/loss") == b"1"
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("name", ["~", "~/a", "s3:/bucket"])
+def test_a_path_that_a_dot_keeps_literal_is_another_path(name):
+    literal, plain = Path(f"./{name}"), Path(name)
+    assert literal != plain and len({literal, plain, Path(literal.as_posix())}) == 2
+    assert (literal < plain) != (plain < literal)
+    assert literal.as_posix() == f"./{name}" and Path("./a") == Path("a") and Path("./a").as_posix() == "a"

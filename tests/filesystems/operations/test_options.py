@@ -52,6 +52,21 @@ def test_a_switch_that_says_neither_is_refused():
         internal.configure_from_text(["s3.anon=never"])
 
 
+@pytest.mark.parametrize(
+    ("scheme", "name"), [("s3", "requester_pays"), ("gcs", "requester_pays"), ("sftp", "password_auth"), ("ftp", "tls")]
+)
+def test_no_switches_off(scheme, name):
+    filesystems.configure(scheme, **{name: "no"})
+    assert registry.options_for(f"{scheme}://b")[name] is False
+
+
+def test_only_on_gcs_may_requester_pays_name_a_project():
+    filesystems.configure("gcs", requester_pays="my-project")
+    assert registry.options_for("gs://b") == {"requester_pays": "my-project"}
+    with pytest.raises(errors.InvalidArgumentError, match="requester_pays must be true or false"):
+        filesystems.configure("s3", requester_pays="never")
+
+
 def test_a_name_or_a_password_stays_text():
     internal.configure_from_text(["username=no", "password=off", "password_auth=no", "tls=no", "token=false"], ["ftp"])
     expected = {"username": "no", "password": "off", "password_auth": False, "tls": False, "token": False}
