@@ -85,6 +85,7 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
     sequences = {step.location.name: step.sequence for step in steps if step.sequence is not None}
     managed = (step for step in steps if step.sequence is not None)
     newest = max(managed, key=lambda step: (step.sequence, step.number), default=None)
+    numbers = set(map(number_in, sequences))  # another format of such a step does not take its place
     latest_named = pointed[-1] if pointed else None
     # The file is written after a commit, so its latest counts only if the newest step has not superseded that.
     names_an_other = any(step.location.name == latest_named and step.sequence is None for step in steps)
@@ -103,7 +104,7 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
         name = step.location.name
         if name in ranks:
             return _LAST if is_other_last and name == latest_named else followed.get(name, _FIRST), ranks[name]
-        if latest_named and step.number <= number_in(latest_named):
+        if step.number in numbers or (latest_named and step.number <= number_in(latest_named)):
             return _FIRST, _FIRST
         if newest and _is_later(step, newest, is_listed=newest.location.name in ranks):
             return _LAST, _LAST

@@ -288,9 +288,10 @@ def test_a_plain_save_over_a_higher_step_is_later_and_its_loss_shows(tmp_path):
     assert_refused(tmp_path, ASKING_FOR_THE_LATEST, errors.DataLossError, "ckpt-1000")
 
 
-def test_another_format_of_the_latest_step_does_not_take_its_place(tmp_path):
-    train(tmp_path, [1])
-    tensor_io.convert(tmp_path, tmp_path / "ckpt-1.safetensors", subtree="w")
+@pytest.mark.parametrize("step", [1, 2])
+def test_another_format_of_a_step_is_not_later(tmp_path, step):
+    train(tmp_path, [2, 1])
+    tensor_io.convert(tmp_path / f"ckpt-{step}", tmp_path / f"ckpt-{step}.safetensors", subtree="w")
     assert_latest(tmp_path, 1)
 
 
