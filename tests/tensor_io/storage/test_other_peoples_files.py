@@ -262,7 +262,7 @@ def test_a_copy_replaces_a_checkpoint_in_another_format_or_refuses(tmp_path, new
 def test_a_conversion_in_place_does_not_drop_what_it_cannot_carry(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.ones(2), pickled=np.array([{}]))
     before = contents(tmp_path)
-    with pytest.raises(errors.UnimplementedError, match="'pickled'.*no array form"):
+    with pytest.raises(errors.FailedPreconditionError, match="would lose 'pickled'"):
         tensor_io.convert(tmp_path / "a.npz", f"file://{tmp_path}/a.npz")
     assert contents(tmp_path) == before
 
