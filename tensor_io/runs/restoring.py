@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from filesystems.errors import AbortedError, DataLossError, NotFoundError
+from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError
 from filesystems.internal import (
     Location,
     described,
@@ -76,7 +76,14 @@ class Restorer:
         while True:
             faults: list[str] = []
             for found in map(_Candidate._make, agree(None, lambda _: self._candidates(step, is_thorough))):  # noqa: B023
-                state, fault = self._try_together(found, options, agree)
+                try:
+                    state, fault = self._try_together(found, options, agree)
+                except InvalidArgumentError as error:
+                    if faults and options.get("into") is not None and not _may_leave_traces(options):
+                        error.message += (
+                            f"\nIt was tried for a damaged step, whose values into may now hold: {faults[0]}"
+                        )
+                    raise
                 if fault is None:
                     for each in faults:
                         warn(f"passed over a damaged checkpoint, and restored step {found.number}: {each}")

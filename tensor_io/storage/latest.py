@@ -65,8 +65,10 @@ def lost_after(run: Run, step: Step | None) -> list[str]:
     if step is None:
         later, without_index = pointed, run.orphans
     elif run.state:
-        name = step.location.name
-        later = pointed[len(pointed) - pointed[::-1].index(name) :] if name in pointed else []
+        if (name := step.location.name) in pointed:
+            later = pointed[len(pointed) - pointed[::-1].index(name) :]
+        else:  # the file is behind this step, or this is what a mirror or a backup has kept from long before
+            later = pointed if number_in(pointed[-1]) > step.number else []
         without_index = run.orphans.intersection(later)
     else:  # without the file, nothing shows that a lower number was not saved later
         later, without_index = [], frozenset(filter(is_step_name, run.orphans))

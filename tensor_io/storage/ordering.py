@@ -6,6 +6,8 @@ placed by the `checkpoint` file, and by what the newest of the former knew of th
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import time
 from typing import Any
 
@@ -85,7 +87,7 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
     sequences = {step.location.name: step.sequence for step in steps if step.sequence is not None}
     managed = (step for step in steps if step.sequence is not None)
     newest = max(managed, key=lambda step: (step.sequence, step.number), default=None)
-    numbers = set(map(number_in, sequences))  # another format of such a step does not take its place
+    numbers = set(map(number_in, sequences))
     latest_named = pointed[-1] if pointed else None
     # The file is written after a commit, so its latest counts only if the newest step has not superseded that.
     names_an_other = any(step.location.name == latest_named and step.sequence is None for step in steps)
@@ -99,25 +101,42 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
     for name in pointed[:-1]:
         followed[name] = last_anchor = anchors.get(name, last_anchor)
 
-    def place_of_other(step: Step) -> tuple[float, float]:
-        """The sequence that it comes after, and its rank among the others there."""
+    def place_of_other(step: Step) -> tuple[float, float] | None:
+        """The sequence that it comes after, and its rank among the others there. None if only its number can tell."""
         name = step.location.name
         if name in ranks:
             return _LAST if is_other_last and name == latest_named else followed.get(name, _FIRST), ranks[name]
         if step.number in numbers or (latest_named and step.number <= number_in(latest_named)):
-            return _FIRST, _FIRST
+            return None
         if newest and _is_later(step, newest, is_listed=newest.location.name in ranks):
             return _LAST, _LAST
         # It is above the file's latest, and unknown to the file. TensorFlow leaves such steps when it starts again.
-        return (last_anchor, _LAST) if is_a_managers_file else (_FIRST, _FIRST)
+        return (last_anchor, _LAST) if is_a_managers_file else None
 
-    def place(step: Step) -> tuple[float, ...]:
+    places: dict[Step, tuple[float, ...]] = {}
+    for step in steps:
         if step.sequence is not None:
-            return step.sequence, 0, step.number
-        sequence, rank = place_of_other(step)
-        return sequence, 1, rank, step.number
+            places[step] = (step.sequence, 0, step.number)
+        elif place := place_of_other(step):
+            places[step] = (place[0], 1, place[1], step.number)
+    return _with_the_rest(sorted(places, key=places.__getitem__), [step for step in steps if step not in places])
 
-    return sorted(steps, key=place)
+
+def _with_the_rest(ordered: list[Step], rest: list[Step]) -> list[Step]:
+    """Puts each of `rest` before the step of its own number, or else before the first of a higher one, or else first.
+
+    So another format of a step does not take its place, but inherits that when the step is removed.
+    """
+    index_of = {step.number: index for index, step in enumerate(ordered)}
+    highest_so_far = list(itertools.accumulate((step.number for step in ordered), max))
+
+    def index_before(step: Step) -> int:
+        first_higher = bisect.bisect(highest_so_far, step.number)
+        return index_of.get(step.number, first_higher if first_higher < len(ordered) else -1)
+
+    places = {step: (index, 1, step.number) for index, step in enumerate(ordered)}
+    places |= {step: (index_before(step), 0, step.number) for step in rest}
+    return sorted(places, key=places.__getitem__)
 
 
 def _is_later(unlisted: Step, newest: Step, *, is_listed: bool) -> bool:

@@ -186,7 +186,7 @@ class Checkpoints(RuleBasedStateMachine):
         self.manager.wait()
         self.changed.add("run")
 
-    @precondition(is_in_order)
+    @precondition(has_steps)
     @rule(suffix=st.sampled_from(["", ".safetensors"]))
     def save_a_later_step_without_the_manager(self, suffix):
         saved = Saved(next(self.serials))

@@ -114,7 +114,7 @@ def test_tensorflows_rollback_holds_and_a_plain_save_into_its_run_counts(tmp_pat
     assert_latest(tmp_path, 9)
     train(tmp_path, [10])
     assert_latest(tmp_path, 10)
-    assert CheckpointManager(tmp_path).steps() == [6, 14, 8, 9, 10]
+    assert CheckpointManager(tmp_path).steps() == [14, 6, 8, 9, 10]
 
 
 LOSSES = {
@@ -362,3 +362,45 @@ def test_a_mirror_that_keeps_old_steps_is_no_rollback(tmp_path):
             gfile.copy(file, tmp_path / "mirror" / file.name, overwrite=True)
     tensor_io.copy(train(tmp_path / "run", [5]).path(5), tmp_path / "mirror/ckpt-5")
     assert_latest(tmp_path / "mirror", 5)
+
+
+def test_plain_saves_over_old_steps_of_a_long_run_are_later(tmp_path):
+    train(tmp_path, [*range(1, 15), 3])
+    for step in (4, 5):
+        save_plainly(tmp_path, step)
+        assert_latest(tmp_path, step)
+
+
+def test_a_loss_shows_in_a_mirror_that_has_kept_steps_which_the_file_lacks(tmp_path):
+    for step in (100, 200):
+        train(tmp_path / "run", [step], max_to_keep=1, format="npz")
+        gfile.makedirs(mirror := tmp_path / "mirror")
+        for file in (tmp_path / "run").iterdir():
+            gfile.copy(file, mirror / file.name, overwrite=True)
+    os.remove(mirror / "ckpt-200.npz")
+    assert_refused(mirror, ASKING_FOR_THE_LATEST, errors.DataLossError, "ckpt-200.npz is gone")
+    in_this_process("verify", mirror, code=1)
+
+
+@pytest.mark.parametrize("changed", [[100, 300, 200], [200], [100]], ids=str)
+def test_a_step_keeps_its_place_through_a_change_of_format(tmp_path, changed):
+    manager = train(tmp_path, [100, 300, 200])
+    for step in changed:
+        tensor_io.convert(tmp_path / f"ckpt-{step}", tmp_path / f"ckpt-{step}.safetensors", durable=False)
+        tensor_io.remove(tmp_path / f"ckpt-{step}")
+    assert manager.steps() == [100, 300, 200]
+    assert_latest(tmp_path, 200)
+
+
+def test_a_lower_plain_step_goes_by_its_number(tmp_path):
+    manager = train(tmp_path, [100, 300])
+    save_plainly(tmp_path, 200)
+    assert manager.steps() == [100, 200, 300]
+
+
+def test_a_fallback_that_does_not_fit_tells_of_the_damage(tmp_path):
+    CheckpointManager(tmp_path).save(1, {"other": state_at(1)["b"]})
+    train(tmp_path, [2])
+    flip_bit(tmp_path / "ckpt-2.data-00000-of-00001", 0)
+    with pytest.raises(errors.InvalidArgumentError, match="(?s)does not fit.*whose values into may now hold.*ckpt-2"):
+        CheckpointManager(tmp_path).restore(into=state_at(0))
