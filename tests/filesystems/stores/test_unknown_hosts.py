@@ -136,7 +136,11 @@ def test_a_strictness_that_ssh_does_not_know_is_refused(host):
         host.read("StrictHostKeyChecking maybe")
 
 
-@pytest.mark.parametrize("entry", [f"127.0.0.1 {public(HOST_KEY)}", f"@cert-authority 127.0.0.1 {public(AUTHORITY)}"])
+@pytest.mark.parametrize(
+    "entry",
+    [f"127.0.0.1 {public(HOST_KEY)}", f"@cert-authority 127.0.0.1 {public(AUTHORITY)}"],
+    ids=["key", "authority"],
+)
 def test_an_entry_without_a_port_vouches_for_any_port(host, entry):
     host.known_hosts.write_text(entry)
     assert host.read() == host.read("StrictHostKeyChecking accept-new") == b"data"
