@@ -30,6 +30,7 @@ def test_a_users_own_env_module_does_no_harm(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.turns("source")
 def test_an_install_runs_the_quickstart_outside_the_checkout(tmp_path, source):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     pip = tmp_path / "venv/bin/pip"

@@ -91,6 +91,7 @@ for number, (operation, name) in enumerate(json.loads(sys.argv[3])):
 
 
 @on("sftp", "minio")
+@pytest.mark.turns("store")
 def test_the_contracts_codes(store):
     wanted = {
         (operation, name): (CODES[code], None)
@@ -238,6 +239,7 @@ forgotten.write(b"c")
 
 
 @on("minio", "sftp")
+@pytest.mark.turns("store")
 def test_writers_that_nobody_closes(store, tmp_path):
     assert "the end of forgotten is lost" in in_tensorflow(store, LEFT_OPEN).stderr
     gfile.copy(store.url("collected"), tmp_path / "f")

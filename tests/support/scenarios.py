@@ -213,10 +213,11 @@ SCENARIOS = {
     "merge": Merge("ckpt", {}),
     "merge-onto-itself": MergeOntoItself("ckpt", {}),
 }
-_MAJOR = ("replace-bundle", "replace-safetensors", "prune-bundle", "dedupe-bundle", "shards-to-bundle")
+_MAJOR = ("replace-bundle", "prune-bundle")
+_QUICK = (*_MAJOR, "replace-safetensors", "dedupe-bundle", "shards-to-bundle")
 every_scenario = pytest.mark.parametrize(
     "scenario",
-    [pytest.param(each, id=name, marks=[pytest.mark.full] * (name not in _MAJOR)) for name, each in SCENARIOS.items()],
+    [pytest.param(each, id=name, marks=[pytest.mark.full] * (name not in _QUICK)) for name, each in SCENARIOS.items()],
 )
 
 

@@ -1,8 +1,10 @@
 import contextlib
+import io
 import os
 import re
 import signal
 import subprocess
+import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import tensor_io
 from tests.support import servers
 from tests.support.command import COMMAND, as_a_process, error_line, report, tensorenv
 from tests.support.helpers import environment, names
-from tests.support.internals import commands, parse_size
+from tests.support.internals import commands, main, parse_size
 from tests.support.stores import on
 
 HOSTILE = "\x1b]0;title\x07\x1b[31m[bold]<b>\u202e\nrow\x9b"
@@ -128,3 +130,12 @@ def test_an_interrupt_leaves_no_partial_result(store, tmp_path, arguments, inter
         process.send_signal(interrupt)
         assert (process.stderr.read(), process.wait()) == (b"tensorenv: interrupted\n", 130)
     assert names(tmp_path) == []
+
+
+def test_it_runs_where_stdout_is_only_text(monkeypatch):
+    """As in a notebook."""
+    monkeypatch.setattr("sys.stdout", text := io.StringIO())
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with warnings.catch_warnings(), pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert text.getvalue().startswith("tensorenv ")

@@ -220,6 +220,7 @@ def assert_survives_interrupts(scenario, stride):
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", ["replace-bundle", "replace-npz", "prune-safetensors"])
 @pytest.mark.slow
+@pytest.mark.turns("name", unless=lambda name, stride: stride > 1)
 def test_an_interrupt_at_every_python_call(name, stride):
     assert_survives_interrupts(SCENARIOS[name], stride)
 
