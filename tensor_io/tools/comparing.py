@@ -189,6 +189,11 @@ def _compare_values(a: Catalog, b: Catalog, names: list[str], atol: float, rtol:
     return sorted(changed, key=lambda change: -(change["largest"] or 0))
 
 
+def _passed_over(reader: Reader) -> list[str]:
+    """What the reader has dropped. The names within it are unknown, so any pattern might match them."""
+    return [name for name in reader.left_out if name not in reader.graph_constants] + reader.unlisted_shards()
+
+
 def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, progress: Progress) -> dict[str, Any]:
     """The report of `tensorenv diff --json`. With `patterns`, it covers only the names that they match."""
     in_a, in_b = (_picked(catalog.keys, patterns) for catalog in (a, b))
@@ -197,13 +202,7 @@ def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, p
     packed = {name: None for name in alike if not all(each.spec(name).dtype.has_values for each in (a, b))}
     changed = _compare_values(a, b, [name for name in alike if name not in packed], atol, rtol, progress)
     changed_packed, unread = _compare_packed(a, b, list(packed))
-    passed_over = [
-        name
-        for reader in (a.reader, b.reader)
-        for name in _picked(reader.left_out, patterns)
-        if name not in reader.graph_constants
-    ]
-    passed_over += a.reader.unlisted_shards() + b.reader.unlisted_shards()  # any pattern might match their tensors
+    passed_over = _passed_over(a.reader) + _passed_over(b.reader)
 
     def changes_in(texts_of: Callable[[Catalog], dict[str, str]]) -> list[Change]:
         return _changed_texts(_picked(texts_of(a), patterns), _picked(texts_of(b), patterns))

@@ -11,6 +11,7 @@ import torch
 import tensor_io
 from filesystems import errors
 from tests.support.checkpoints import assert_same
+from tests.support.command import in_this_process, report
 from tests.support.foreign import assert_reads, fuzz, load_alone, upload
 from tests.support.helpers import flip_bit
 from tests.support.internals import TORCH_TYPES, torch_as_array
@@ -209,3 +210,9 @@ def test_seeded_damage_gives_a_status(tmp_path, is_zip):
     state = {"model": torch.nn.Linear(2, 2), "numpy": np.ones(2), "sparse": torch.eye(2).to_sparse()}
     torch.save(state, path := tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
     assert fuzz(path, path, 1000) > 200
+
+
+@pytest.mark.parametrize("unread", [argparse.Namespace(lr=1), torch.float16])
+def test_a_filter_does_not_hide_from_diff_what_was_left_out(tmp_path, unread):
+    torch.save({"w": torch.ones(3), "hyper": {"batch": 3, "unread": unread}}, path := tmp_path / "a.pt")
+    assert report("diff", path, path, "--filter", "^hyper", run=in_this_process, code=2)["not_compared"]
