@@ -73,11 +73,22 @@ class Difference:
     at: int | None = None  # where, as a position in C order
 
 
+def _as_float_and_rest(run: Array) -> tuple[Array, Any]:
+    """Two parts that add up to each real value exactly, even to an integer that float64 would round."""
+    floats = run.astype(np.result_type(run, np.float64))
+    if run.dtype.kind not in "iu" or run.itemsize < 8:
+        return floats, 0.0
+    rest = np.where(np.abs(floats) < 2**53, 0, run % 2**11)  # float64 holds 53 of the 64 bits
+    return (run - rest).astype(np.float64), rest.astype(np.float64)
+
+
 def _gaps(a: Array, b: Array) -> Any:
-    if a.dtype.kind in "iu" and b.dtype.kind in "iu":  # floats cannot tell large neighbours apart
-        return np.where(a != b, np.maximum(np.abs(a.astype(np.float64) - b), 1), 0)
-    gaps = np.abs(a.astype(np.result_type(a, b, np.float64)) - b)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gaps), np.inf, gaps))
+    if "c" in (a.dtype.kind, b.dtype.kind):  # a NaN in one part must not hide the other
+        return np.hypot(_gaps(a.real, b.real), _gaps(a.imag, b.imag))
+    (a, a_rest), (b, b_rest) = _as_float_and_rest(a), _as_float_and_rest(b)
+    agree = (a == b) | (np.isnan(a) & np.isnan(b))
+    gaps = np.abs(np.where(agree, 0, a - b) + (a_rest - b_rest))
+    return np.where(np.isnan(gaps), np.inf, gaps)
 
 
 @np.errstate(all="ignore")
@@ -94,7 +105,8 @@ def difference(
             found.count += int(np.sum(a != b))
             continue
         gaps = _gaps(a, b)
-        allowed = atol + rtol * np.abs(b.astype(np.result_type(b, np.float64)))
+        finite = np.nan_to_num(b.astype(np.result_type(b, np.float64)), posinf=0, neginf=0)
+        allowed = atol + rtol * np.abs(finite)
         found.count += int(np.sum((gaps > allowed) | np.isinf(gaps)))
         if gaps.max() > (found.largest or 0):
             found.largest, found.at = float(gaps.max()), position + int(gaps.argmax())

@@ -75,3 +75,22 @@ def test_verify_names_what_it_could_not_read(tmp_path):
     (tmp_path / "six.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
     printed = in_this_process("verify", tmp_path / "six.safetensors", "--finite", code=1).stdout
     assert printed.startswith("NOT READ") and "'weight'" in printed
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "gap"),
+    [
+        (np.int64(1700000000000000000), np.int64(1700000000000000100), 100),
+        (np.int64(-(2**63)), np.int64(3 - 2**63), 3),
+        (np.uint64(2**63 + 1), np.int64(2**63 - 2), 3),
+        (np.int64(2**60 + 3), np.float64(2**60), 3),
+        (np.complex64(complex(np.nan, 1)), np.complex64(complex(np.nan, 4)), 3),
+        (np.complex64(complex(1, np.inf)), np.complex64(complex(4, np.inf)), 3),
+    ],
+)
+def test_neither_rounding_nor_a_nan_hides_a_gap(old, new, gap):
+    for path, value in {"a": old, "b": new}.items():
+        tensor_io.save(path, {"x": np.array([value])}, durable=False)
+    assert diff("a", "b", "--atol", "1", code=1)["changed"][0]["largest"] == gap
+    diff("a", "b", "--atol", str(gap), code=0)
+    diff("a", "a", code=0)
