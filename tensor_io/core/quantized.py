@@ -6,6 +6,7 @@ No format marks them, so this goes by types, shapes and the names that the libra
     fc.qweight, fc.qzeros, fc.scales              GPTQ, AWQ
     fc.weight, fc.weight.absmax; fc.SCB           bitsandbytes
     fc.weight (uint32), fc.scales, fc.biases      MLX
+    fc.B (int32), fc.s                            Marlin
     fc_blocks, fc_scales                          MXFP4
     fc/values (qint8), fc/scale                   torch
     kernel/qvalue, kernel/scale/0                 AQT
@@ -36,6 +37,11 @@ _CODE_WORDS = frozenset({
     "blocks", "codes", "packed", "quantized",
 })  # fmt: skip
 _BUFFER_WORDS = frozenset({"mask", "masks", "ids", "idx", "index", "indices", "count", "counts", "position", "rng"})
+_GENERATOR = re.compile(r"rng|random|seed", re.I)  # anywhere in a name
+_PROGRESS_WORDS = frozenset({
+    "key", "keys", "step", "steps", "epoch", "epochs", "count", "counts", "counter", "counters", "seen", "order",
+    "position",
+})  # fmt: skip
 _BITSANDBYTES = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")  # whose codes may be stored in a float type
 
 
@@ -48,9 +54,12 @@ def is_narrow_matrix(dtype: DType, shape: Shape) -> bool:
     return _is_integer(dtype) and dtype.itemsize == 1 and len(shape) > 1
 
 
+def _has_type_for_codes(dtype: DType) -> bool:
+    return dtype.itemsize <= 4 if _is_integer(dtype) else dtype.is_float and dtype.itemsize == 1
+
+
 def _may_be_codes(name: str, dtype: DType, shape: Shape) -> bool:
-    has_such_type = dtype.itemsize <= 4 if _is_integer(dtype) else dtype.is_float and dtype.itemsize == 1
-    return has_such_type and bool(shape) and _BUFFER_WORDS.isdisjoint(last_words(name))
+    return _has_type_for_codes(dtype) and bool(shape) and _BUFFER_WORDS.isdisjoint(last_words(name))
 
 
 def _owners(name: str) -> set[str]:
@@ -100,6 +109,9 @@ class _Surroundings:
             if each == 1 or (each < size and size % each == 0):
                 yield from self._floats[parent, each]
 
+    def has_wider_fitting_float(self, name: str) -> bool:
+        return any(self._specs[each][0].itemsize > 1 for each in self.fitting_floats(name))
+
     def is_mask(self, name: str) -> bool:
         """As `masks/fc.weight` is, and `pruned/fc.weight` if there are floats `model/fc.weight` of its shape."""
         return "mask" in name.lower() or (*last_words(name), self._specs[name][1]) in self._maskable
@@ -114,14 +126,17 @@ def _are_codes(name: str, dtype: DType, shape: Shape, around: _Surroundings) -> 
     words = last_words(name)
     if dtype.name.startswith("q") or words == ["qweight"]:
         return True
+    is_unnamed = telling_part(name) != name and len(shape) == 2
     if dtype.is_float:
-        return parent_of(telling_part(name)) in around.scales
-    if len(shape) > 1 and not _CODE_WORDS.isdisjoint(words) and around.has_named_scale(name):
+        return parent_of(telling_part(name)) in around.scales or (is_unnamed and around.has_wider_fitting_float(name))
+    is_matrix_or_bytes = len(shape) > 1 or dtype.itemsize == 1
+    if is_matrix_or_bytes and not _CODE_WORDS.isdisjoint(words) and around.has_named_scale(name):
+        return True
+    if words in (["b"], ["q"]) and any(last_words(each) == ["s"] for each in around.fitting_floats(name)):
         return True
     if not is_narrow_matrix(dtype, shape):
         return False
     # Bytes without a sign are as often images or masks, so they need a weight's name, or no name of their own.
-    is_unnamed = telling_part(name) != name and len(shape) == 2
     is_likely = dtype.name != "uint8" or is_unnamed or not {"weight", "kernel"}.isdisjoint(words)
     if is_likely and (around.has_named_scale(name) or any(around.fitting_floats(name))):
         return True
@@ -154,3 +169,23 @@ def groups(specs: _Specs, plain_values: Iterable[str] = ()) -> list[tuple[list[s
 def members(specs: _Specs, plain_values: Iterable[str] = ()) -> set[str]:
     """All the codes, scales and offsets."""
     return {name for codes, scales in groups(specs, plain_values) for name in (*codes, *scales)}
+
+
+def suspected_codes(specs: _Specs) -> list[str]:
+    """What may be codes under names that `groups` does not know.
+
+    That is any matrix of bytes, and any tensor of a type for codes that shares a module with a smaller, wider float.
+    A bias is no scale, and generators and counters are no codes. The top level of a state is no module.
+    """
+    smallest_float: dict[str, int] = {}  # by parent
+    for name, (dtype, shape, _) in specs.items():
+        if dtype.is_float and dtype.itemsize > 1 and parent_of(name) and "bias" not in last_words(name):
+            size = math.prod(shape)
+            smallest_float[parent_of(name)] = min(size, smallest_float.get(parent_of(name), size))
+
+    def is_suspect(name: str, dtype: DType, shape: Shape) -> bool:
+        has_scale = math.prod(shape) > smallest_float.get(parent_of(name), math.inf)
+        is_progress = _GENERATOR.search(name) or not _PROGRESS_WORDS.isdisjoint(last_words(name))
+        return has_scale and _has_type_for_codes(dtype) and not is_progress
+
+    return [name for name, spec in specs.items() if is_narrow_matrix(*spec[:2]) or is_suspect(name, *spec[:2])]

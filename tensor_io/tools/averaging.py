@@ -25,6 +25,7 @@ from filesystems.internal import (
 
 from ..core import casting, quantized
 from ..core.dtypes import Array, DType
+from ..core.names import last_words, parent_of
 from ..core.notices import some
 from ..core.rereading import rereading
 from ..core.tensors import Tensor
@@ -39,6 +40,7 @@ from .converting import Conversion, ConvertReport, new_metadata, require_whole, 
 
 _SOURCES_AT_ONCE = 32  # the sum of any before them waits in a temporary file
 _FEW_FILES = 2  # a source with more keeps none open between its reads
+_INDEX_WORDS = frozenset({"indices", "indptr", "row", "col", "coords", "offsets", "sizes", "strides"})
 
 _Runs: TypeAlias = Callable[[str], Iterator[Array]]  # gives a tensor's values, with a complex one as two real ones
 
@@ -161,15 +163,28 @@ def _whole_scalars(catalog: Catalog, largest: Mapping[str, float]) -> dict[str, 
     return found
 
 
-def _require_same_codes(catalog: Catalog, last: Catalog, names: list[str]) -> None:
-    """Integers come from the last source. Whatever their names, codes from there would not fit the mean's scales."""
-    names = [name for name in names if quantized.is_narrow_matrix(*last.spec(name)[:2])]
-    theirs, taken = _runs_of(catalog, names), _runs_of(last, names)
-    for name in names:
-        if not all(np.array_equal(a, b) for a, b in values.in_step(theirs(name), taken(name))):
-            cause = f"{name!r} differs between {catalog.path} and {last.path}, and may be quantized weights"
-            way_on = "average them before they are quantized, or select the others with names"
-            raise InvalidArgumentError(f"{cause}, whose codes have no mean: {way_on}")
+def _sparse_indices(names: list[str], averaged: Iterable[str]) -> list[str]:
+    """Those that say where the averaged values of a sparse or nested tensor belong."""
+    parents = {parent_of(name) for name in averaged if last_words(name) in (["values"], ["data"], ["buffer"])}
+    beside = (name for name in names if parent_of(name) in parents)
+    return [name for name in beside if not _INDEX_WORDS.isdisjoint(last_words(name))]
+
+
+def _must_agree(last: Catalog, names: list[str], averaged: Iterable[str]) -> dict[str, str]:
+    """The tensors that give floats their meaning, so that a mean is wrong if they differ. Each has its refusal."""
+    codes = quantized.suspected_codes({name: last.spec(name) for name in names})
+    of_codes = "may be quantized weights, whose codes have no mean: average them before they are quantized"
+    of_indices = "says where the values of a sparse or nested tensor belong: average its dense form"
+    indices = _sparse_indices([name for name in names if last.spec(name).dtype.name.startswith("int")], averaged)
+    return dict.fromkeys(codes, of_codes) | dict.fromkeys(indices, of_indices)
+
+
+def _require_agreement(catalog: Catalog, last: Catalog, refusals: Mapping[str, str]) -> None:
+    theirs, taken = _runs_of(catalog, refusals), _runs_of(last, refusals)
+    for name, refusal in refusals.items():
+        if not all(np.array_equal(a, b, equal_nan=True) for a, b in values.in_step(theirs(name), taken(name))):
+            cause = f"{name!r} differs between {catalog.path} and {last.path}, and {refusal}"
+            raise InvalidArgumentError(f"{cause}, or select the others with names")
 
 
 def _require_averageable(catalog: Catalog, names: Names, chosen: list[str]) -> None:
@@ -229,8 +244,8 @@ def average(
 ) -> ConvertReport:
     """Streams the mean of checkpoints' float tensors into a new one. All else comes from the last source.
 
-    So do counts that are stored as floats, such as Adam's step. It refuses quantized weights, and any matrix of
-    8-bit integers that differs between the sources.
+    So do counts that are stored as floats, such as Adam's step. It refuses quantized weights, and sources that
+    differ in a sparse tensor's indices or in what may be codes.
 
     Args:
         weights: one for each source. They are divided by their sum.
@@ -251,6 +266,7 @@ def average(
             with reporting("average into", plan.location):
                 _require_averageable(last, names, chosen)
                 types = _inexact_types(last, chosen)
+                must_agree = _must_agree(last, chosen, types)
                 scalars = [name for name in types if casting.may_be_count(*last.spec(name)[:2])]
                 largest = _whole_scalars(last, dict.fromkeys(scalars, 0.0))
                 mean = opened.enter_context(_Mean(types, shares, plan.location))
@@ -271,7 +287,7 @@ def average(
                         lost_metadata = [] if extras else sorted(map(str, source.metadata().keys() - last.metadata()))
                         in_place.require_none(_lacking_in(last, catalog) + lost_metadata, "give another target")
                     if not differences and shares[number]:
-                        _require_same_codes(catalog, last, chosen)
+                        _require_agreement(catalog, last, must_agree)
                         largest = _whole_scalars(catalog, largest)
                 if not differences:
                     mean.add(catalog, shares[number])

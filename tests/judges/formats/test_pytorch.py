@@ -216,3 +216,15 @@ def test_seeded_damage_gives_a_status(tmp_path, is_zip):
 def test_a_filter_does_not_hide_from_diff_what_was_left_out(tmp_path, unread):
     torch.save({"w": torch.ones(3), "hyper": {"batch": 3, "unread": unread}}, path := tmp_path / "a.pt")
     assert report("diff", path, path, "--filter", "^hyper", run=in_this_process, code=2)["not_compared"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_tensors_are_averaged_only_if_their_indices_agree(tmp_path, layout):
+    for name, dense in {"a": torch.eye(2), "b": 3 * torch.eye(2), "moved": torch.eye(2).roll(1, 0)}.items():
+        torch.save({"s": dense.to_sparse(layout=layout)}, tmp_path / name)
+    with pytest.raises(errors.InvalidArgumentError, match="indices' differs .* sparse"):
+        tensor_io.average([tmp_path / "a", tmp_path / "moved"], tmp_path / "mean")
+    assert not tensor_io.exists(tmp_path / "mean")
+    tensor_io.average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean")
+    assert tensor_io.load(tmp_path / "mean")["s"]["values"].tolist() == [2, 2]

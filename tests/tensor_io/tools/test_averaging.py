@@ -181,3 +181,21 @@ def test_few_files_are_open_at_once(tmp_path, count, shards, suffix):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert_same(tensor_io.load(tmp_path / "mean"), state((count - 1) / 2))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", ml_dtypes.float8_e4m3fn])
+def test_codes_that_differ_beside_a_float_are_refused_whatever_their_names(tmp_path, dtype):
+    sources = saved(tmp_path, *({"fc.x": np.full(8, n, dtype), "fc.y": np.float32([n, n])} for n in (1, 3)))
+    with pytest.raises(errors.InvalidArgumentError, match=r"'fc\.x' differs between .* may be quantized"):
+        tensor_io.average(sources, tmp_path / "mean")
+    assert not tensor_io.exists(tmp_path / "mean")
+
+
+def test_generators_counters_and_plain_float8_may_differ_beside_a_float(tmp_path):
+    def state(n):
+        progress = {"rng_state": np.full(16, n, "u1"), "key": np.full(2, n, "u4"), "counts": np.full(4, n, "i4")}
+        layer = {"weight": np.full((2, 2), n, ml_dtypes.float8_e4m3fn), "bias": np.float32([n, n])}
+        return {"trainer": progress | {"loss": np.float32([0.5])}, "fc": layer}
+
+    tensor_io.average(saved(tmp_path, state(1), state(3)), tmp_path / "mean")
+    assert_same(tensor_io.load(tmp_path / "mean"), state(3) | {"fc": state(2)["fc"]})

@@ -108,6 +108,10 @@ QUANTIZED = {
     "aqt": {"kernel": {"qvalue": codes("i1"), "scale": [SCALE]}},
     "nnx": {"kernel": {"qvalue": {"value": codes(ml_dtypes.float8_e4m3fn)}, "scale": {"value": SCALE}}},
     "type in the name": {"fc.weight_int8": codes("i1"), "fc.scale": SCALE},
+    "flat": {"fc.weight_packed": np.ones(64, "u1"), "fc.weight_scale": SCALE},
+    "flat, signed": {"fc.qdata": np.ones(64, "i1"), "fc.scale": SCALE},
+    "marlin": {"fc.B": codes("i4"), "fc.s": SCALE},
+    "fp8 in a tuple": {"fc": (codes(ml_dtypes.float8_e4m3fn), SCALE)},
     "any names": {"fc.a": codes("i1"), "fc.b": SCALE},
     "scales apart": {"params": {"kernel": codes("i1")}, "steps": {"kernel": SCALE}},
 }
