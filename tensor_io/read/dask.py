@@ -16,12 +16,13 @@ from filesystems.internal import Location, described
 from ..core import boxes
 from ..core.boxes import Box
 from ..core.dtypes import Array
-from ..formats.reader import Reader
+from ..formats.reader import Piece, Reader
 from ..frameworks.base import as_numpy
 from ..storage.finding import open_reader
 from . import assembly
 
 _MOST_GRID_CELLS = 100_000
+_CHUNK_BYTES = 16 << 20
 
 
 @functools.lru_cache(maxsize=4)
@@ -42,7 +43,7 @@ class _Source:
 
 
 class _StoredArray:
-    """What `dask.array.from_array` slices. Dask fuses a later slice or rechunk into the read."""
+    """What `dask.array.from_array` slices. Dask may read a whole chunk for any part of it."""
 
     def __init__(self, reader: Reader, name: str, verify: bool) -> None:
         self._source = _Source(reader.record.location.url, reader.fingerprint, reader.record.location)
@@ -58,6 +59,16 @@ class _StoredArray:
         return result
 
 
+def _verifiable_parts(reader: Reader, piece: Piece, itemsize: int) -> list[Box]:
+    """The piece, cut into runs of rows if its blocks have CRCs of their own."""
+    if piece.extent not in reader.block_crcs or not piece.is_plain:
+        return [piece.box]
+    return [
+        tuple(outer[inner.start : inner.stop] for outer, inner in zip(piece.box, block, strict=True))
+        for block in boxes.blocks(boxes.shape_of(piece.box), itemsize, _CHUNK_BYTES)
+    ]
+
+
 def _stored_grid(parts: list[Box], shape: boxes.Shape) -> Any:
     edges = [sorted({0, size, *(box[axis].start for box in parts)}) for axis, size in enumerate(shape)]
     grid = tuple(tuple(b - a for a, b in itertools.pairwise(axis)) or (0,) for axis in edges)
@@ -65,12 +76,13 @@ def _stored_grid(parts: list[Box], shape: boxes.Shape) -> Any:
 
 
 def lazy_array(reader: Reader, name: str, verify: bool) -> Any:
-    """A checksum may cover a whole stored piece, so those are the chunks. Without verifying, Dask chooses."""
+    """Its chunks are parts that can be verified alone. With nothing to verify, Dask cuts an unsliced tensor."""
     dtype, shape, _ = reader.specs[name]
     if not dtype.has_values or name in reader.unreadable:
         assembly.require_readable(reader, [(name, None)])
     is_one_run = dtype.is_raw and 0 not in shape and name in reader.extents
     may_cut_anywhere = is_one_run and not (verify and reader.has_checksum(name))
-    chunks = "auto" if may_cut_anywhere else _stored_grid([piece.box for piece in reader.pieces_of(name)], shape)
+    parts = [part for piece in reader.pieces_of(name) for part in _verifiable_parts(reader, piece, dtype.itemsize)]
+    chunks = "auto" if may_cut_anywhere else _stored_grid(parts, shape)
     meta = np.empty((0,) * len(shape), dtype.numpy)
     return dask.array.from_array(_StoredArray(reader, name, verify), chunks, name=False, fancy=False, meta=meta)

@@ -101,3 +101,15 @@ def test_a_failed_task_commits_nothing(store):
         broken = dask.array.ones(4000, chunks=1000).map_blocks(fail_late, dtype=float)
         tensor_io.save(store.url("c"), {"x": broken}, max_shard_size=8000)
     assert_same(tensor_io.load(store.url("c")), state_at(1))
+
+
+@pytest.mark.parametrize("name", ["c", "c.safetensors", "c.npz"])
+def test_a_few_rows_of_a_large_tensor_are_read_without_the_rest(tmp_path, name):
+    values = np.arange(5000 * 1024, dtype="i4").reshape(5000, 1024)
+    tensor_io.save(tmp_path / name, {"x": values}, durable=False)
+    flip_bit(max(tmp_path.iterdir(), key=os.path.getsize), -100_000)
+    lazy = tensor_io.load(tmp_path / name, framework="dask")["x"]
+    assert lazy.chunks == ((4096, 904), (1024,))
+    assert_same(lazy[100:200].compute(), values[100:200])
+    with pytest.raises(errors.DataLossError):
+        lazy[4900:].compute()
