@@ -23,6 +23,7 @@ from filesystems.internal import (
 
 from .. import formats
 from ..core.rereading import rereading
+from ..formats import shard_names
 from ..formats.reader import Reader
 from ..runs import editing
 from ..storage import records
@@ -35,6 +36,7 @@ from ..storage.survey import Survey
 def copy_checkpoint(
     reader: Reader, target: Location, overwrite: bool, progress: Progress, *, may_link: bool = False
 ) -> None:
+    _require_shards_name(reader, target)
     files, is_ours = reader.files(), reader.format in formats.WRITABLE
     sizes = parallel.mapped(fs.file_size, files, parallel.for_requests(reader.location))
     target = target.sibling(records.checkpoint_name(target.name) or target.name) if is_ours else target
@@ -48,6 +50,17 @@ def copy_checkpoint(
         names = [target.name] if is_one_file else [reader.name_for_copy(file, target.name) for file in files]
         pairs = list(map(Pair, files, map(target.sibling, names), sizes))
         _Copy(pairs, overwrite, meter, None).run(_into(target.parent))
+
+
+def _require_shards_name(reader: Reader, target: Location) -> None:
+    """Only its name tells that a file is one shard of a set."""
+    if not reader.part_of or target.name == reader.location.name or shard_names.keras_index_of(target.name):
+        return
+    whole = shard_names.set_of(target.name)
+    if not (whole and shard_names.belongs_to(target, whole[0])):
+        cause = f"it is only one shard of {reader.part_of}, and would look whole under that name"
+        error = FailedPreconditionError(f"{cause}: keep a shard's name, or give the path of the whole set")
+        raise described(error, "copy", reader.location, target)
 
 
 def _require_fitting_name(reader: Reader, target: Location) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import tensor_io
@@ -93,3 +94,15 @@ def test_an_outage_is_no_absence_and_the_record_goes_first(store):
     assert not tensor_io.exists(store.url("c"))
     tensor_io.remove(store.url("c"))
     assert gfile.listdir(store.root) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*one of 2 shards")
+def test_one_shard_is_copied_only_under_a_shards_name(tmp_path):
+    tensor_io.save(tmp_path / "set.safetensors", {"a": np.ones(100), "b": np.ones(100)}, max_shard_size=1000)
+    shard = tmp_path / "set-00001-of-00002.safetensors"
+    with pytest.raises(errors.FailedPreconditionError, match="only one shard of set.safetensors"):
+        tensor_io.copy(shard, tmp_path / "one.safetensors")
+    assert not tensor_io.exists(tmp_path / "one.safetensors")
+    for target in (tmp_path / "other-00001-of-00002.safetensors", tmp_path / "folder" / shard.name):
+        tensor_io.copy(shard, target)
+        assert target.read_bytes() == shard.read_bytes()
