@@ -6,9 +6,10 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Container
+import zlib
+from collections.abc import Container, Iterator
 
-from ..core.backend import WriteMode
+from ..core.backend import Buffer, WriteMode
 from ..core.location import Location
 from ..core.logs import logger
 from ..errors import OpError
@@ -23,21 +24,33 @@ _log = logger(__name__)
 _MOST_MEMOS = 1000
 
 
-def _begins(start: RandomAccessFile, whole: RandomAccessFile) -> bool:
-    step = max(start.request_bytes, whole.request_bytes)
-    spans = ((offset, min(step, start.size - offset)) for offset in range(0, start.size, step))
-    return start.size <= whole.size and all(start.read(*span) == whole.read(*span) for span in spans)
+def _spans(size: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((offset, min(step, size - offset)) for offset in range(0, size, step))
 
 
 def have_same_bytes(first: Location, second: Location) -> bool:
     with RandomAccessFile(first) as one, RandomAccessFile(second) as other:
-        return one.size == other.size and _begins(one, other)
+        spans = _spans(one.size, max(one.request_bytes, other.request_bytes))
+        return one.size == other.size and all(one.read(*span) == other.read(*span) for span in spans)
 
 
-def is_start_of(first: Location, second: Location) -> bool:
-    """Whether the second file has the first one's bytes, and perhaps more after them."""
-    with RandomAccessFile(first) as one, RandomAccessFile(second) as other:
-        return _begins(one, other)
+class Fingerprint:
+    """The length and checksum of the bytes that a copy has taken. An unfinished upload cannot be read back."""
+
+    def __init__(self) -> None:
+        self.length = self._checksum = 0
+
+    def add(self, chunk: Buffer) -> None:
+        self.length += memoryview(chunk).nbytes
+        self._checksum = zlib.crc32(chunk, self._checksum)
+
+    def is_start_of(self, location: Location) -> bool:
+        """Whether the file has these bytes, and perhaps more after them."""
+        start = Fingerprint()
+        with RandomAccessFile(location) as file:
+            for span in _spans(min(self.length, file.size), file.request_bytes):
+                start.add(file.read(*span))
+        return (start.length, start._checksum) == (self.length, self._checksum)
 
 
 class Memo:

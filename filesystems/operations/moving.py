@@ -25,6 +25,7 @@ from ..errors import (
 from ..streams.reading import RandomAccessFile
 from ..streams.writing import StagedFile
 from . import basic, identity, layouts, removal, trees
+from .comparing import Fingerprint
 
 _log = logger(__name__)
 
@@ -74,6 +75,7 @@ def _transfer(
     like: Location | None = None,
     limits: Sequence[Location] = (),
     on_bytes: Callable[[int], object] | None = None,
+    check: Callable[[Fingerprint], object] | None = None,
 ) -> FileStat | None:
     """On one store, the copy is never more open than its source."""
     if source.backend is target.backend and source.backend.copy_if(source.path, target.path, overwrite, over):
@@ -96,8 +98,13 @@ def _transfer(
         if target.is_remote and (headers := reader.stored_headers()):
             # Tags take a right of their own, and each cloud has other rules for them.
             file.use_headers(headers if source.backend is target.backend else headers._replace(tags={}))
+        taken = Fingerprint()
+        if check:
+            file.before_commit = lambda: check(taken)
         for chunk in reader.chunks():
             file.append(chunk)
+            if check:
+                taken.add(chunk)
             if on_bytes:
                 on_bytes(len(chunk))
     return file.made
@@ -110,15 +117,17 @@ def send(
     over: FileStat | None,
     on_bytes: Callable[[int], object],
     limits: Sequence[Location] = (),
+    check: Callable[[Fingerprint], object] | None = None,
 ) -> FileStat | None:
     """Copies durably, for a caller who has listed both sides and has seen `over` at the target. Gives what it made.
 
     On one store the copy has the source's permissions, but lets in nobody whom one of `limits` keeps out.
+    `check` is shown what has been read, just before the copy gets its name, and may raise to drop it.
     """
     with reporting("copy", source, target):
         like = source if source.backend is target.backend else None
         made = _transfer(
-            source, target, size, over is not None, True, over=over, like=like, limits=limits, on_bytes=on_bytes
+            source, target, size, over is not None, True, over=over, like=like, limits=limits, on_bytes=on_bytes, check=check
         )
         return made or checks.find_in_way(target)
 

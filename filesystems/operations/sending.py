@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Iterator
 
@@ -18,7 +19,7 @@ from ..errors import AbortedError, ReplacedError
 from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
 from . import basic, layouts, moving
-from .comparing import Memo, have_same_bytes, is_start_of
+from .comparing import Fingerprint, Memo, have_same_bytes
 from .guarding import Guards
 from .layouts import Stage
 from .snapshots import Seen, Snapshot, see
@@ -124,23 +125,26 @@ class Sending:
         source, size = self._source.top.child(name), self._source.files[name].stat.length
         if self._dry_run:
             return None
-        return moving.send(source, to, size, over and over.stat, self._meter.add, self._limits(name))
+        # An object's reader notices a change by itself, and shards are checked together, before their record goes.
+        needs_check = source.backend.guarantees.real_directories and not self._record_of(name)
+        check = functools.partial(self._require_current, name) if needs_check else None
+        return moving.send(source, to, size, over and over.stat, self._meter.add, self._limits(name), check)
 
     def _limits(self, name: str) -> list[Location]:
         """A copy is no more open than its source, the file that it replaces, and its guards."""
         replaced = [self._target.top.child(name)] if name in self._target.files else []
         return [self._source.top.child(name), *replaced, *self._guards.of(name)]
 
-    def _require_current(self, name: str) -> None:
+    def _require_current(self, name: str, copy: Fingerprint) -> None:
         """A disk lets a file be rewritten under its reader, whose copy is then stale, or a mix of two versions.
 
-        A log that has only grown since is neither: it would never hold still. An object's reader notices by itself.
+        A log that has only grown since is neither: it would never hold still. A file that was emptied and is being
+        written again grows too, but is shorter than it has been.
         """
-        source, copy = self._source.top.child(name), self.copied[name]
-        if copy is None or not source.backend.guarantees.real_directories or self._source.is_still_true_of(name):
+        if self._source.is_still_true_of(name):
             return
-        is_cut_short = copy.stat.length < self._source.files[name].stat.length
-        if is_cut_short or not is_start_of(self._target.top.child(name), source):
+        earlier = [side.files[name].stat.length for side in (self._source, self._target) if name in side.files]
+        if copy.length < max(earlier) or not copy.is_start_of(self._source.top.child(name)):
             raise ReplacedError("it has changed")
 
     def _bring(self, name: str) -> None:
@@ -150,7 +154,6 @@ class Sending:
             with self._reading(name, name):
                 if self._differs(name):
                     self._arrived(name, self._send(name, place, old))
-                    self._require_current(name)
             return
         with self._reading(name, checkpoint.record):
             if checkpoint.record not in self._steady:  # and so the listing may have missed a shard

@@ -286,3 +286,29 @@ def test_a_log_that_keeps_growing_is_no_error(tmp_path, monkeypatch):
         while_reading(monkeypatch, "log", lambda count: log.write(b"+"))
         assert sync(tmp_path / "source", tmp_path / "target").copied == ["log"]
     assert (tmp_path / "target/log").read_bytes().startswith(b"start")
+
+
+@on("local", "memory", "s3")
+def test_a_torn_copy_never_replaces_a_good_one(store, tmp_path, monkeypatch):
+    def with_a_rewrite_halfway(file):
+        yield file.read(0, 3)
+        fill(tmp_path, {"source/table": bytes([next(versions)]) * 6})
+        yield file.read(3, 3)
+
+    versions = itertools.count()
+    store.fill({"table": b"good"})
+    fill(tmp_path, {"source/table": b"oldold"})
+    with monkeypatch.context() as changing:
+        changing.setattr(RandomAccessFile, "chunks", with_a_rewrite_halfway)
+        with pytest.raises(errors.AbortedError, match="behind, since table changed"):
+            sync(tmp_path / "source", store.root)
+    assert contents(store.root) == {"table": b"good"}
+
+
+def test_a_file_that_was_emptied_and_is_being_written_again_is_no_log(tmp_path, monkeypatch):
+    fill(tmp_path, {"source/array": b"part", "target/array": b"whole" * 20})
+    with open(tmp_path / "source/array", "ab", buffering=0) as array:
+        while_reading(monkeypatch, "array", lambda count: array.write(b"+"))
+        with pytest.raises(errors.AbortedError):
+            sync(tmp_path / "source", tmp_path / "target")
+    assert contents(tmp_path / "target") == {"array": b"whole" * 20}
