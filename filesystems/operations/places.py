@@ -5,6 +5,7 @@ gfile does not ask: its paths are literal, as TensorFlow's are.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 
@@ -53,14 +54,36 @@ def _why_misplaced(path: PathArg, location: Location) -> str | None:
     return None
 
 
+def _holds_something(path: str) -> bool:
+    """Whether a local path is a file, a directory with entries, or the prefix of a checkpoint."""
+    if os.path.isdir(path):
+        with contextlib.suppress(PermissionError), os.scandir(path) as entries:
+            return any(entries)
+    return any(os.path.lexists(path + suffix) for suffix in ("", ".index", ".index.json"))
+
+
+def _why_not_at_home(path: PathArg) -> str | None:
+    """Programs that take `~` literally, as release 0.1.0 did, leave their files below the working directory."""
+    text = as_text(path)
+    if text.startswith("~") and _holds_something(text) and not _holds_something(at_home := os.path.expanduser(text)):
+        return f"nothing is at {at_home}, but ./{text} exists; move that there, or give the one that you mean"
+    return None
+
+
 def why_misplaced(path: PathArg | Location) -> str | None:
     """What is wrong with a path, if anything. One that begins with `./`, or whose odd name exists, is meant."""
-    return None if isinstance(path, Location) else _why_misplaced(path, locate_expanded(path))
+    if isinstance(path, Location):
+        return None
+    return _why_not_at_home(path) or _why_misplaced(path, locate_expanded(path))
 
 
 def require_meant(path: PathArg | Location) -> None:
     """Refuses such a path, before it becomes a directory that nobody looks in, or passes for a run that is new."""
     location = locate_expanded(path)
     location.require_intact_url()
-    if not isinstance(path, Location) and (why := _why_misplaced(path, location)):
+    if isinstance(path, Location):
+        return
+    if why := _why_not_at_home(path):
+        raise InvalidArgumentError(why)
+    if why := _why_misplaced(path, location):
         raise InvalidArgumentError(f"{why}; for that very name, make the directory first, or begin a path with ./")

@@ -226,3 +226,20 @@ def test_a_path_that_a_dot_keeps_literal_is_another_path(name):
     assert literal != plain and len({literal, plain, Path(literal.as_posix())}) == 2
     assert (literal < plain) != (plain < literal)
     assert literal.as_posix() == f"./{name}" and Path("./a") == Path("a") and Path("./a").as_posix() == "a"
+
+
+def test_what_lies_under_a_literal_tilde_is_not_passed_over(tmp_path):
+    tensor_io.CheckpointManager("./~/runs/a").save(1, STATE)
+    tensor_io.save("./~/ckpt", STATE, durable=False)
+    (tmp_path / "home/runs/a").mkdir(parents=True)
+    for call in (
+        lambda: tensor_io.CheckpointManager("~/runs/a").restore(),
+        lambda: tensor_io.latest_checkpoint("~/runs/a"),
+        lambda: tensor_io.save("~/ckpt", STATE),
+        lambda: filesystems.sync("results", "~/runs/a"),
+    ):
+        with pytest.raises(errors.InvalidArgumentError, match=r"nothing is at .*home.*, but \./~/\S+ exists"):
+            call()
+    assert tensor_io.CheckpointManager("~/runs/b").restore() is None
+    filesystems.sync("./~/runs/a", tmp_path / "home/runs/a")
+    assert tensor_io.CheckpointManager("~/runs/a").restore()[0] == 1
