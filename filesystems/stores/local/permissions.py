@@ -3,6 +3,8 @@
 A new entry is *like* one file, whose owner, group and mode it takes, and has *limits*: files whose readers alone it
 lets in. With limits alone it gets the first one's mode less the umask, as from `cp`. It is created that
 closed, since whoever opens it while it is still empty can read all that is written later.
+
+What comes from outside into a team's setgid directory keeps the team's group, and has its mode narrowed to suit.
 """
 
 from __future__ import annotations
@@ -60,6 +62,12 @@ def _group_of_new(path: str) -> Group:
     return Group(directory.st_gid if inherits else os.getegid(), _acl(parent, _ACL_FOR_NEW_ENTRIES))
 
 
+def _team_of(path: str) -> int | None:
+    """The group that the directory above `path` gives to all its new entries, if it is setgid."""
+    directory = os.stat(os.path.dirname(os.path.abspath(path)))
+    return directory.st_gid if directory.st_mode & stat.S_ISGID else None
+
+
 def _set_mode(path: str, mode: int) -> None:
     try:
         os.chmod(path, mode)
@@ -88,7 +96,7 @@ class Permissions:
         self._like: Access | None = None
         if like:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                self._owner, self._like = os.stat(like).st_uid, _access(like)
+                self._owner, self._team, self._like = os.stat(like).st_uid, _team_of(like), _access(like)
         self._limits = _accesses(limits)
 
     def __bool__(self) -> bool:
@@ -108,11 +116,15 @@ class Permissions:
             return
         new = os.stat(path)
         group = Group(new.st_gid, _acl(path))
-        if (self._owner, like.group.id) != (new.st_uid, new.st_gid):
+        joins_a_team = _team_of(path) not in (None, self._team)
+        group_id = new.st_gid if joins_a_team else like.group.id
+        if (self._owner, group_id) != (new.st_uid, new.st_gid):
             with contextlib.suppress(OSError):  # then our own group gets no more than others had
-                os.chown(path, self._owner if os.geteuid() == 0 else -1, like.group.id)
-                group = group._replace(id=like.group.id)
+                os.chown(path, self._owner if os.geteuid() == 0 else -1, group_id)
+                group = group._replace(id=group_id)
         mode = Access(like.mode_for(group) & _RIGHTS, group).within(self._limits)
         if stat.S_ISDIR(new.st_mode):  # which we have yet to fill, and which hands on its group as its parent does
             mode |= stat.S_IRWXU | new.st_mode & stat.S_ISGID
+            if group.id == like.group.id:
+                mode |= like.mode & stat.S_ISGID
         _set_mode(path, mode)

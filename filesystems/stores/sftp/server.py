@@ -229,8 +229,16 @@ class SftpBackend(Backend):
 
     def copy_permissions(self, source: str, target: str) -> None:
         async def copy(sftp: Any) -> None:
-            if (mode := (await sftp.stat(source)).permissions) is not None:
-                await sftp.chmod(target, mode & 0o777)
+            like = await sftp.stat(source)
+            if like.permissions is None:
+                return
+            mode = like.permissions & 0o777
+            if stat.S_ISDIR(like.permissions):  # it hands on its group if its parent or its source does
+                new = await sftp.stat(target)
+                mode |= like.permissions & stat.S_ISVTX | (new.permissions or 0) & stat.S_ISGID
+                if new.gid == like.gid:
+                    mode |= like.permissions & stat.S_ISGID
+            await sftp.chmod(target, mode)
 
         with contextlib.suppress(errors.NotFoundError, UnimplementedError, UnknownError, PermissionError):
             self._session.run(f"chmod {target}", copy)

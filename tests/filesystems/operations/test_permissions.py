@@ -109,7 +109,7 @@ def test_a_tree_keeps_its_modes(line, monkeypatch):
 
     monkeypatch.setattr(os, "replace", across_disks)
     fill("source", 0o644, 0o700)
-    os.chmod("source/below", 0o750)
+    os.chmod("source/below", 0o750 if line == "cp -r" else 0o2750)
     os.chmod("source/file", 0o755)
     before = modes("source")
     in_this_process(*line.split(), "source", "new/target")
@@ -300,3 +300,20 @@ def test_a_move_onto_a_private_checkpoint_does_not_close_a_shards_other_names():
     os.link("source/ckpt.data-00000-of-00001", "shared")  # as the steps of a dedupe run share one
     in_this_process("mv", "-f", "source/ckpt", "target")
     assert mode("shared") == 0o644 and set(modes("target").values()) == {0o600, 0o755}
+
+
+def test_what_is_mirrored_into_a_teams_directory_gets_the_teams_group():
+    if os.geteuid():
+        pytest.skip("only root can give a file any group")
+    os.makedirs("source/below")
+    write("source/below/file", b"1")
+    os.chmod("source/below", 0o770)
+    os.mkdir("team")
+    os.chown("team", -1, 50)
+    os.chmod("team", 0o2775)
+    filesystems.sync("source", "team/run")
+    assert modes("team/run") == {".": 0o2755, "below": 0o2700, "below/file": 0o644}
+    assert {path.stat().st_gid for path in pathlib.Path("team").rglob("*")} == {50}
+    os.chown("team/run/below/file", -1, 60)  # which a file that is replaced still keeps
+    filesystems.atomic_write("team/run/below/file").close()
+    assert os.stat("team/run/below/file").st_gid == 60
