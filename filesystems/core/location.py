@@ -119,7 +119,8 @@ class Location:
         if scheme := self.lost_scheme:
             raise InvalidArgumentError(
                 f"this is a local path, and pathlib drops a slash of a URL: give {scheme}://... as a str or a "
-                f"filesystems.Path, or write ./{scheme}:/... for a local directory of that name"
+                f"filesystems.Path, or write ./{scheme}:/... for a local directory of that name; its absolute path "
+                f"works once ./{scheme}: has been made"
             )
 
     def require_writable(self) -> None:

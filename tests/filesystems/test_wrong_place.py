@@ -243,3 +243,13 @@ def test_what_lies_under_a_literal_tilde_is_not_passed_over(tmp_path):
     assert tensor_io.CheckpointManager("~/runs/b").restore() is None
     filesystems.sync("./~/runs/a", tmp_path / "home/runs/a")
     assert tensor_io.CheckpointManager("~/runs/a").restore()[0] == 1
+
+
+@pytest.mark.posix
+def test_the_advice_for_a_literal_path_that_was_made_absolute_works():
+    path = Path("./s3:/bucket/run").absolute()
+    with pytest.raises(errors.InvalidArgumentError, match=r"absolute path works once \./s3: has been made"):
+        path.mkdir(parents=True)
+    Path("./s3:").mkdir()
+    path.mkdir(parents=True)
+    assert os.path.isdir("s3:/bucket/run")

@@ -90,6 +90,7 @@ def _record(file: Path, name: str, key: asyncssh.SSHKey) -> None:
 class _Policy:
     """What ssh's config says of one host. It keeps no state, so a driver that connects again can use it again."""
 
+    typed_host: str  # as in the URL, which is the name that finds this host's settings
     user_files: tuple[str, ...]
     system_files: tuple[str, ...]
     alias: str | None  # which ssh records without a port
@@ -97,13 +98,13 @@ class _Policy:
     has_no_password: bool = False
 
     @classmethod
-    def of(cls, configured: asyncssh.SSHClientConnectionOptions) -> _Policy:
+    def of(cls, typed_host: str, configured: asyncssh.SSHClientConnectionOptions) -> _Policy:
         config = configured.config
         strictness = str(config.get("StrictHostKeyChecking", "ask")).lower()
         if strictness not in (*_STRICT, "accept-new", *_LAX):
             raise InvalidArgumentError(f"StrictHostKeyChecking must be yes, ask, accept-new or no, not {strictness!r}")
         system_files = tuple(config.get("GlobalKnownHostsFile", _SYSTEM_FILES))
-        return cls(_user_files(configured), system_files, configured.host_key_alias, strictness)
+        return cls(typed_host, _user_files(configured), system_files, configured.host_key_alias, strictness)
 
     def name(self, host: str, port: int | None) -> str:
         return self.alias or (host if port in (None, 22) else f"[{host}]:{port}")
@@ -146,8 +147,8 @@ class _Policy:
         elif self.strictness in _STRICT:
             raise UntrustedHostError(
                 f"{name} is not in known_hosts, so nothing vouches for its key {key.get_fingerprint()}; if that is "
-                f"its key, connect once with `ssh -p {port} {host}` to record it, or set `StrictHostKeyChecking "
-                "accept-new` for it in ~/.ssh/config"
+                f"its key, connect once with `ssh -p {port} {self.typed_host}` to record it, or set "
+                f"`StrictHostKeyChecking accept-new` for {self.typed_host} in ~/.ssh/config"
             )
         elif self.user_files:
             _record(Path(self.user_files[0]), name, key)
@@ -202,7 +203,7 @@ def checking_host_key(options: dict[str, Any], *, without_password: bool = False
         options = options | {"tunnel": _Jump(configured.tunnel, inherited)}
     if "known_hosts" in options:
         return options
-    policy = dataclasses.replace(_Policy.of(configured), has_no_password=without_password)
+    policy = dataclasses.replace(_Policy.of(options["host"], configured), has_no_password=without_password)
     ours: dict[str, Any] = {"client_factory": policy.client, "known_hosts": policy.look_up}
     algorithms = policy.algorithms(configured.host, configured.port)
     if algorithms and not configured.config.get("HostKeyAlgorithms"):

@@ -190,3 +190,11 @@ def test_a_key_that_is_revoked_without_a_port_is_refused(host):
     with pytest.raises(errors.UnauthenticatedError):
         host.read("StrictHostKeyChecking no")
     assert not host.passwords
+
+
+@pytest.mark.parametrize("wrapper", ["", "simplecache::"])
+@pytest.mark.parametrize("alias", ["", "HostKeyAlias other"])
+def test_the_advice_names_the_host_as_it_was_typed(host, alias, wrapper):
+    host.url = host.url.replace("127.0.0.1", "localhost")
+    with pytest.raises(errors.UnauthenticatedError, match=rf"`ssh -p {host.server.get_port()} localhost`"):
+        host.read(f"Host localhost\nHostName 127.0.0.1\n{alias}", wrapper)
