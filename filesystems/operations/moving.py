@@ -127,7 +127,16 @@ def send(
     with reporting("copy", source, target):
         like = source if source.backend is target.backend else None
         made = _transfer(
-            source, target, size, over is not None, True, over=over, like=like, limits=limits, on_bytes=on_bytes, check=check
+            source,
+            target,
+            size,
+            over is not None,
+            True,
+            over=over,
+            like=like,
+            limits=limits,
+            on_bytes=on_bytes,
+            check=check,
         )
         return made or checks.find_in_way(target)
 

@@ -33,18 +33,10 @@ from ..core.redaction import is_secret_option, remember_secrets, without_credent
 from ..errors import InvalidArgumentError
 from ..stores.local.disk import LOCAL
 from ..stores.local.platforms import SYNTAX
+from ..stores.switches import switches_in
 
 _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}
 _OWN_OPTIONS = ("deadline", "attempts")
-# Options that their drivers only test for truth, so that any text, "no" too, would switch them on.
-_SWITCHES = (
-    *("anon", "use_listings_cache", "skip_instance_cache", "check_files", "auto_mkdir", "kerberos", "tls", "use_https"),
-    *("cache_regions", "check_connection", "fixed_upload_size", "requester_pays", "use_ssl", "version_aware"),
-    *("allow_redirects", "encoded"),
-    *("agent_forwarding", "gss_auth", "host_based_auth", "kbdint_auth", "password_auth", "public_key_auth"),
-)
-_ALSO_TEXT = (("gs", "requester_pays"), ("ftp", "tls"))  # which may name the project that pays, and a way to connect
-YES_OR_NO = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WEB = ("http", "https")
 _KEPT = 32  # idle backends, each with its sockets; one for S3 takes 13 MiB
 _KEPT_FOR_A_ROOT = 4  # which differ in their options
@@ -106,7 +98,7 @@ def configure(prefix: str, /, **options: Any) -> None:
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise InvalidArgumentError(f"configure {shown!r}: {name} must be a positive number, not {value!r}")
     with reporting("configure", repr(shown)):
-        options |= {name: _as_switch(scheme, name, options[name]) for name in _SWITCHES if name in options}
+        options |= switches_in(scheme, options)
     remember_secrets(options)
     key, spelling = _option_key(scheme, rest), prefix.partition("://")[0]
     if options:
@@ -114,18 +106,6 @@ def configure(prefix: str, /, **options: Any) -> None:
         _configured[key] = others | {spelling: options}
     else:
         _configured.pop(key, None)
-
-
-def _as_switch(scheme: str, name: str, value: Any) -> Any:
-    """Text, as it comes from a variable or a file, becomes the bool that it says."""
-    if not isinstance(value, str):
-        return value
-    words = YES_OR_NO | {"1": True, "y": True, "0": False, "n": False, "": False}
-    if (word := value.strip().lower()) in words:
-        return words[word]
-    if (protocol_of(scheme), name) in _ALSO_TEXT:
-        return value
-    raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
 
 
 def protocol_of(scheme: str) -> str:
@@ -214,7 +194,7 @@ def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
     if protocol == "memory":  # one namespace, with no host or bucket
         return Location(_connect(protocol, "", options), tidy("/" + rest), f"{scheme}:/")
     tail = ""
-    if protocol in _WEB and options.get("encoded"):
+    if protocol in _WEB and switches_in(protocol, options).get("encoded"):
         rest, mark, query = rest.partition("?")
         tail = mark + query
         options = {**options, "query": query}

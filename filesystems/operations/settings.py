@@ -12,7 +12,8 @@ from typing import Any
 from ..core.location import Location
 from ..core.redaction import is_secret_option
 from ..errors import InvalidArgumentError
-from .registry import YES_OR_NO, configure, locate_expanded, protocol_of
+from ..stores.switches import YES_OR_NO
+from .registry import configure, locate_expanded, protocol_of
 
 OPTIONS_VARIABLE = "TENSORENV_OPTIONS"
 _SETTING = re.compile(r"(?:([A-Za-z][\w+-]*)\.)?(\w+)=(.*)", re.S)

@@ -23,6 +23,7 @@ from ..streams.reading import RandomAccessFile
 from .answers import classify_driver_error
 from .generic import FsspecBackend
 from .requests import Requests
+from .switches import for_driver
 
 T = TypeVar("T")
 OptionsFor = Callable[[str], dict[str, Any]]  # the storage options of a URL
@@ -89,6 +90,11 @@ def _safeguards(url: str, options: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def _build(sample: str, options: dict[str, dict[str, Any]]) -> Any:
+    settled = {scheme: for_driver(fsspec.get_filesystem_class(scheme), each) for scheme, each in options.items()}
+    return fsspec.core.url_to_fs(sample, **settled)
+
+
 def _wrapped(sample: str, options_for: OptionsFor, of_innermost: Mapping[str, Any]) -> FsspecBackend:
     """Leaves the chain to fsspec. `sample` is its URL with the harmless name `x` for the path."""
     options = {}
@@ -99,7 +105,7 @@ def _wrapped(sample: str, options_for: OptionsFor, of_innermost: Mapping[str, An
     options[scheme] |= _safeguards(url, options[scheme])
     for each in options.values():
         requests = Requests(each)
-    driver, name = requests.run_blocking(f"set up {sample}", lambda: fsspec.core.url_to_fs(sample, **options))
+    driver, name = requests.run_blocking(f"set up {sample}", lambda: _build(sample, options))
     return _backend_for(driver, name[:-1])
 
 

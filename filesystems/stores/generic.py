@@ -19,6 +19,7 @@ from .answers import strong_etag
 from .drivers import PerProcess
 from .ranges import RemoteReader, replaced_while_read
 from .requests import Requests
+from .switches import for_driver
 from .whole_file import WholeFileWriter
 
 T = TypeVar("T")
@@ -175,7 +176,7 @@ class UrlBackend(FsspecBackend):
         requests = Requests(options)
         # Asking with a harmless name shows what the driver makes of the host, without its parsing the user's path.
         sample = f"{protocol}://{authority}/x"
-        options = {**driver._get_kwargs_from_urls(sample), **options, "skip_instance_cache": True}
+        options = for_driver(driver, {**driver._get_kwargs_from_urls(sample), **options, "skip_instance_cache": True})
         super().__init__(lambda: driver(**options), driver._strip_protocol(sample)[:-1], requests, writable=True)
 
 

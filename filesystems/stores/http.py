@@ -38,6 +38,7 @@ from .drivers import PerProcess
 from .ranges import RemoteReader, fill, replaced_while_read
 from .redirects import session_options
 from .requests import Requests
+from .switches import for_driver, switches_in
 
 _log = logger(__name__)
 _LOOKS_ENCODED = re.compile(r"\?.+=|%[0-9A-Fa-f]{2}")
@@ -94,7 +95,7 @@ class HttpBackend(Backend):
         self.requests = Requests(options)
         self.root = f"{protocol}://{authority}"
         yarl.URL(self.root)  # refuses a malformed host or port
-        self._encoded = bool(options.get("encoded"))
+        self._encoded = bool(switches_in(protocol, options).get("encoded"))
         self._query = ""
         self._driver = PerProcess(lambda: self._connect(options))
 
@@ -108,7 +109,7 @@ class HttpBackend(Backend):
         # aiohttp's own limit is on the whole transfer, and would end any that takes over 300 s.
         patience = aiohttp.ClientTimeout(total=None, sock_read=self.requests.seconds_for())
         session = session_options(self.root, options, timeout=patience)
-        return HTTPFileSystem(**options | session | {"skip_instance_cache": True})
+        return HTTPFileSystem(**for_driver(HTTPFileSystem, options) | session | {"skip_instance_cache": True})
 
     def _url(self, path: str) -> str:
         if self._encoded:

@@ -15,11 +15,12 @@ from .answers import http_error, strong_etag
 from .generic import FsspecBackend
 from .ranges import RemoteReader, replaced_while_read
 from .requests import Requests
+from .switches import for_driver
 
 
 def _connect(options: dict[str, Any]) -> Any:
     """An older driver would also ask for each file's last commit, which takes many more calls to the API."""
-    driver = HfFileSystem(**options)
+    driver = HfFileSystem(**for_driver(HfFileSystem, options))
     driver.info, driver.ls = (functools.partial(method, expand_info=False) for method in (driver.info, driver.ls))
     return driver
 

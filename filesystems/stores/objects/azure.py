@@ -29,6 +29,7 @@ from ...errors import (
 )
 from ..answers import classify_driver_error, http_error, strong_etag
 from ..ranges import Room, fill
+from ..switches import for_driver
 from .client import Head, OtherKindError, Page, Put
 from .store import ObjectStore
 
@@ -116,7 +117,7 @@ class AzureBackend(ObjectStore):
         super().__init__(protocol, authority, options)
 
     def connect(self, options: dict[str, Any]) -> Any:
-        return adlfs.AzureBlobFileSystem(**options)
+        return adlfs.AzureBlobFileSystem(**for_driver(adlfs.AzureBlobFileSystem, options))
 
     def translate(self, error: BaseException) -> OpError:
         if not isinstance(error, HttpResponseError):

@@ -17,6 +17,7 @@ from ...core.paths import staging_name
 from ...errors import AbortedError, NotFoundError, OpError, UnauthenticatedError, UnavailableError
 from ..answers import TRANSIENT, RefusedError, classify_driver_error, empty_answer, http_error
 from ..ranges import Room, fill
+from ..switches import for_driver
 from .changes import Publication
 from .client import Head, Page, Put
 from .store import ObjectStore
@@ -53,7 +54,7 @@ class GcsBackend(ObjectStore):
     _has_folders: bool | None = None  # as a bucket with a hierarchical namespace does
 
     def connect(self, options: dict[str, Any]) -> Any:
-        return gcsfs.core.GCSFileSystem(**options)
+        return gcsfs.core.GCSFileSystem(**for_driver(gcsfs.core.GCSFileSystem, options))
 
     def translate(self, error: BaseException) -> OpError:
         # gcsfs could not refresh. An older one lets google-auth's own error through.

@@ -36,6 +36,7 @@ from ..answers import (
 from ..direct import Direct, Signed
 from ..drivers import PerProcess
 from ..ranges import Room, Scattered, fill
+from ..switches import for_driver
 from .changes import Publication
 from .client import Head, Page, Put
 from .s3_tuning import Body, NotSentError, only_signing, own_checksum, trusted_for, tune
@@ -114,7 +115,7 @@ class S3Backend(ObjectStore):
 
         config = fsspec.config.apply_config(s3fs.S3FileSystem, options).get("config_kwargs") or {}
         ours = {"retries": {"total_max_attempts": 1, "mode": "standard"}, "max_pool_connections": _CONNECTIONS}
-        return s3fs.S3FileSystem(**{**options, "config_kwargs": ours | config})
+        return s3fs.S3FileSystem(**for_driver(s3fs.S3FileSystem, options) | {"config_kwargs": ours | config})
 
     def translate(self, error: BaseException) -> OpError:
         if not isinstance(error, ClientError):

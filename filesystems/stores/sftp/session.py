@@ -18,6 +18,7 @@ from ...errors import AlreadyExistsError, OpError, UnimplementedError, UnknownEr
 from ..answers import applying_options, classify_driver_error
 from ..drivers import PerProcess
 from ..requests import Requests
+from ..switches import for_driver
 from . import host_keys
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ def _all_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
     url = urlsplit("//" + authority)
     named = {"host": url.hostname, "port": url.port, "username": url.username, "password": url.password}
     from_url = {name: unquote(value) if isinstance(value, str) else value for name, value in named.items() if value}
-    return dict(fsspec.config.apply_config(sshfs.SSHFileSystem, options | from_url))
+    return for_driver(sshfs.SSHFileSystem, fsspec.config.apply_config(sshfs.SSHFileSystem, options | from_url))
 
 
 def host_key_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:

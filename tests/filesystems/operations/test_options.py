@@ -4,10 +4,12 @@ import io
 import pickle
 import zipfile
 
+import fsspec.config
 import pytest
 
 import filesystems
 from filesystems import errors
+from tests.support.helpers import read
 from tests.support.internals import internal, registry
 from tests.support.proxy import Answer, Server, ranged
 
@@ -93,3 +95,20 @@ def test_a_pickled_location_carries_its_own_options_and_no_others(tmp_path, form
         assert internal.read_bytes(pickle.loads(pickled)) == (b"data" if "member" in form else content.getvalue())
         assert registry.options_for(server.url) == {}
         assert any(tmp_path.iterdir()) == ("simplecache" in form)
+
+
+@pytest.mark.parametrize("given_by", ["fsspec", "fsspec, in a chain", "UPath"])
+def test_anon_no_signs_requests_wherever_it_was_set(monkeypatch, given_by):
+    headers = {"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+
+    def answer(message):
+        return ranged(message, b"1", headers) if "authorization" in message.headers else Answer(403)
+
+    with Server(answer) as server:
+        filesystems.configure("s3", endpoint_url=server.url, key="dummy", secret="dummy")
+        path = "s3://bucket/file"
+        if given_by == "UPath":
+            path = pytest.importorskip("upath").UPath(path, anon="no")
+        else:
+            monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": "no"})  # as FSSPEC_S3_ANON=no does
+        assert read(f"simplecache::{path}" if "chain" in given_by else path) == b"1"
