@@ -365,9 +365,12 @@ def test_a_share_that_does_not_answer_is_no_run_that_has_yet_to_save(tmp_path, m
 def test_a_state_file_with_windows_paths(tmp_path, share):
     for directory in (tmp_path / "sub", share):
         tensor_io.save(directory / "c", state_at(1))
-    for listed, is_followed in [("sub\\c", True), (str(tmp_path / "sub/c"), True), (str(share / "c"), False)]:
+    for listed in ("sub\\c", str(tmp_path / "sub/c")):
         write(tmp_path / "checkpoint", state_file.encode([listed]))
-        assert (tensor_io.latest_checkpoint(tmp_path) == str(tmp_path / "sub/c")) == is_followed
+        assert tensor_io.latest_checkpoint(tmp_path) == str(tmp_path / "sub/c")
+    write(tmp_path / "checkpoint", state_file.encode([str(share / "c")]))
+    with pytest.raises(errors.DataLossError, match="c is gone"):
+        tensor_io.latest_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp437", "cp932"])
@@ -402,4 +405,5 @@ def test_a_relative_run_is_not_led_to_a_share_either(tmp_path, share, monkeypatc
     monkeypatch.chdir(tmp_path)
     tensor_io.save(share / "c", state_at(1))
     write("checkpoint", state_file.encode(["\\??\\UNC" + str(share / "c")[1:]]))
-    assert tensor_io.latest_checkpoint(".") is None
+    with pytest.raises(errors.DataLossError, match="c is gone"):
+        tensor_io.latest_checkpoint(".")
