@@ -50,6 +50,7 @@ test-newest: .venv-newest/installed
 	$(<D)/bin/python $(PYTEST)
 
 # Needs Debian and micromamba, and installs Wine.
+test-windows: export TENSORENV_CHAINS = 8
 test-windows: .venv-windows/installed
 	tests/wine/python $(PYTEST) -p no:cacheprovider
 
