@@ -207,7 +207,8 @@ class CheckpointManager(Closing):
             if not blocking:
                 plan.tensors, plan.dask_arrays = snapshot(plan.tensors), {}
         plan.run, plan.has_seen_directory = self._directory, self._scanner.has_seen_files
-        plan.late_extras = lambda: self._place_in_run(location.name, number, scores, durable)
+        called_at = ordering.now()
+        plan.late_extras = lambda: self._place_in_run(location.name, number, scores, called_at, durable)
         plan.after_commit = lambda: self._tidy(location.name, durable)
         durable = plan.durable
         if blocking:
@@ -222,12 +223,12 @@ class CheckpointManager(Closing):
         latest = next(reversed(self._scanner.scan(no_more).intact.values()), None)
         self._reuse.write(plan, latest.location if latest else None)
 
-    def _place_in_run(self, name: str, number: int, metrics: dict[str, float], durable: bool) -> Extras:
+    def _place_in_run(self, name: str, number: int, metrics: dict[str, float], called_at: int, durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
         more: dict[str, Any] = {"policy": self._policy(run)}
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
-        return ordering.place_after(run, number, metrics, **more)
+        return ordering.place_after(run, number, metrics, called_at, **more)
 
     def _tidy(self, just_saved: str, durable: bool) -> None:
         def find_expired(run: Run) -> list[Step]:

@@ -29,7 +29,7 @@ class Joining:
                 if self._is_later(run):
                     self._has_joined = True
                     pointer.unlist(self._directory, run, self._name, self._durable)
-                    return ordering.place_after(run, number_in(self._name), {}, plain=True)
+                    return ordering.place_after(run, number_in(self._name), {}, ordering.now(), plain=True)
         return {}
 
     def announce(self) -> None:
@@ -53,6 +53,6 @@ class Joining:
         end = names.index(run.pointed[-1]) + 1 if run.is_edited and run.pointed[-1] in names else len(names)
         latest = next((step for step in reversed(run.steps[:end]) if not step.damage), None)
         number = number_in(self._name)
-        if any(step.number == number for step in run.steps[:end]) and self._name not in names:
+        if number in run.intact and run.intact[number].location.name != self._name:
             return False  # it is that step in another format
         return latest is None or number >= latest.number

@@ -23,10 +23,20 @@ def _before_any_edit(pointed: list[str]) -> list[str]:
     return [*pointed[:-1], pointed[-2]] if len(pointed) > 1 else pointed
 
 
-def place_after(run: Run, number: int, metrics: dict[str, float], **more: Any) -> Extras:
-    """The extras that make a new step the run's latest. `more` has further keys for them."""
-    # The clock only keeps a number from being used again after the record that had it was damaged.
-    sequence = max([time.time_ns() // 1000, *(step.sequence + 1 for step in run.steps if step.sequence is not None)])
+def now() -> int:
+    """The time, in the unit of a step's `sequence`."""
+    return time.time_ns() // 1000
+
+
+def place_after(run: Run, number: int, metrics: dict[str, float], called_at: int, **more: Any) -> Extras:
+    """The extras that make a new step the run's latest. `more` has further keys for them.
+
+    A higher step that a plain save has made since `called_at`, as beside a background save, stays later.
+    """
+    since = range(called_at, now() + 1)
+    earlier = (step for step in run.steps if not (step.is_plain and step.number > number and step.sequence in since))
+    # The clock also keeps a sequence from being used again after the record that had it was damaged.
+    sequence = max([called_at, *(step.sequence + 1 for step in earlier if step.sequence is not None)])
     place = {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics)}
     holder = run.policy_holder
     inherited = (

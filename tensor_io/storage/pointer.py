@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from filesystems import internal as fs
-from filesystems.errors import AbortedError, AlreadyExistsError
+from filesystems.errors import AbortedError, AlreadyExistsError, FailedPreconditionError
 from filesystems.internal import Location, Lock, StagedFile, staged_for
 
 from ..core.notices import warn
@@ -50,7 +50,10 @@ def _keeping_latest(run: Run, names: list[str]) -> bytes:
     if run.is_edited and named in steps:
         staying = set(names)
         earlier = [name for name in steps[: steps.index(named) + 1] if name in staying]
-        return state_file.encode(names, earlier[-1] if earlier else None)
+        if not earlier:
+            cause = f"the run is rolled back to {named}, and only later steps would be left"
+            raise FailedPreconditionError(f"{cause}: name another in its `{state_file.NAME}` file first")
+        return state_file.encode(names, earlier[-1])
     if named and named not in steps and steps[-1:] and steps[-1] in run.pointed:
         return state_file.encode([*(name for name in names if name != named), named])
     # Only a save vouches for a step that the file lacks, which may be a copy from another run.

@@ -10,7 +10,7 @@ from tensor_io import CheckpointManager, CheckpointWarning
 from tests.support.checkpoints import state_at
 from tests.support.command import in_this_process
 from tests.support.helpers import DATA, copy_tree, flip_bit, names, read, write
-from tests.support.internals import Claim
+from tests.support.internals import Claim, locate
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -291,8 +291,9 @@ def test_a_plain_save_over_a_higher_step_is_later_and_its_loss_shows(tmp_path):
 @pytest.mark.parametrize("step", [1, 2])
 def test_another_format_of_a_step_is_not_later(tmp_path, step):
     train(tmp_path, [2, 1])
-    tensor_io.convert(tmp_path / f"ckpt-{step}", tmp_path / f"ckpt-{step}.safetensors", subtree="w")
-    assert_latest(tmp_path, 1)
+    for _ in range(2):
+        tensor_io.convert(tmp_path / f"ckpt-{step}", tmp_path / f"ckpt-{step}.safetensors", subtree="w")
+        assert_latest(tmp_path, 1)
 
 
 @pytest.mark.parametrize(("step", "folder"), [(2, "{run}/"), (1, "./")])
@@ -404,3 +405,30 @@ def test_a_fallback_that_does_not_fit_tells_of_the_damage(tmp_path):
     flip_bit(tmp_path / "ckpt-2.data-00000-of-00001", 0)
     with pytest.raises(errors.InvalidArgumentError, match="(?s)does not fit.*whose values into may now hold.*ckpt-2"):
         CheckpointManager(tmp_path).restore(into=state_at(0))
+
+
+def test_another_format_of_a_rejected_step_does_not_undo_the_rollback(tmp_path):
+    train(tmp_path, [1, 2, 3])
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
+    tensor_io.convert(tmp_path / "ckpt-3", tmp_path / "ckpt-3.safetensors")
+    assert_refused(tmp_path, EVERY_WAY, errors.FailedPreconditionError, "may have been saved since")
+    tensor_io.remove(tmp_path / "ckpt-3.safetensors")
+    assert_latest(tmp_path, 2)
+
+
+def test_deleting_the_chosen_step_does_not_bring_back_the_rejected_ones(tmp_path):
+    manager = train(tmp_path, [1, 2])
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-1"')
+    with pytest.raises(errors.FailedPreconditionError, match="rolled back to ckpt-1"):
+        manager.delete(1)
+    assert_latest(tmp_path, 1)
+
+
+def test_a_plain_save_beside_a_background_save_is_later(tmp_path):
+    manager = train(tmp_path, [10], format="npz")
+    with Claim(locate(tmp_path / "ckpt-20.npz")):  # which holds up the background save
+        manager.save(20, state_at(20), blocking=False)
+        save_plainly(tmp_path, 25)
+    manager.wait()
+    assert manager.steps() == [10, 20, 25]
+    assert_latest(tmp_path, 25)
