@@ -17,6 +17,10 @@ from tests.support.foreign import assert_reads, upload
 from tests.support.helpers import flip_bit
 from tests.support.stores import on
 
+needs_shards = pytest.mark.skipif(
+    "max_shard_size" not in inspect.signature(keras.Model.save_weights).parameters, reason="too old"
+)
+
 
 def network(dtype=None):
     layers = [keras.layers.Dense(300, dtype=dtype), keras.layers.BatchNormalization(), keras.layers.Dense(200)]
@@ -50,13 +54,14 @@ def test_bfloat16(tmp_path):
     assert_holds(tensor_io.load(path), model)
 
 
-@pytest.mark.skipif("max_shard_size" not in inspect.signature(keras.Model.save_weights).parameters, reason="too old")
+@needs_shards
 def test_sharded_weights(tmp_path):
     (model := network()).save_weights(tmp_path / "m.weights.json", max_shard_size=0.0003)
     assert len(list(tmp_path.iterdir())) > 2
     assert_holds(tensor_io.load(tmp_path), model)
 
 
+@needs_shards
 def test_an_index_that_omits_its_last_shard(tmp_path):
     network().save_weights(index := tmp_path / "m.weights.json", max_shard_size=0.0003)
     last, content = max(tmp_path.glob("*.h5")).name, json.loads(index.read_text())
