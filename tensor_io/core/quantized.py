@@ -50,7 +50,7 @@ def _is_integer(dtype: DType) -> bool:
 
 
 def is_narrow_matrix(dtype: DType, shape: Shape) -> bool:
-    """Integers of at most 8 bits, in two dimensions or more. A generator's state has only one."""
+    """Integers of at most 8 bits, in two dimensions or more."""
     return _is_integer(dtype) and dtype.itemsize == 1 and len(shape) > 1
 
 
@@ -186,6 +186,6 @@ def suspected_codes(specs: _Specs) -> list[str]:
     def is_suspect(name: str, dtype: DType, shape: Shape) -> bool:
         has_scale = math.prod(shape) > smallest_float.get(parent_of(name), math.inf)
         is_progress = _GENERATOR.search(name) or not _PROGRESS_WORDS.isdisjoint(last_words(name))
-        return has_scale and _has_type_for_codes(dtype) and not is_progress
+        return not is_progress and (is_narrow_matrix(dtype, shape) or (has_scale and _has_type_for_codes(dtype)))
 
-    return [name for name, spec in specs.items() if is_narrow_matrix(*spec[:2]) or is_suspect(name, *spec[:2])]
+    return [name for name, spec in specs.items() if is_suspect(name, *spec[:2])]

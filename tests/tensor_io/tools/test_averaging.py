@@ -199,3 +199,10 @@ def test_generators_counters_and_plain_float8_may_differ_beside_a_float(tmp_path
 
     tensor_io.average(saved(tmp_path, state(1), state(3)), tmp_path / "mean")
     assert_same(tensor_io.load(tmp_path / "mean"), state(3) | {"fc": state(2)["fc"]})
+
+
+@pytest.mark.parametrize("name", ["rng", "cuda_rng_states", "random_state"])
+def test_stacked_generator_states_are_the_last_sources(tmp_path, name):
+    states = [{"w": np.float32([n, n]), name: np.full((2, 16), n, "u1")} for n in (1, 3)]
+    tensor_io.average(saved(tmp_path, *states), tmp_path / "mean")
+    assert_same(tensor_io.load(tmp_path / "mean"), states[1] | {"w": np.float32([2, 2])})
