@@ -170,19 +170,28 @@ def _sparse_indices(names: list[str], averaged: Iterable[str]) -> list[str]:
     return [name for name in beside if not _INDEX_WORDS.isdisjoint(last_words(name))]
 
 
+def _table_keys(names: list[str], averaged: Iterable[str]) -> list[str]:
+    """TensorFlow stores a mutable hash table as `table-keys` and `table-values`, in no fixed order."""
+    keys = {name.removesuffix("-values") + "-keys" for name in averaged if name.endswith("-values")}
+    return [name for name in names if name in keys]
+
+
 def _must_agree(last: Catalog, names: list[str], averaged: Iterable[str]) -> dict[str, str]:
     """The tensors that give floats their meaning, so that a mean is wrong if they differ. Each has its refusal."""
     codes = quantized.suspected_codes({name: last.spec(name) for name in names})
     of_codes = "may be quantized weights, whose codes have no mean: average them before they are quantized"
     of_indices = "says where the values of a sparse or nested tensor belong: average its dense form"
+    of_keys = "says which key each value of a hash table belongs to: average tables with the same keys in one order"
+    keys = _table_keys(names, averaged)
     indices = _sparse_indices([name for name in names if last.spec(name).dtype.name.startswith("int")], averaged)
-    return dict.fromkeys(codes, of_codes) | dict.fromkeys(indices, of_indices)
+    return dict.fromkeys(codes, of_codes) | dict.fromkeys(indices, of_indices) | dict.fromkeys(keys, of_keys)
 
 
 def _require_agreement(catalog: Catalog, last: Catalog, refusals: Mapping[str, str]) -> None:
     theirs, taken = _runs_of(catalog, refusals), _runs_of(last, refusals)
     for name, refusal in refusals.items():
-        if not all(np.array_equal(a, b, equal_nan=True) for a, b in values.in_step(theirs(name), taken(name))):
+        may_have_nan = values.is_inexact(last.spec(name).dtype)
+        if not all(np.array_equal(a, b, may_have_nan) for a, b in values.in_step(theirs(name), taken(name))):
             cause = f"{name!r} differs between {catalog.path} and {last.path}, and {refusal}"
             raise InvalidArgumentError(f"{cause}, or select the others with names")
 
@@ -245,7 +254,7 @@ def average(
     """Streams the mean of checkpoints' float tensors into a new one. All else comes from the last source.
 
     So do counts that are stored as floats, such as Adam's step. It refuses quantized weights, and sources that
-    differ in a sparse tensor's indices or in what may be codes.
+    differ in a sparse tensor's indices, in a hash table's keys or in what may be codes.
 
     Args:
         weights: one for each source. They are divided by their sum.

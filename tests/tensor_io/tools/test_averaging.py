@@ -206,3 +206,15 @@ def test_stacked_generator_states_are_the_last_sources(tmp_path, name):
     states = [{"w": np.float32([n, n]), name: np.full((2, 16), n, "u1")} for n in (1, 3)]
     tensor_io.average(saved(tmp_path, *states), tmp_path / "mean")
     assert_same(tensor_io.load(tmp_path / "mean"), states[1] | {"w": np.float32([2, 2])})
+
+
+@pytest.mark.parametrize("keys", [np.int64([5, 9]), np.array([b"good", b"bad"], object)], ids=["int", "string"])
+def test_a_hash_tables_keys_must_agree(tmp_path, keys):
+    def table(keys, value):
+        return {"t/.ATTRIBUTES/table-keys": keys, "t/.ATTRIBUTES/table-values": np.float32([value, 0])}
+
+    first, alike, reordered = saved(tmp_path, table(keys, 1), table(keys, 3), table(keys[::-1], 3))
+    with pytest.raises(errors.InvalidArgumentError, match="table-keys' differs"):
+        tensor_io.average([first, reordered], tmp_path / "mean")
+    tensor_io.average([first, alike], tmp_path / "mean")
+    assert_same(tensor_io.load(tmp_path / "mean"), table(keys, 2))
