@@ -28,6 +28,13 @@ _COUNT_WORD = re.compile(
     r"\w*(step|epoch)s?|(n|num)?(count|counter|iter|iteration)s?|(n|num)?(tokens|samples|examples|batches|updates)"
     r"|n|num|t|it|itr|seen"
 )
+_SECOND_MOMENT = re.compile(  # a whole part of a name
+    r"\w*(exp_avg_sq|exp_inf|square_avg|acc_delta|absmax|accum|velocit|second_moment|sum_of_squares)\w*"
+    r"|nu(_max)?|v(_?hat|_row|_col)?|(row|col)_var|sum|rms|Adam_1|RMSProp|Adagrad"
+)
+_OPTIMIZER = re.compile(r"opt(_state)?|\w*optim\w*", re.I)
+_FIRST_MOMENT = re.compile(r"exp_avg|m|mu|_?momentum\w*")
+_SMALLEST_MOMENT = np.finfo(np.float32).tiny  # below it, any optimizer's epsilon outweighs it
 _SURELY_COUNTED = 256  # a learned value is hardly ever both whole and larger
 _LARGEST_COUNT = 2**53  # above it, every float is a whole number
 
@@ -82,13 +89,41 @@ def cast(array: Array, old: DType, new: DType, on_overflow: Callable[[], object]
     return out.view(new.storage)
 
 
+def _may_be_second_moment(name: str) -> bool:
+    """Keras only numbers its optimizer's variables, so any that is not called a first moment may be one."""
+    parts = re.split(r"[./]", name)
+    if any(map(_OPTIMIZER.fullmatch, parts)) and not any(map(_FIRST_MOMENT.fullmatch, parts)):
+        return True
+    if parts[-2:] in (["v", "weight"], ["v", "kernel"], ["v", "bias"]):  # attention's projection of values
+        parts = parts[:-2]
+    return any(map(_SECOND_MOMENT.fullmatch, parts))
+
+
+def _zeroes_squares(values: Array, result: Array) -> bool:
+    """Whether some of `values` have become 0, and none is negative, as some of a layer's weights would be."""
+    has_zeroed = False
+    for index in map(boxes.as_index, boxes.blocks(values.shape, 8, BLOCK_BYTES)):
+        before, after = values[index].astype(np.float64), result[index].astype(np.float64)
+        if (before < 0).any():
+            return False
+        has_zeroed |= bool(((before >= _SMALLEST_MOMENT) & (after == 0)).any())
+    return has_zeroed
+
+
 def checked_cast(name: str, array: Array, old: DType, new: DType, advice: str) -> Array:
-    """`cast`, which gives INVALID_ARGUMENT, ending in `advice`, for a value that the new type cannot hold."""
+    """`cast`, which gives INVALID_ARGUMENT, ending in `advice`, for a value that the new type cannot hold.
+
+    A tiny weight may become 0. An optimizer's second moment may not, since each update is divided by its root.
+    """
 
     def refuse() -> None:
         raise InvalidArgumentError(f"tensor {name!r} has values outside the range of {new}: {advice}")
 
-    return cast(array, old, new, refuse)
+    result = cast(array, old, new, refuse)
+    if new.is_float and _may_be_second_moment(name) and _zeroes_squares(array.view(old.numpy), result.view(new.numpy)):
+        cause = f"tensor {name!r} looks like an optimizer's second moment, and {new} would turn some of it into 0"
+        raise InvalidArgumentError(f"{cause}, which bfloat16 would not: {advice}")
+    return result
 
 
 def may_be_count(dtype: DType, shape: Shape) -> bool:

@@ -201,3 +201,24 @@ def test_integer_buffers_beside_a_scale_are_no_quantized_weights():
     tensor_io.convert("mean", "half", dtype="float16")
     half = SCALE.astype("f2")
     assert_same(tensor_io.load("half"), {"norm": buffers | {"scale": half}, **buffers, "loss_scale": half})
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["state/0/exp_avg_sq", "0/nu/fc/kernel", "fc/.OPTIMIZER_SLOT/adam/v", "optimizer/vars/3", "fc/Adam_1", "0/sum"],
+)
+def test_no_cast_zeroes_a_second_moment(name):
+    save({name: np.float32([1e-3, 1e-10, 1e-44, 0])})
+    with pytest.raises(errors.InvalidArgumentError, match=r"second moment.*bfloat16.*cast_names"):
+        tensor_io.convert("c", "half", dtype="float16")
+    for options in ({"cast": "float16"}, {"cast": True, "into": {name: np.zeros(4, "f2")}}):
+        with pytest.raises(errors.InvalidArgumentError, match="second moment"):
+            tensor_io.load("c", **options)
+    assert tensor_io.load("c", cast="bfloat16")[name][1] > 0
+
+
+def test_tiny_weights_and_first_moments_become_zero():
+    tiny = dict.fromkeys(["fc.weight", "attention.v.weight", "optimizer/state/0/exp_avg"], np.float32([1, 1e-10]))
+    save(tiny | {"v": np.float32([-1, 1e-10])})
+    tensor_io.convert("c", "half", dtype="float16")
+    assert [array[1] for array in tensor_io.load("half").values()] == [0] * 4
