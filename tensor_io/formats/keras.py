@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..core.dtypes import Array
 from ..core.notices import some
 from ..core.structure import Tree
 from . import shard_names, zip_members
+from .other_members import OtherMember, role_of_file
 from .reader import Decoder, Extent, Piece, Reader, raw_spec
 from .region import Region
 from .trees import Stored, TreeFormat, TreeReader, extra, limit_expansion, stored_opaque, stored_raw
@@ -27,6 +29,8 @@ _WEIGHTS = "model.weights.h5"
 _TEXTS = ("metadata.json", "config.json")
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # for any other, HDF5 would look for a plugin to load
 _BLOCK_BYTES = 16 << 20
+_DATE = re.compile(r', "date_saved": "[^"]*"')
+_OBJECT_ID = re.compile(r'(?<="shared_object_id": )\d+')
 
 
 @contextlib.contextmanager
@@ -117,6 +121,9 @@ def _weights_in_zip(reader: TreeReader, number: int) -> Extent:
     for name in filter(entries.__contains__, _TEXTS):
         text = zip_members.read_member(region, zip_members.find_member(region, entries[name]))
         reader.metadata[name] = text.decode(errors="replace")
+    for name, entry in entries.items():
+        if name not in (_WEIGHTS, *_TEXTS) and not entry.info.is_dir():
+            reader.other_members[name] = OtherMember(number, 0, entry, role_of_file(name))
     if _WEIGHTS not in entries:
         raise UnimplementedError(f"it is a Keras model without {_WEIGHTS}: unzip it, and open the weights")
     member = zip_members.find_member(region, entries[_WEIGHTS])
@@ -124,6 +131,14 @@ def _weights_in_zip(reader: TreeReader, number: int) -> Extent:
     if member.is_compressed:
         raise UnimplementedError(f"its {_WEIGHTS} is compressed, which Keras does not do: unzip it, and open that")
     return Extent(number, member.offset, member.info.file_size, member.info.CRC)
+
+
+def comparable(key: Any, value: Any) -> Any:
+    """An item of metadata, without what Keras changes at each save: the date, and its objects' addresses."""
+    if key not in _TEXTS or not isinstance(value, str):
+        return value
+    numbers: dict[str, str] = {}
+    return _OBJECT_ID.sub(lambda found: numbers.setdefault(found[0], str(len(numbers))), _DATE.sub("", value))
 
 
 class KerasFormat(TreeFormat):

@@ -24,8 +24,9 @@ from . import blocks
 from .base import Create, WritableFormat
 from .extras import Extras, decode_extras, encode_extras
 from .npy import MAGIC, ArrayHeader, parse_header, read_header_bytes
+from .other_members import OtherMember, role_of_file
 from .reader import OTHER_FILE, RUN_BYTES, Decoder, Extent, Reader, Spec
-from .zip_members import Member, MemberStream, encode_field, find_field, list_members
+from .zip_members import Member, MemberStream, encode_field, find_field, find_member, list_entries
 
 _EXTRAS_MEMBER = "__tensorenv__.json"
 _BLOCK_CRCS_FIELD = 0x6574  # "te"; an extra field of a member, since NumPy would list one more member as an array
@@ -53,11 +54,14 @@ class _NpzReader(Reader):
         self._headers: dict[bytes, ArrayHeader] = {}
         self._opaque_members: dict[str, Member] = {}  # pickles, and files that are no arrays
         self._header_bytes_left = limits.INFLATED_HEADER_BYTES + 8 * file.size
-        for member in list_members(self._buffered):
+        for entry in list_entries(self._buffered):
+            member = find_member(self._buffered, entry)
             if member.info.filename == _EXTRAS_MEMBER:
                 self.extras = decode_extras(self._read_extras(member))
             elif not member.info.is_dir():
-                self._add(member.info.filename.removesuffix(".npy"), member)
+                self._add(name := member.info.filename.removesuffix(".npy"), member)
+                if name in self.specs and self.specs[name].dtype is OTHER_FILE:
+                    self.other_members[name] = OtherMember(0, 0, entry, role_of_file(name))
         kinds = {spec.dtype for spec in self.specs.values()}
         self.holds_other_files = OTHER_FILE in kinds
         if kinds == {OTHER_FILE} and not (self.extras or self.broken):
@@ -83,7 +87,7 @@ class _NpzReader(Reader):
         if name in self.specs and not member.info.filename.endswith(".npy"):
             return
         # As in NumPy, the last of a name counts.
-        for table in (self.specs, self.extents, self.pieces, self.unreadable, self._opaque_members):
+        for table in (self.specs, self.extents, self.pieces, self.unreadable, self._opaque_members, self.other_members):
             table.pop(name, None)
         try:
             stream = MemberStream(member, self._read_at)

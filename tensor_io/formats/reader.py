@@ -25,6 +25,8 @@ from .extras import Extras
 from .folder import Folder
 from .foreign import placeholder_in
 from .marks import Marks
+from .other_members import OtherMember, Role
+from .region import Region
 
 RUN_BYTES = 4 << 20  # about how much a decoder should yield at a time
 _MOST_OPEN_FILES = 64
@@ -127,6 +129,7 @@ class Reader(Closing):
         self.unlisted: dict[str, OpError] = {}  # the tensors and shards of a set that its index omits
         self.encoded: dict[str, Extent] = {}  # the bytes of tensors that we may lack the means to decode
         self.holds_other_files = False  # it is an archive with more in it than a checkpoint
+        self.other_members: dict[str, OtherMember] = {}  # of a zip, beside its tensors and their index
         self.notes: list[str] = []  # what a user who opens it should be warned of
         self.left_out: dict[str, str] = {}  # what the format's parser has dropped with such a warning, and why
         self.unread: dict[str, str] = {}  # those of `left_out` whose bytes `verify` cannot vouch for
@@ -270,6 +273,19 @@ class Reader(Closing):
         if extent.crc not in (None, crc):
             raise self.damage(name, extent.file, "its checksum does not match")
         return extent.crc is not None
+
+    def members_in(self, role: Role) -> list[str]:
+        return [name for name, member in self.other_members.items() if member.role is role]
+
+    def member_digests(self, name: str) -> set[bytes]:
+        """Reads and verifies one of `other_members`."""
+        member = self.other_members[name]
+        try:
+            return member.digests(Region(self.file(member.file), member.start))
+        except (DataLossError, UnimplementedError, limits.LimitError) as error:
+            fault = "is damaged" if isinstance(error, DataLossError) else "cannot be read"
+            cause = type(error)(f"its member {name!r} {fault}: {error.message}")
+            raise described(cause, "read", self.data_files[member.file]) from error
 
     def file(self, number: int) -> RandomAccessFile:
         if self._closed or self.data_files[number].path == self.record.location.path:

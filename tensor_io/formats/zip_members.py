@@ -91,10 +91,6 @@ def find_member(stream: Any, entry: Entry) -> Member:
     return Member(info, offset)
 
 
-def list_members(stream: Any) -> Iterator[Member]:
-    return (find_member(stream, entry) for entry in list_entries(stream))
-
-
 def encode_field(kind: int, data: bytes) -> bytes:
     """An extra field of a member, which a reader passes over unless it knows its kind."""
     return _FIELD_HEADER.pack(kind, len(data)) + data

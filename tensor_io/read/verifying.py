@@ -10,6 +10,7 @@ import numpy as np
 from filesystems.errors import DataLossError, NotFoundError, OpError, UnimplementedError
 from filesystems.internal import Location, Meter, PathArg, Progress, locate_expanded
 
+from ..core.limits import LimitError
 from ..core.rereading import rereading
 from ..formats.reader import Reader
 from ..storage.finding import open_reader
@@ -76,6 +77,19 @@ def _check_values(reader: Reader, name: str, streams: streaming.Streams, meter: 
     return reader.has_checksum(name)
 
 
+def _check_other_members(reader: Reader, report: VerifyReport) -> None:
+    for name in reader.other_members:
+        if name in reader.specs:  # an npz lists them among its tensors
+            continue
+        try:
+            reader.member_digests(name)
+        except (UnimplementedError, LimitError) as error:
+            report.unverified.append(name)
+            report.unread[name] = error.message
+        except DataLossError as error:
+            report.damaged[name] = error.message
+
+
 def verify(path: PathArg | Location, *, finite: bool = False, progress: Progress = None) -> VerifyReport:
     """Reads every tensor, in bounded memory, and reports all damage. An outage, a denial or a wrong path raises.
 
@@ -108,6 +122,7 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
                     raise
                 report.unverified.append(name)
                 report.unread[name] = error.message
+        _check_other_members(reader, report)
         try:
             _ = report.damaged or (catalog.tree, catalog.metadata())
         except DataLossError as error:

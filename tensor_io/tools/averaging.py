@@ -30,6 +30,7 @@ from ..core.notices import some
 from ..core.rereading import rereading
 from ..core.tensors import Tensor
 from ..formats.object_graph import GRAPH_NAME
+from ..formats.other_members import Role
 from ..formats.reader import Reader
 from ..read import assembly, narrowing, streaming, values
 from ..read.catalog import Catalog, Names, listed
@@ -196,6 +197,15 @@ def _require_agreement(catalog: Catalog, last: Catalog, refusals: Mapping[str, s
             raise InvalidArgumentError(f"{cause}, or select the others with names")
 
 
+def _require_same_assets(catalog: Catalog, last: Catalog) -> None:
+    """Only those that both have: a converted copy has none."""
+    theirs, taken = catalog.reader, last.reader
+    for name in sorted(set(theirs.members_in(Role.ASSET)).intersection(taken.members_in(Role.ASSET))):
+        if theirs.member_digests(name) != taken.member_digests(name):
+            cause = f"{name!r} differs between {catalog.path} and {last.path}, so their weights may mean other things"
+            raise InvalidArgumentError(f"{cause}: if that file does not matter, convert the sources first")
+
+
 def _require_averageable(catalog: Catalog, names: Names, chosen: list[str]) -> None:
     if names is None:
         require_whole(catalog.reader, ", or select this shard's tensors with names")
@@ -254,7 +264,7 @@ def average(
     """Streams the mean of checkpoints' float tensors into a new one. All else comes from the last source.
 
     So do counts that are stored as floats, such as Adam's step. It refuses quantized weights, and sources that
-    differ in a sparse tensor's indices, in a hash table's keys or in what may be codes.
+    differ in a sparse tensor's indices, in a hash table's keys, in a zip's assets or in what may be codes.
 
     Args:
         weights: one for each source. They are divided by their sum.
@@ -296,6 +306,7 @@ def average(
                         lost_metadata = [] if extras else sorted(map(str, source.metadata().keys() - last.metadata()))
                         in_place.require_none(_lacking_in(last, catalog) + lost_metadata, "give another target")
                     if not differences and shares[number]:
+                        _require_same_assets(catalog, last)
                         _require_agreement(catalog, last, must_agree)
                         largest = _whole_scalars(catalog, largest)
                 if not differences:

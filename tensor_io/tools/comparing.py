@@ -16,7 +16,9 @@ from filesystems.internal import Meter, Progress, format_size, reporting
 from ..core import kinds, structure
 from ..core.structure import Path, Tree, Typed
 from ..core.tensors import BLOCK_BYTES
+from ..formats import keras
 from ..formats.bundle.reader import BundleReader
+from ..formats.other_members import Role
 from ..formats.reader import Extent, Reader
 from ..formats.region import Region
 from ..read.catalog import Catalog, Names
@@ -35,9 +37,29 @@ def _picked(items: dict[str, Any], patterns: Any) -> dict[str, Any]:
     return {name: item for name, item in items.items() if not patterns or any(re.search(p, name) for p in patterns)}
 
 
+def _compared_members(reader: Reader) -> dict[str, list[str]]:
+    """Each asset of a zip, and its code as a whole."""
+    groups = {name: [name] for name in reader.members_in(Role.ASSET)}
+    code = reader.members_in(Role.CODE)
+    return groups | {"code/": code} if code else groups
+
+
+def _member_texts(reader: Reader, patterns: Names) -> dict[str, str]:
+    texts = {}
+    for name, members in _picked(_compared_members(reader), patterns).items():
+        digests = {digest for member in members for digest in reader.member_digests(member)}
+        texts[name] = f"content {hashlib.sha256(b''.join(sorted(digests))).hexdigest()[:16]}"
+    return texts
+
+
+def _tensor_keys(catalog: Catalog) -> dict[str, str]:
+    """An npz lists its other members among its tensors."""
+    return {name: key for name, key in catalog.keys.items() if key not in catalog.reader.other_members}
+
+
 def selects_any(catalog: Catalog, patterns: Names) -> bool:
     tables = (catalog.keys, catalog.plain_values(), catalog.files, catalog.reader.graph_constants)
-    return any(_picked(items, patterns) for items in tables)
+    return any(_picked(items, patterns) for items in (*tables, _compared_members(catalog.reader)))
 
 
 def _changed_texts(old: dict[str, str], new: dict[str, str]) -> list[Change]:
@@ -53,7 +75,7 @@ def _metadata_texts(catalog: Catalog) -> dict[str, str]:
     metadata = catalog.metadata()
     if metadata.get("format") == "pt":  # which every safetensors file that we write has, for transformers
         del metadata["format"]
-    return {str(key): repr(value) for key, value in metadata.items()}
+    return {str(key): repr(keras.comparable(key, value)) for key, value in metadata.items()}
 
 
 def _types_in(node: Tree, path: Path = ()) -> Iterator[tuple[str, str]]:
@@ -196,7 +218,7 @@ def _passed_over(reader: Reader) -> list[str]:
 
 def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, progress: Progress) -> dict[str, Any]:
     """The report of `tensorenv diff --json`. With `patterns`, it covers only the names that they match."""
-    in_a, in_b = (_picked(catalog.keys, patterns) for catalog in (a, b))
+    in_a, in_b = (_picked(_tensor_keys(catalog), patterns) for catalog in (a, b))
     shapes = {name: [a.spec(name).shape, b.spec(name).shape] for name in in_a if name in in_b}
     alike = [name for name, (old, new) in shapes.items() if old == new]
     packed = {name: None for name in alike if not all(each.spec(name).dtype.has_values for each in (a, b))}
@@ -209,6 +231,7 @@ def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, p
 
     # Another format has a model's weights, and no graph to compare with.
     changed_constants = changes_in(_constant_texts) if a.reader.format == b.reader.format else []
+    changed_members = _changed_texts(_member_texts(a.reader, patterns), _member_texts(b.reader, patterns))
     return {
         "removed": [name for name in in_a if name not in in_b],
         "added": [name for name in in_b if name not in in_a],
@@ -217,7 +240,7 @@ def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, p
         "values": changes_in(_plain_texts) + changed_constants,
         "types": _changed_types(a, b, patterns),
         "metadata": changes_in(_metadata_texts),
-        "files": _changed_files(a, b, patterns),
+        "files": _changed_files(a, b, patterns) + changed_members,
         "same": len(alike) - len(changed) - len(changed_packed) - len(unread),
         "not_compared": sorted({*unread, *passed_over}),
     }

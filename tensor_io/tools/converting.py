@@ -20,6 +20,7 @@ from ..core.tensors import Tensor
 from ..formats.base import WritableFormat
 from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..formats.object_graph import GRAPH_NAME
+from ..formats.other_members import Role
 from ..formats.reader import MAY_BE_LEFT_OUT, Reader
 from ..read import assembly, narrowing
 from ..read.catalog import Catalog, Names, listed
@@ -216,11 +217,13 @@ class Conversion:
         return [name for name in self._whole.plain_values() if name != subtree and not name.startswith(starts)]
 
     def left_out(self) -> dict[str, str]:
-        """Every tensor, plain value and object of the source that the result lacks, and why."""
+        """Every tensor, plain value, object and asset of the source that the result lacks, and why."""
         why = "a plain value, and the result is flat" if self._tree is structure.ABSENT else "not selected"
         values = {name: why for name in self._catalog.plain_values() if name in self._dropped_values}
         outside = dict.fromkeys(self._values_outside_subtree(), "not selected")
-        return self._unselected | self._unfit | outside | values | self._catalog.reader.left_out
+        reader = self._catalog.reader
+        assets = dict.fromkeys(reader.members_in(Role.ASSET), "a file in the source's zip, which holds no tensor")
+        return assets | self._unselected | self._unfit | outside | values | reader.left_out
 
     def write(self, changes: Sequence[Change], more_extras: Extras) -> ConvertReport:
         catalog, reader, plan = self._catalog, self._catalog.reader, self._plan

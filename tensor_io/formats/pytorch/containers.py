@@ -15,6 +15,7 @@ from filesystems.internal import RandomAccessFile
 
 from ...core.structure import Tree
 from .. import pickles, zip_members
+from ..other_members import OtherMember, Role
 from ..pickles import StandIn
 from ..reader import Extent
 from ..region import Region
@@ -27,6 +28,7 @@ _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _STREAM_VERSION = 1001
 _PICKLE = "/data.pkl"
 _TAR_MEMBERS = {"storages", "tensors", "pickle"}
+_OF_EVERY_SAVE = ("data.pkl", "data/", "constants.pkl", "constants/", "byteorder", "version", ".")
 _ALIGNMENT = 64
 _HAS_DESCRIPTOR, _ZIP64_FIELD = 0x8, b"\1\0"
 
@@ -85,6 +87,12 @@ def _unpack(value: Any, length: int) -> tuple[Any, ...]:
 
 def _key(value: Any) -> str:
     return value if type(value) is str else str(count(value))
+
+
+def _role_of(name: str) -> Role:
+    if name.startswith("extra/"):
+        return Role.ASSET
+    return Role.CODE if name.startswith("code/") and name.endswith(".py") else Role.INCIDENTAL
 
 
 class _Zip:
@@ -146,6 +154,11 @@ class _Zip:
         return tree_of(self._reader, self._number, pickled, len(text), self._has_crcs)
 
     def tree(self) -> Tree:
+        shard = f"{self._reader.data_files[self._number].name}/" if self._number else ""
+        for name, entry in self._entries.items():
+            if not name.startswith(_OF_EVERY_SAVE) and not entry.info.is_dir():
+                member = OtherMember(self._number, self._region.start, entry, _role_of(name))
+                self._reader.other_members[shard + name] = member
         tree = self._tree_in("data")
         if "constants.pkl" in self._entries and isinstance(tree, dict):  # a frozen TorchScript model's weights
             constants = self._tree_in("constants")

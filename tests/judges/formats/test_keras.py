@@ -1,9 +1,11 @@
 """What Keras saves reads as h5py reads it, and holds the model's weights."""
 
+import datetime
 import inspect
 import io
 import json
 import zipfile
+from unittest import mock
 
 import h5py
 import keras
@@ -13,6 +15,7 @@ import pytest
 import tensor_io
 from filesystems import errors
 from tests.support.checkpoints import assert_same, sample
+from tests.support.command import in_this_process
 from tests.support.foreign import assert_reads, upload
 from tests.support.helpers import flip_bit
 from tests.support.stores import on
@@ -142,3 +145,31 @@ def test_one_tensor_fetches_little_else(store, tmp_path):
     proxy = store.proxy()
     assert_same(tensor_io.load(store.url("m.h5"), names="layer7"), {"layer7": state["layer7"]})
     assert sum(each.answered_bytes for each in proxy.requests) < 1_500_000
+
+
+def with_vocabulary(path, words):
+    lookup = keras.layers.StringLookup()
+    lookup.adapt(words)
+    keras.Sequential([keras.Input((1,), dtype="string"), lookup, keras.layers.Embedding(3, 2)]).save(path)
+    return next(name for name in zipfile.ZipFile(path).namelist() if name.endswith("vocabulary.txt"))
+
+
+def test_a_vocabulary_counts(tmp_path):
+    a, b = tmp_path / "a.keras", tmp_path / "b.keras"
+    asset = with_vocabulary(a, ["good", "good", "bad"])
+    with_vocabulary(b, ["good", "bad", "bad"])
+    assert asset in in_this_process("diff", a, b, "--filter", "vocabulary", code=1).stdout
+    with pytest.raises(errors.InvalidArgumentError, match=r"vocabulary\.txt' differs"):
+        tensor_io.average([a, b], tmp_path / "mean")
+    assert list(tensor_io.average([a, a], tmp_path / "mean").left_out) == [asset]
+    assert list(tensor_io.convert(a, tmp_path / "out").left_out) == [asset]
+    assert tensor_io.verify(a)
+    flip_bit(a, a.read_bytes().rindex(b"good"))
+    assert list(tensor_io.verify(a).damaged) == [asset]
+
+
+def test_a_model_that_is_saved_again_is_the_same(tmp_path):
+    network().save(a := tmp_path / "a.keras")
+    with mock.patch("keras.src.saving.saving_lib.datetime", **{"now.return_value": datetime.datetime(2001, 1, 1)}):
+        keras.saving.load_model(a).save(b := tmp_path / "b.keras")
+    in_this_process("diff", a, b)

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import json
 import warnings
 
 import numpy as np
@@ -228,3 +229,25 @@ def test_sparse_tensors_are_averaged_only_if_their_indices_agree(tmp_path, layou
     assert not tensor_io.exists(tmp_path / "mean")
     tensor_io.average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean")
     assert tensor_io.load(tmp_path / "mean")["s"]["values"].tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscripts_code_and_extra_files_count(tmp_path):
+    linear = torch.nn.Linear(2, 2)
+
+    def saved(name, activation, labels):
+        traced = torch.jit.trace(torch.nn.Sequential(linear, activation), torch.ones(2))
+        traced.save(tmp_path / name, _extra_files={"labels": labels})
+        return tmp_path / name
+
+    def changed_files(a, b, code):
+        return [each["name"] for each in json.loads(in_this_process("diff", a, b, "--json", code=code).stdout)["files"]]
+
+    first, other = saved("a.pt", torch.nn.ReLU(), "cat dog"), saved("b.pt", torch.nn.Tanh(), "dog cat")
+    assert changed_files(first, saved("again.pt", torch.nn.ReLU(), "cat dog"), code=2) == []
+    assert changed_files(first, other, code=1) == ["extra/labels", "code/"]
+    assert "extra/labels" in tensor_io.convert(first, tmp_path / "out").left_out
+    assert tensor_io.verify(first)
+    for text in (b"cat dog", b"code/__torch__"):
+        flip_bit(first, first.read_bytes().index(text))
+    assert sorted(name.split("/")[0] for name in tensor_io.verify(first).damaged) == ["code", "extra"]

@@ -1,4 +1,5 @@
 import os
+import zipfile
 from fractions import Fraction
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 import tensor_io
 from filesystems import errors
 from tests.support.checkpoints import FORMAT_NAMES, assert_same, layouts, state_at
+from tests.support.command import in_this_process
 from tests.support.helpers import flip_bit, killed, names
 from tests.support.stores import ONE_OF_EACH, on
 
@@ -218,3 +220,16 @@ def test_a_hash_tables_keys_must_agree(tmp_path, keys):
         tensor_io.average([first, reordered], tmp_path / "mean")
     tensor_io.average([first, alike], tmp_path / "mean")
     assert_same(tensor_io.load(tmp_path / "mean"), table(keys, 2))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_other_files_in_an_npz_must_agree(tmp_path):
+    a, b = tmp_path / "a.npz", tmp_path / "b.npz"
+    for path in (a, b):
+        np.savez(path, w=np.ones(2))
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr("vocabulary.txt", path.name)
+    in_this_process("diff", a, a)
+    assert "vocabulary.txt" in in_this_process("diff", a, b, code=1).stdout
+    with pytest.raises(errors.InvalidArgumentError, match="differs"):
+        tensor_io.average([a, b], tmp_path / "mean")
