@@ -76,7 +76,7 @@ class Scanner:
         self._directory = directory
         self._known: dict[str, Step] = {}
         self._last_versions: dict[str, Hashable] = {}  # of the records, as of the last scan
-        self._absent: set[str] = set()
+        self._absent: set[tuple[str, str]] = set()
         self._last_files: set[str] = set()
 
     @property
@@ -99,8 +99,9 @@ class Scanner:
             self._known = known = {step.location.name: step for step in found if step}
             self._last_versions = {name: step.version for name, step in known.items()}
             # A writer may be between two of our looks, so only what is absent twice in a row counts as absent.
-            absent, absent_before = run.orphans.union(pointed[-1:]).difference(known), self._absent
-            self._absent = set(absent)
+            absent = {("index", name) for name in run.orphans.difference(known)}
+            absent |= {("latest", name) for name in pointed[-1:] if name not in known}
+            absent_before, self._absent = self._absent, absent
             # If a step went while we looked, a newer one may have come, which the listing does not show.
             if absent <= absent_before and (all(found) or set(list_run(self._directory).files) == files):
                 ordered = steps or in_commit_order([step for step in known.values() if not step.is_foreign], pointed)
