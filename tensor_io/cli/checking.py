@@ -79,7 +79,7 @@ def diff(a: str, b: str, atol: float, rtol: float, names: Names, plain_names: bo
         output.table([], rows + [[("skipped", "dim"), name, "it cannot be read"] for name in unread])
         say(f"{plural(len(rows), 'difference')}, {plural(report['same'], 'tensor')} the same", "bold")
     if unread and not rows:
-        cause = f"the rest is the same, but {some(unread)} cannot be read: to compare the rest alone, convert both"
+        cause = f"the rest is the same, but {some(unread)} cannot be read: use --filter, or convert both first"
         raise described(UnimplementedError(cause), "compare", old.path, new.path)
     return bool(rows)
 

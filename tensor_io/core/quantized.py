@@ -185,7 +185,9 @@ def suspected_codes(specs: _Specs) -> list[str]:
 
     def is_suspect(name: str, dtype: DType, shape: Shape) -> bool:
         has_scale = math.prod(shape) > smallest_float.get(parent_of(name), math.inf)
-        is_progress = _GENERATOR.search(name) or not _PROGRESS_WORDS.isdisjoint(last_words(name))
-        return not is_progress and (is_narrow_matrix(dtype, shape) or (has_scale and _has_type_for_codes(dtype)))
+        if _GENERATOR.search(name):
+            return False
+        is_progress = not _PROGRESS_WORDS.isdisjoint(last_words(name))  # never of a matrix, such as `key_w`
+        return is_narrow_matrix(dtype, shape) or (has_scale and _has_type_for_codes(dtype) and not is_progress)
 
     return [name for name, spec in specs.items() if is_suspect(name, *spec[:2])]

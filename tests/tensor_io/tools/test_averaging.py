@@ -233,3 +233,9 @@ def test_the_other_files_in_an_npz_must_agree(tmp_path):
     assert "vocabulary.txt" in in_this_process("diff", a, b, code=1).stdout
     with pytest.raises(errors.InvalidArgumentError, match="differs"):
         tensor_io.average([a, b], tmp_path / "mean")
+
+
+def test_an_attention_layers_key_is_no_generators(tmp_path):
+    states = [{"attn/key_kernel": np.full((4, 4), n, "i1"), "b": np.float32([n, n])} for n in (1, 3)]
+    with pytest.raises(errors.InvalidArgumentError, match="key_kernel"):
+        tensor_io.average(saved(tmp_path, *states), tmp_path / "mean")
