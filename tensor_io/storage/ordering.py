@@ -66,7 +66,11 @@ def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     """Oldest first. `pointed` has the names in the `checkpoint` file, and its latest once more."""
     pointed = _before_any_edit(pointed)
     ranks = {name: rank for rank, name in enumerate(pointed)}
-    ordered = _order_readable([step for step in steps if not step.damage], pointed, ranks)
+    # A plain save that raced with a manager's save of its number is that step in another format.
+    managed = {step.number for step in steps if step.is_managed}
+    twins = [step for step in steps if step.is_plain and step.number in managed]
+    readable = [step for step in steps if not step.damage and step not in twins]
+    ordered = _with_the_rest(_order_readable(readable, pointed, ranks), twins)
     has_managed = any(step.sequence is not None for step in steps)
 
     def precedes(step: Step, damaged: Step) -> bool:

@@ -432,3 +432,12 @@ def test_a_plain_save_beside_a_background_save_is_later(tmp_path):
     manager.wait()
     assert manager.steps() == [10, 20, 25]
     assert_latest(tmp_path, 25)
+
+
+def test_another_format_that_races_with_a_background_save_does_not_take_its_place(tmp_path):
+    manager = train(tmp_path, [1])
+    with Claim(locate(tmp_path / "ckpt-2")):  # which holds up the background save
+        manager.save(2, state_at(2), blocking=False)
+        tensor_io.save(tmp_path / "ckpt-2.safetensors", state_at(2)["w"])
+    manager.wait()
+    assert_latest(tmp_path, 2)
