@@ -179,19 +179,33 @@ class Restorer:
     def watch(
         self, skip_existing: bool, interval: float, timeout: float | None, options: dict[str, Any]
     ) -> Iterator[tuple[int, Any]]:
-        seen = set(map(_identity, self._scanner.scan().steps)) if skip_existing else set()
+        run = self._scanner.scan() if skip_existing else None
+        seen = set(map(_identity, run.steps if run else ()))
         # A step that is passed over may have no successor for long, and `into` is in use meanwhile.
-        return self._watch(seen, interval, timeout, options | {"when_verified": lambda: None})
+        options = options | {"when_verified": lambda: None}
+        return self._watch(seen, self._chosen(run) if run else None, interval, timeout, options)
+
+    def _chosen(self, run: Run) -> Step | None:
+        """The step that a person has rolled the run back to, if later ones are there."""
+        with reporting("watch", self._directory):
+            steps = latest.resumable(self._directory, run)
+        return steps[-1] if len(steps) < len(run.steps) else None
 
     def _watch(
-        self, seen: set[object], interval: float, timeout: float | None, options: dict[str, Any]
+        self, seen: set[object], chosen: Step | None, interval: float, timeout: float | None, options: dict[str, Any]
     ) -> Iterator[tuple[int, Any]]:
         def unseen(run: Run) -> list[Step]:
             return [step for step in run.steps if _identity(step) not in seen]
 
         idle_since = time.monotonic()
         while True:
-            if steps := unseen(self._scanner.scan(unseen)):
+            run = self._scanner.scan(unseen)
+            chosen_before, chosen = chosen, self._chosen(run)
+            if chosen:  # the rejected steps never come
+                seen.update(map(_identity, run.steps[run.steps.index(chosen) + 1 :]))
+            if chosen != chosen_before and run.steps and not unseen(run):  # what is now the latest comes once more
+                seen.discard(_identity(chosen or run.steps[-1]))
+            if steps := unseen(run):
                 yield from self._each(steps, seen, options)
                 idle_since = time.monotonic()
             elif (left := interval if timeout is None else idle_since + timeout - time.monotonic()) > 0:

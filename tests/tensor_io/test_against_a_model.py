@@ -271,7 +271,7 @@ class Checkpoints(RuleBasedStateMachine):
         for number, _ in self.manager.watch(timeout=0, subtree="model", into=served):
             announced.append(number)
             assert_same(served, (last := self.run.steps[number]).model())
-        assert announced == [number for number, saved in self.run.steps.items() if not saved.is_damaged]
+        assert announced == [number for number in self.run.resumable() if not self.run.steps[number].is_damaged]
         assert_same(served, last.model())
 
     @precondition(has_steps)

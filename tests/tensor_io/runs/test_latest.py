@@ -441,3 +441,17 @@ def test_another_format_that_races_with_a_background_save_does_not_take_its_plac
         tensor_io.save(tmp_path / "ckpt-2.safetensors", state_at(2)["w"])
     manager.wait()
     assert_latest(tmp_path, 2)
+
+
+def test_a_watch_follows_a_rollback_by_hand(tmp_path):
+    def announced():
+        return [step for step, _ in CheckpointManager(tmp_path).watch(timeout=0)]
+
+    train(tmp_path, [1, 2, 3])
+    running = (step for step, _ in CheckpointManager(tmp_path).watch(timeout=0))
+    assert [next(running) for _ in range(3)] == [1, 2, 3]
+    for step, so_far in [(2, [1, 2]), (3, [1, 2, 3]), (1, [1])]:
+        edit(tmp_path, f'model_checkpoint_path: "ckpt-{step}"')
+        assert (next(running), announced()) == (step, so_far)
+    train(tmp_path, [4])
+    assert list(running) == [4]
