@@ -203,6 +203,12 @@ def test_integer_buffers_beside_a_scale_are_no_quantized_weights():
     assert_same(tensor_io.load("half"), {"norm": buffers | {"scale": half}, **buffers, "loss_scale": half})
 
 
+@pytest.mark.parametrize("name", ["velocity_head.1.running_var", "optimized_block.scale"])
+def test_a_layers_name_does_not_make_a_second_moment(name):
+    save({name: np.float32([0.5, 1e-12])})
+    assert tensor_io.load("c", cast="float16")[name].tolist() == [0.5, 0]
+
+
 @pytest.mark.parametrize(
     "name",
     ["state/0/exp_avg_sq", "0/nu/fc/kernel", "fc/.OPTIMIZER_SLOT/adam/v", "optimizer/vars/3", "fc/Adam_1", "0/sum"],
