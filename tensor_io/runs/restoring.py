@@ -1,8 +1,7 @@
-"""Reading a run: its newest intact step, or each step as it comes."""
+"""Reading a run's newest intact step, alone or as a group."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -19,9 +18,9 @@ from ..read.loading import load, load_untouched_on_damage
 from ..storage import latest, state_file
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step
+from .watching import VANISHED, Watcher
 
 _log = logger(__name__)
-_VANISHED = "it was pruned or replaced while it was being read, or needs a closer look"
 Agree: TypeAlias = Callable[[Any, Callable[[list[Any]], Any]], Any]  # (mine, decide): what one decides from everyone's
 
 
@@ -37,10 +36,6 @@ class _Candidate(NamedTuple):
     @classmethod
     def of(cls, step: Step) -> Self:
         return cls(step.number, step.location.name, repr((step.record, step.version)), step.damage, step.is_settled)
-
-
-def _identity(step: Step) -> object:
-    return step.sequence or (step.record, step.version)  # a replaced record keeps its sequence
 
 
 def load_step(step: Location, options: dict[str, Any]) -> Any:
@@ -88,7 +83,7 @@ class Restorer:
                     for each in faults:
                         warn(f"passed over a damaged checkpoint, and restored step {found.number}: {each}")
                     return found.number, state
-                if fault == _VANISHED:
+                if fault == VANISHED:
                     is_thorough = True
                     break
                 _log.info("passing over step %d of %s: %s", found.number, self._directory, fault)
@@ -156,7 +151,7 @@ class Restorer:
     def _try_load(self, step: _Candidate, options: dict[str, Any]) -> tuple[Any, str | None]:
         """The state, or what proved that the step cannot give one."""
         if step.is_settled:
-            return None, _VANISHED
+            return None, VANISHED
         if step.damage:
             return None, step.damage
         location = self._directory.child(step.name)
@@ -166,7 +161,7 @@ class Restorer:
             raise
         except (DataLossError, NotFoundError, AbortedError) as error:
             if self._has_changed(step):
-                return None, _VANISHED
+                return None, VANISHED
             if isinstance(error, AbortedError):  # no writer is the cause, so starting again would never end
                 raise
             self._on_damage()
@@ -179,50 +174,9 @@ class Restorer:
     def watch(
         self, skip_existing: bool, interval: float, timeout: float | None, options: dict[str, Any]
     ) -> Iterator[tuple[int, Any]]:
-        run = self._scanner.scan() if skip_existing else None
-        seen = set(map(_identity, run.steps if run else ()))
         # A step that is passed over may have no successor for long, and `into` is in use meanwhile.
         options = options | {"when_verified": lambda: None}
-        return self._watch(seen, self._chosen(run) if run else None, interval, timeout, options)
-
-    def _chosen(self, run: Run) -> Step | None:
-        """The step that a person has rolled the run back to, if later ones are there."""
-        with reporting("watch", self._directory):
-            steps = latest.resumable(self._directory, run)
-        return steps[-1] if len(steps) < len(run.steps) else None
-
-    def _watch(
-        self, seen: set[object], chosen: Step | None, interval: float, timeout: float | None, options: dict[str, Any]
-    ) -> Iterator[tuple[int, Any]]:
-        def unseen(run: Run) -> list[Step]:
-            return [step for step in run.steps if _identity(step) not in seen]
-
-        idle_since = time.monotonic()
-        while True:
-            run = self._scanner.scan(unseen)
-            chosen_before, chosen = chosen, self._chosen(run)
-            if chosen:  # the rejected steps never come
-                seen.update(map(_identity, run.steps[run.steps.index(chosen) + 1 :]))
-            if chosen != chosen_before and run.steps and not unseen(run):  # what is now the latest comes once more
-                seen.discard(_identity(chosen or run.steps[-1]))
-            if steps := unseen(run):
-                yield from self._each(steps, seen, options)
-                idle_since = time.monotonic()
-            elif (left := interval if timeout is None else idle_since + timeout - time.monotonic()) > 0:
-                time.sleep(min(interval, left))
-            else:
-                return
-
-    def _each(self, steps: list[Step], seen: set[object], options: dict[str, Any]) -> Iterator[tuple[int, Any]]:
-        for step in steps:
-            now = step if step is steps[0] else self._scanner.describe(step.location.name, step.record)
-            if now is None or _identity(now) != _identity(step):  # the evaluator has taken long
-                continue
-            state, fault = self._try_load(_Candidate.of(now), options)
-            if fault == _VANISHED:  # if it is still there, only its files have changed
-                return
-            seen.add(_identity(step))
-            if fault is None:
-                yield step.number, state
-            else:
-                warn(f"passed over the damaged step {step.number}: {fault}")
+        watcher = Watcher(self._directory, self._scanner, lambda step: self._try_load(_Candidate.of(step), options))
+        if skip_existing:
+            watcher.skip_existing()
+        return watcher.follow(interval, timeout)

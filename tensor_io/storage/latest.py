@@ -36,9 +36,10 @@ def resumable(directory: Location, run: Run) -> list[Step]:
         cause = f"its {_FILE} names {chosen!r}, but the steps are {some(names[::-1], 5)}"
         raise FailedPreconditionError(f"{cause}; name one of them")
     end = names.index(chosen) + 1
-    listed = set(run.pointed)
-    unmanaged = [step.location.name for step in run.steps[end:] if not (step.is_managed or step.damage)]
-    if unknown := [name for name in unmanaged if name not in listed]:
+    # Another format of a step that is listed, or that knows its place, is a copy of it.
+    numbers = {*map(number_in, run.pointed), *(step.number for step in run.steps if step.sequence is not None)}
+    unplaced = [step for step in run.steps[end:] if step.sequence is None and not step.damage]
+    if unknown := [step.location.name for step in unplaced if step.number not in numbers]:
         cause = f"its {_FILE} was edited to name {chosen}, but {some(unknown, 3)} may have been saved since"
         raise FailedPreconditionError(f"{cause}; name that, or add it to all_model_checkpoint_paths to pass it over")
     return run.steps[:end]

@@ -411,8 +411,6 @@ def test_another_format_of_a_rejected_step_does_not_undo_the_rollback(tmp_path):
     train(tmp_path, [1, 2, 3])
     edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
     tensor_io.convert(tmp_path / "ckpt-3", tmp_path / "ckpt-3.safetensors")
-    assert_refused(tmp_path, EVERY_WAY, errors.FailedPreconditionError, "may have been saved since")
-    tensor_io.remove(tmp_path / "ckpt-3.safetensors")
     assert_latest(tmp_path, 2)
 
 
@@ -455,3 +453,32 @@ def test_a_watch_follows_a_rollback_by_hand(tmp_path):
         assert (next(running), announced()) == (step, so_far)
     train(tmp_path, [4])
     assert list(running) == [4]
+
+
+def test_a_watch_falls_back_from_a_rollback_to_a_damaged_step(tmp_path):
+    running = (step for step, _ in train(tmp_path, [1, 2, 3]).watch(timeout=0))
+    assert [next(running) for _ in range(3)] == [1, 2, 3]
+    flip_bit(tmp_path / "ckpt-2.data-00000-of-00001", 0)
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
+    with pytest.warns(CheckpointWarning, match="damaged step 2"):
+        assert list(running) == [1]
+
+
+def test_a_watch_that_lags_is_given_no_rejected_step_and_no_copy(tmp_path):
+    manager = train(tmp_path, [1, 2, 3])
+    running = (step for step, _ in manager.watch(timeout=0))
+    assert next(running) == 1
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
+    assert next(running) == 2
+    tensor_io.convert(tmp_path / "ckpt-1", tmp_path / "ckpt-1.safetensors")
+    manager.delete(3)
+    assert list(running) == []
+
+
+def test_a_plain_save_that_the_edited_file_has_yet_to_name_is_no_error(tmp_path):
+    train(tmp_path, [1, 2])
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-1"')
+    edited = read(tmp_path / "checkpoint")
+    save_plainly(tmp_path, 3)
+    write(tmp_path / "checkpoint", edited)
+    assert_latest(tmp_path, 1)
