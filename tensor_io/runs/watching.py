@@ -38,14 +38,14 @@ class Watcher:
         self._last_given = _identity(steps[-1]) if steps else None
 
     def follow(self, interval: float, timeout: float | None) -> Iterator[tuple[int, Any]]:
-        idle_since = time.monotonic()
+        idle_since, choice_followed = time.monotonic(), self._rolled_back_to
         while True:
-            choice_before = self._rolled_back_to
             steps = self._standing(run := self._scanner.scan(lambda run: self._unseen(run.steps)))
             if new := self._unseen(steps):
                 yield from self._each(new, run)
                 idle_since = time.monotonic()
-            elif self._rolled_back_to != choice_before:
+            elif self._rolled_back_to != choice_followed:
+                choice_followed = self._rolled_back_to
                 yield from self._newest_intact(steps)
                 idle_since = time.monotonic()
             elif (left := interval if timeout is None else idle_since + timeout - time.monotonic()) > 0:

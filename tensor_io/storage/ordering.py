@@ -11,6 +11,7 @@ import itertools
 import time
 from typing import Any
 
+from .. import formats
 from ..core import structure
 from ..formats.extras import Extras
 from .steps import Run, Step, number_in
@@ -65,6 +66,8 @@ def _others_before(run: Run, number: int) -> dict[str, Any]:
 def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     """Oldest first. `pointed` has the names in the `checkpoint` file, and its latest once more."""
     pointed = _before_any_edit(pointed)
+    # Where nothing else tells two formats of one number apart, the bundle is taken for the original, and goes last.
+    steps = sorted(steps, key=lambda step: (step.record.endswith(f"{formats.DEFAULT.record_suffix}"), step.record))
     ranks = {name: rank for rank, name in enumerate(pointed)}
     # A plain save that raced with a manager's save of its number is that step in another format.
     managed = {step.number for step in steps if step.is_managed}

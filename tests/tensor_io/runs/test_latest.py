@@ -482,3 +482,19 @@ def test_a_plain_save_that_the_edited_file_has_yet_to_name_is_no_error(tmp_path)
     save_plainly(tmp_path, 3)
     write(tmp_path / "checkpoint", edited)
     assert_latest(tmp_path, 1)
+
+
+def test_a_damaged_index_does_not_hide_a_rollback_from_a_watch(tmp_path):
+    running = train(tmp_path, [1, 2, 3]).watch(timeout=0, skip_existing=True)
+    os.truncate(tmp_path / "ckpt-1.index", 10)
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-2"')
+    with pytest.warns(CheckpointWarning, match="damaged step 1"):
+        assert [step for step, _ in running] == [2]
+
+
+@pytest.mark.parametrize("step", range(1, 7))  # whose names a set would give in different orders
+def test_without_any_order_a_bundle_outranks_its_copies(tmp_path, step):
+    save_plainly(tmp_path, step)
+    for suffix in (".npz", ".safetensors"):
+        tensor_io.convert(tmp_path / f"ckpt-{step}", tmp_path / f"ckpt-{step}{suffix}", subtree="w", durable=False)
+    assert CheckpointManager(tmp_path).restore()[1]["step"] == step
