@@ -7,7 +7,7 @@ import pytest
 from filesystems import errors, gfile
 from tests.support import recorded
 from tests.support.internals import locate
-from tests.support.stores import READ_ONLY, WRITABLE, on, one_server_each
+from tests.support.stores import READ_ONLY, WRITABLE, on, one_object_store, one_server_each
 
 CASES = recorded.load_cases("gfile_cases.json")
 FP = {"error": "FAILED_PRECONDITION"}
@@ -157,7 +157,7 @@ def test_local(store, name, monkeypatch):
 
 
 @on(*WRITABLE[1:])
-@one_server_each
+@one_object_store
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["portable"]])
 def test_portable(store, name):
     replay(store, name)

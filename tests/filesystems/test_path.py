@@ -66,7 +66,7 @@ def outcome(call, root, first, second, **arguments):
 @on("local", "memory", "s3", "minio", "gcs", "azure", "sftp")
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.posix
-@pytest.mark.turns("seed", (0, 1), (2, 3))
+@pytest.mark.turns("seed")
 @pytest.mark.sweep(2)
 def test_the_same_calls_give_the_same_as_pathlib(store, tmp_path, seed):
     seeded, ours, kinds = random.Random(seed), Path(store.root), set()

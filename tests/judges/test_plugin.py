@@ -211,6 +211,7 @@ def test_registering(tmp_path):
 
 @on("s3")
 @pytest.mark.parametrize(("status", "error"), [(403, "PermissionDeniedError"), (503, "UnavailableError")])
+@pytest.mark.turns("status", along_with="error")
 def test_a_stores_failure_comes_out_of_tf_data(store, status, error):
     store.fill({"f": bytes(100)})
     store.proxy(attempts=2).fault = lambda method, url: status

@@ -28,10 +28,11 @@ def needs_no_server(case):
     return not hasattr(case, "callspec") or case.callspec.params.get("store", "local") in ("local", "memory")
 
 
-def _taking_turns(cases, name, *teams, unless=lambda **params: False):
+def _taking_turns(cases, name, *teams, along_with=None, unless=lambda **params: False):
     """The mark `turns`. Of cases that differ only in the parameter `name`, it keeps one for each team of its values.
 
     Without teams all values are one team. A value in no team always runs, as does a case for which `unless` is true.
+    `along_with` names another parameter in which they may differ.
     """
     kept, rivals = [], collections.defaultdict(list)
     for case in _shuffled(cases):
@@ -40,7 +41,7 @@ def _taking_turns(cases, name, *teams, unless=lambda **params: False):
         if team is None or unless(**params):
             kept.append(case)
         else:
-            rivals[team, repr([value for key, value in params.items() if key != name])].append(case)
+            rivals[team, repr([value for key, value in params.items() if key not in (name, along_with)])].append(case)
     turns_had = collections.Counter()
     for alike in rivals.values():
         kept.append(chosen := min(alike, key=lambda case: turns_had[repr(case.callspec.params[name])]))

@@ -219,8 +219,16 @@ every_scenario = pytest.mark.parametrize(
     "scenario",
     [pytest.param(each, id=name, marks=[pytest.mark.full] * (name not in _QUICK)) for name, each in SCENARIOS.items()],
 )
+# Each pair commits in the same way, and differs only in the bytes of its files.
+_ALIKE = [
+    *((f"{verb}-npz", f"{verb}-npz-compressed") for verb in ("replace", "prune")),
+    *((f"{verb}-bundle-shards", f"{verb}-safetensors-shards") for verb in ("replace", "prune")),
+    ("dedupe-bundle", "dedupe-safetensors"),
+]
 
 
 def minor_ones_take_turns(parameter):
-    """In CI a minor scenario runs with one value of that parameter, and a major one with all."""
-    return pytest.mark.turns(parameter, unless=lambda scenario, **_: scenario in map(SCENARIOS.get, _MAJOR))
+    """In CI a major scenario runs with every value of that parameter, and a minor one, or a like pair, with one."""
+    values = pytest.mark.turns(parameter, unless=lambda scenario, **_: scenario in map(SCENARIOS.get, _MAJOR))
+    pairs = pytest.mark.turns("scenario", *(tuple(map(SCENARIOS.get, pair)) for pair in _ALIKE), along_with=parameter)
+    return lambda test: pairs(values(test))

@@ -58,6 +58,8 @@ one_server_each = pytest.mark.turns(
     ("sftp", "openssh", "plain-sftp"),
     ("zip", "zip-on-s3"),
 )
+# For cases of what lies above the backends. The status suite holds each of these to the same contract.
+one_object_store = pytest.mark.turns("store", OBJECT_STORES, ("sftp", "openssh"))
 
 
 def on(*kinds):

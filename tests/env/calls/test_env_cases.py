@@ -9,7 +9,7 @@ import pytest
 
 import env
 from tests.support import recorded
-from tests.support.stores import WRITABLE, on, one_server_each
+from tests.support.stores import WRITABLE, on, one_object_store
 
 CASES = recorded.load_cases("env_cases.json")
 # The one deviation: the link goes, and what it points to stays.
@@ -115,6 +115,6 @@ def test_local(store, name, monkeypatch):
 
 @on(*WRITABLE[1:])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["portable"] and name.startswith("TF_")])
-@one_server_each
+@one_object_store
 def test_portable(store, name):
     replay(store, CASES[name])

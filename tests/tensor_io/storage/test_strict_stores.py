@@ -21,6 +21,7 @@ def test_a_save_and_its_replacement(store, name, options):
 
 @on(*FRONTS, *LIMITED_SFTP)
 @pytest.mark.parametrize("format", ["bundle", "safetensors"])
+@pytest.mark.turns("format")
 def test_a_run_of_files_in_parts(store, format, monkeypatch):
     monkeypatch.setattr(upload, "PART_BYTES", 5 << 20)
     manager = tensor_io.CheckpointManager(store.url("run"), max_to_keep=1, format=format)
