@@ -126,3 +126,11 @@ def test_differing_tensors_do_not_go_into_tied_weights(tmp_path, view):
     with pytest.raises(errors.InvalidArgumentError, match="'head' shares its memory with 'embedding'"):
         tensor_io.load(tmp_path / "c", into={"embedding": tied, "head": tied.detach()})
     assert not tied.any()
+
+
+def test_a_key_in_torchs_store_is_inserted_once():
+    keys = tensor_io.distributed.TorchStore(torch.distributed.HashStore())
+    keys.insert("key", b"first")
+    with pytest.raises(errors.AlreadyExistsError):
+        keys.insert("key", b"first")
+    assert keys.peek("key") == b"first"
