@@ -31,21 +31,23 @@ class Watcher:
         self._seen: set[object] = set()
         self._last_given: object = None
         self._rolled_back_to: str | None = None
+        self._has_new_choice = False  # a rollback has come, changed or gone, and has yet to be followed
 
     def skip_existing(self) -> None:
         steps = self._standing(run := self._scanner.scan())
         self._seen = set(map(_identity, run.steps))
         self._last_given = _identity(steps[-1]) if steps else None
+        self._has_new_choice = False
 
     def follow(self, interval: float, timeout: float | None) -> Iterator[tuple[int, Any]]:
-        idle_since, choice_followed = time.monotonic(), self._rolled_back_to
+        idle_since = time.monotonic()
         while True:
             steps = self._standing(run := self._scanner.scan(lambda run: self._unseen(run.steps)))
             if new := self._unseen(steps):
                 yield from self._each(new, run)
                 idle_since = time.monotonic()
-            elif self._rolled_back_to != choice_followed:
-                choice_followed = self._rolled_back_to
+            elif self._has_new_choice:
+                self._has_new_choice = False
                 yield from self._newest_intact(steps)
                 idle_since = time.monotonic()
             elif (left := interval if timeout is None else idle_since + timeout - time.monotonic()) > 0:
@@ -60,7 +62,9 @@ class Watcher:
         """The steps to give. Rejected ones never come, and nor does a step's copy in another format."""
         with reporting("watch", self._directory):
             steps = latest.resumable(self._directory, run)
-        self._rolled_back_to = steps[-1].location.name if len(steps) < len(run.steps) else None
+        chosen = steps[-1].location.name if len(steps) < len(run.steps) else None
+        if chosen != self._rolled_back_to:
+            self._rolled_back_to, self._has_new_choice = chosen, True
         originals = {step.number: step for step in run.steps}
         standing = [step for step in steps if originals[step.number] is step or step is steps[-1]]
         self._seen.update(map(_identity, set(run.steps).difference(standing)))

@@ -498,3 +498,12 @@ def test_without_any_order_a_bundle_outranks_its_copies(tmp_path, step):
     for suffix in (".npz", ".safetensors"):
         tensor_io.convert(tmp_path / f"ckpt-{step}", tmp_path / f"ckpt-{step}{suffix}", subtree="w", durable=False)
     assert CheckpointManager(tmp_path).restore()[1]["step"] == step
+
+
+def test_a_watch_that_began_in_a_rollback_follows_its_undoing(tmp_path):
+    manager = train(tmp_path, [1, 2, 3])
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-1"')
+    running = (step for step, _ in manager.watch(timeout=0))
+    assert next(running) == 1
+    edit(tmp_path, 'model_checkpoint_path: "ckpt-3"')
+    assert list(running) == [3]
