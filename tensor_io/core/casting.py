@@ -32,7 +32,7 @@ _SECOND_MOMENT = re.compile(  # a whole part of a name
     r"\w*(exp_avg_sq|exp_inf|square_avg|acc_delta|absmax|accum|velocit|second_moment|sum_of_squares)\w*"
     r"|nu(_max)?|v(_?hat|_row|_col)?|(row|col)_var|sum|rms|Adam_1|RMSProp|Adagrad"
 )
-_OPTIMIZER = re.compile(r"opt(_state)?|\w*optim(i[sz]er\w*|s|_\w*)?", re.I)
+_OPTIMIZER = re.compile(r"opt(_state)?|\w*optim(?!i[sz]ed|al|um)\w*", re.I)
 _FIRST_MOMENT = re.compile(r"exp_avg|m|mu|_?momentum\w*")
 _SMALLEST_MOMENT = np.finfo(np.float32).tiny  # below it, any optimizer's epsilon outweighs it
 _SURELY_COUNTED = 256  # a learned value is hardly ever both whole and larger

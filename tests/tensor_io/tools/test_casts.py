@@ -211,7 +211,15 @@ def test_a_layers_name_does_not_make_a_second_moment(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["state/0/exp_avg_sq", "0/nu/fc/kernel", "fc/.OPTIMIZER_SLOT/adam/v", "optimizer/vars/3", "fc/Adam_1", "0/sum"],
+    [
+        "state/0/exp_avg_sq",
+        "0/nu/fc/kernel",
+        "fc/.OPTIMIZER_SLOT/adam/v",
+        "optimizer/vars/3",
+        "fc/Adam_1",
+        "0/sum",
+        "optimG/1",
+    ],
 )
 def test_no_cast_zeroes_a_second_moment(name):
     save({name: np.float32([1e-3, 1e-10, 1e-44, 0])})
