@@ -20,7 +20,7 @@ from ..core.notices import some, warn
 from ..read.catalog import Catalog, Names
 from ..read.streaming import Streams
 from ..read.values import is_numeric
-from ..runs.retention import best_of, remembered_options
+from ..runs.retention import best_of
 from ..storage.scanning import run_at
 from ..storage.steps import Run
 from ..tools import analysis
@@ -102,7 +102,7 @@ def _print_values(title: str, values: dict[Any, Any], show: Callable[[Any], str]
 def _steps(run: Run) -> list[dict[str, Any]]:
     if run.notes_fault:
         warn(f"{run.notes_fault}; so no pin or added metric shows")
-    best = best_of(run, remembered_options(run))
+    best = best_of(run, run.remembered_options)
     return [
         {
             "step": step.number,

@@ -42,7 +42,7 @@ from ..write.reusing import Reuse
 from . import editing
 from .background import BackgroundJob
 from .restoring import Agree, Restorer, load_step
-from .retention import Options, Retention, best_of, prune, remembered_options
+from .retention import Options, Retention, best_of, prune
 
 _SAVE_OPTIONS = ("metadata", "files", "object_graph", *PLAN_OPTIONS)
 
@@ -102,7 +102,7 @@ class CheckpointManager(Closing):
         self._job: BackgroundJob | None = None
 
     def _policy(self, run: Run) -> Options:
-        return remembered_options(run) | self._given_options
+        return run.remembered_options | self._given_options
 
     def _require_whole_policy(self) -> None:
         """Looks at the run only if the given options need its `best_metric`, or take that away."""
@@ -226,6 +226,10 @@ class CheckpointManager(Closing):
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], called_at: int, durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
         more: dict[str, Any] = {"policy": self._policy(run)}
+        holder = run.policy_holder
+        if holder and "max_to_keep" in (holder.policy or {}).keys() - more["policy"].keys():
+            cause = "its latest step, which had its retention options, is damaged or gone"
+            warn(f"{self._directory}: {cause}, so every step is kept until max_to_keep is given again")
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
         return ordering.place_after(run, number, metrics, called_at, **more)

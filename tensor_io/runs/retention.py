@@ -93,12 +93,6 @@ class Retention:
         return [step for step in ours[: names.index(just_saved) if just_saved in names else 0] if step not in kept]
 
 
-def remembered_options(run: Run) -> Options:
-    """All options that managers have been given for this run."""
-    holder = run.policy_holder
-    return (holder and holder.policy) or {}
-
-
 def best_of(run: Run, options: Options) -> Step | None:
     return next(iter(Retention.of(options).best_first(list(run.intact.values()))), None)
 

@@ -41,7 +41,9 @@ def place_after(run: Run, number: int, metrics: dict[str, float], called_at: int
     place = {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics)}
     holder = run.policy_holder
     inherited = (
-        {"policy": holder.policy, "origin": holder.origin or holder.sequence} if holder else {"origin": sequence}
+        {"policy": run.remembered_options, "origin": holder.origin or holder.sequence}
+        if holder
+        else {"origin": sequence}
     )
     return {"run": place | inherited | _others_before(run, number) | more}
 

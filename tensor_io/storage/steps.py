@@ -95,6 +95,24 @@ class Run(NamedTuple):
             return None  # nothing tells which are the copies
         return holders[-1] if holders else None
 
+    @property
+    def may_have_lost_options(self) -> bool:
+        """Whether a step after `policy_holder` is damaged or gone, with whatever options it was given."""
+        if (holder := self.policy_holder) is None:
+            return False
+        later = self.steps[self.steps.index(holder) + 1 :]
+        names = {step.location.name for step in self.steps}
+        is_latest_gone = holder.location.name in self.pointed and self.pointed[-1] not in names
+        return is_latest_gone or any(step.damage for step in later)
+
+    @property
+    def remembered_options(self) -> dict[str, Any]:
+        """The retention options that managers have been given. In doubt it leaves out the only one that prunes."""
+        options = dict(holder.policy or {}) if (holder := self.policy_holder) else {}
+        if self.may_have_lost_options:
+            options.pop("max_to_keep", None)
+        return options
+
     def find(self, number: int) -> Step:
         for step in reversed(self.steps):
             if step.number == number:

@@ -49,7 +49,8 @@ class Saved:
     has_optimizer: bool = True
     is_damaged: bool = False
     metrics: dict = dataclasses.field(default_factory=dict)
-    options: dict | None = None  # the retention options so far; None unless a manager saved it
+    options: dict | None = None  # the retention options so far
+    is_managed: bool = True
 
     def model(self):
         return {"weight": np.full(8, self.serial + 0.5), "frozen": np.arange(64.0)}
@@ -87,7 +88,10 @@ class Run:
         return list(self.steps)[pick % len(self.steps)]
 
     def remembered(self):
-        return next((each.options for each in reversed(self.steps.values()) if each.options is not None), {})
+        options = next((each.options for each in reversed(self.steps.values()) if each.options is not None), {})
+        return {
+            name: each for name, each in options.items() if not (self.has_lost_its_latest and name == "max_to_keep")
+        }
 
     def resumable(self):
         numbers = list(self.steps)
@@ -99,7 +103,7 @@ class Run:
         self.rolled_back_to, self.has_lost_its_latest = None, False
 
     def prune(self, max_to_keep=None, keep_best=None, best_metric=None, best_mode="min", keep_every=None):
-        managed = [number for number, saved in self.steps.items() if saved.options is not None]
+        managed = [number for number, saved in self.steps.items() if saved.is_managed]
         scores = {n: self.steps[n].metrics["score"] for n in managed if best_metric and self.steps[n].metrics}
         keep_best = (1 if best_metric else 0) if keep_best is None else keep_best
         if max_to_keep is None or (keep_best and not any(saved.metrics for saved in self.steps.values())):
@@ -189,7 +193,7 @@ class Checkpoints(RuleBasedStateMachine):
     @precondition(has_steps)
     @rule(suffix=st.sampled_from(["", ".safetensors"]))
     def save_a_later_step_without_the_manager(self, suffix):
-        saved = Saved(next(self.serials))
+        saved = Saved(next(self.serials), options=self.run.remembered(), is_managed=False)
         path = self.directory / f"ckpt-{100 + saved.serial}{suffix}"
         tensor_io.save(path, saved.state(), files=saved.files(), durable=False)
         self.run.commit(100 + saved.serial, saved)

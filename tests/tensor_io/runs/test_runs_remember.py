@@ -221,3 +221,14 @@ def test_the_shards_of_a_damaged_step_are_kept_for_salvage_though_a_journal_name
     os.truncate(tmp_path / "ckpt-1.index", 10)
     train(manager, [2])
     assert shard in names(tmp_path)
+
+
+@pytest.mark.parametrize("harm", [os.remove, lambda index: os.truncate(index, 10)], ids=["lost", "damaged"])
+def test_harm_to_the_newest_step_does_not_bring_back_a_stricter_policy(tmp_path, harm):
+    train(CheckpointManager(tmp_path, max_to_keep=2, keep_every=4), [1, 2])
+    train(CheckpointManager(tmp_path, max_to_keep=None), [3])
+    harm(tmp_path / "ckpt-3.index")
+    with pytest.warns(CheckpointWarning, match="every step is kept until max_to_keep is given again"):
+        train(CheckpointManager(tmp_path), [4])
+    assert train(CheckpointManager(tmp_path), [5]).steps() == [1, 2, 4, 5]
+    assert train(CheckpointManager(tmp_path, max_to_keep=1), [6]).steps() == [4, 6]
