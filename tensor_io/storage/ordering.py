@@ -7,6 +7,7 @@ placed by the `checkpoint` file, and by what the newest of the former knew of th
 from __future__ import annotations
 
 import bisect
+import collections
 import itertools
 import time
 from typing import Any
@@ -68,8 +69,7 @@ def _others_before(run: Run, number: int) -> dict[str, Any]:
 def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     """Oldest first. `pointed` has the names in the `checkpoint` file, and its latest once more."""
     pointed = _before_any_edit(pointed)
-    # Where nothing else tells two formats of one number apart, the bundle is taken for the original, and goes last.
-    steps = sorted(steps, key=lambda step: (step.record.endswith(f"{formats.DEFAULT.record_suffix}"), step.record))
+    steps = _originals_last(steps)
     ranks = {name: rank for rank, name in enumerate(pointed)}
     # A plain save that raced with a manager's save of its number is that step in another format.
     managed = {step.number for step in steps if step.is_managed}
@@ -90,6 +90,15 @@ def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
         after = next((n + 1 for n in reversed(range(len(ordered))) if precedes(ordered[n], damaged)), 0)
         ordered.insert(after, damaged)
     return ordered
+
+
+def _originals_last(steps: list[Step]) -> list[Step]:
+    """For two formats of one number that nothing else orders: the original has the run's usual, or is a bundle."""
+    endings = {step: step.record.rpartition(str(step.number))[2] for step in steps}
+    counts = collections.Counter(endings.values())
+    return sorted(
+        steps, key=lambda step: (counts[endings[step]], endings[step] == formats.DEFAULT.record_suffix, step.record)
+    )
 
 
 def _still_in_place(listed: list[str], sequences: dict[str, int], end: float) -> dict[str, int]:

@@ -507,3 +507,11 @@ def test_a_watch_that_began_in_a_rollback_follows_its_undoing(tmp_path):
     assert next(running) == 1
     edit(tmp_path, 'model_checkpoint_path: "ckpt-3"')
     assert list(running) == [3]
+
+
+@pytest.mark.parametrize(("usual", "other"), [(".npz", ".safetensors"), (".safetensors", "")])
+def test_without_any_order_the_runs_usual_format_outranks_a_copy(tmp_path, usual, other):
+    for step in (1, 2):
+        save_plainly(tmp_path, step, usual)
+    tensor_io.convert(tmp_path / f"ckpt-2{usual}", tmp_path / f"ckpt-2{other}", subtree="w", durable=False)
+    assert CheckpointManager(tmp_path).restore()[1]["step"] == 2
