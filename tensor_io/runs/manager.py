@@ -228,7 +228,7 @@ class CheckpointManager(Closing):
         more: dict[str, Any] = {"policy": self._policy(run)}
         holder = run.policy_holder
         if holder and "max_to_keep" in (holder.policy or {}).keys() - more["policy"].keys():
-            cause = "its latest step, which had its retention options, is damaged or gone"
+            cause = f"a step after {holder.location.name} is damaged or gone, and may have had other retention options"
             warn(f"{self._directory}: {cause}, so every step is kept until max_to_keep is given again")
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True

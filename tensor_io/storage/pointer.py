@@ -53,7 +53,7 @@ def _keeping_latest(run: Run, names: list[str]) -> bytes:
         if not earlier:
             cause = f"the run is rolled back to {named}, and only later steps would be left"
             raise FailedPreconditionError(f"{cause}: name another in its `{state_file.NAME}` file first")
-        return state_file.encode(names, earlier[-1])
+        return state_file.encode([*names, *run.gone_after(run.steps[-1])], earlier[-1])
     if named and named not in steps and steps[-1:] and steps[-1] in run.pointed:
         return state_file.encode([*(name for name in names if name != named), named])
     # Only a save vouches for a step that the file lacks, which may be a copy from another run.

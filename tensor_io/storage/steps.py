@@ -101,9 +101,14 @@ class Run(NamedTuple):
         if (holder := self.policy_holder) is None:
             return False
         later = self.steps[self.steps.index(holder) + 1 :]
-        names = {step.location.name for step in self.steps}
-        is_latest_gone = holder.location.name in self.pointed and self.pointed[-1] not in names
-        return is_latest_gone or any(step.damage for step in later)
+        return bool(self.gone_after(holder)) or any(step.damage for step in later)
+
+    def gone_after(self, step: Step) -> list[str]:
+        """The names that the `checkpoint` file lists after that step's, and that no step has."""
+        names = {each.location.name for each in self.steps}
+        listed = list(dict.fromkeys(self.pointed))
+        later = listed[listed.index(step.location.name) :] if step.location.name in listed else []
+        return [name for name in later if name not in names]
 
     @property
     def remembered_options(self) -> dict[str, Any]:

@@ -232,3 +232,13 @@ def test_harm_to_the_newest_step_does_not_bring_back_a_stricter_policy(tmp_path,
         train(CheckpointManager(tmp_path), [4])
     assert train(CheckpointManager(tmp_path), [5]).steps() == [1, 2, 4, 5]
     assert train(CheckpointManager(tmp_path, max_to_keep=1), [6]).steps() == [4, 6]
+
+
+def test_accepting_a_loss_does_not_bring_back_a_stricter_policy(tmp_path):
+    train(CheckpointManager(tmp_path, max_to_keep=3, format="npz"), [1, 2, 3])
+    manager = train(CheckpointManager(tmp_path, max_to_keep=10, format="npz"), [4])
+    os.remove(tmp_path / "ckpt-4.npz")
+    write(tmp_path / "checkpoint", (tmp_path / "checkpoint").read_bytes().replace(b"ckpt-4", b"ckpt-3", 1))
+    manager.delete(2)
+    with pytest.warns(CheckpointWarning, match="a step after ckpt-3.npz is damaged or gone"):
+        assert train(CheckpointManager(tmp_path), [5, 6]).steps() == [1, 3, 5, 6]
