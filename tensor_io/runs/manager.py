@@ -226,10 +226,6 @@ class CheckpointManager(Closing):
     def _place_in_run(self, name: str, number: int, metrics: dict[str, float], called_at: int, durable: bool) -> Extras:
         pointer.unlist(self._directory, run := self._scanner.scan(no_more), name, durable)
         more: dict[str, Any] = {"policy": self._policy(run)}
-        holder = run.policy_holder
-        if holder and "max_to_keep" in (holder.policy or {}).keys() - more["policy"].keys():
-            cause = f"a step after {holder.location.name} is damaged or gone, and may have had other retention options"
-            warn(f"{self._directory}: {cause}, so every step is kept until max_to_keep is given again")
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
         return ordering.place_after(run, number, metrics, called_at, **more)

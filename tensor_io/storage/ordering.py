@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import formats
 from ..core import structure
+from ..core.notices import warn
 from ..formats.extras import Extras
 from .steps import Run, Step, number_in
 
@@ -46,7 +47,11 @@ def place_after(run: Run, number: int, metrics: dict[str, float], called_at: int
         if holder
         else {"origin": sequence}
     )
-    return {"run": place | inherited | _others_before(run, number) | more}
+    stored: dict[str, Any] = place | inherited | _others_before(run, number) | more
+    if holder and "max_to_keep" in (holder.policy or {}) and "max_to_keep" not in stored["policy"]:
+        cause = f"a step after {holder.location.name} is damaged or gone, and may have had other retention options"
+        warn(f"{holder.location.parent}: {cause}, so every step is kept until max_to_keep is given again")
+    return {"run": stored}
 
 
 def _others_before(run: Run, number: int) -> dict[str, Any]:

@@ -242,3 +242,10 @@ def test_accepting_a_loss_does_not_bring_back_a_stricter_policy(tmp_path):
     manager.delete(2)
     with pytest.warns(CheckpointWarning, match="a step after ckpt-3.npz is damaged or gone"):
         assert train(CheckpointManager(tmp_path), [5, 6]).steps() == [1, 3, 5, 6]
+
+
+def test_a_plain_save_after_a_loss_also_says_that_pruning_stops(tmp_path):
+    train(CheckpointManager(tmp_path, max_to_keep=3), [1, 2])
+    os.remove(tmp_path / "ckpt-2.index")
+    with pytest.warns(CheckpointWarning, match="every step is kept"):
+        tensor_io.save(tmp_path / "ckpt-3", {})
