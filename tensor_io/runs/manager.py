@@ -32,7 +32,7 @@ from ..distributed.meeting import Meeting
 from ..formats.extras import Extras
 from ..read.catalog import listed
 from ..read.loading import LOAD_OPTIONS
-from ..storage import ordering, pointer
+from ..storage import pointer, sequencing
 from ..storage.notes import Notes
 from ..storage.scanning import Scanner, no_more
 from ..storage.steps import Run, Step, step_name
@@ -207,7 +207,7 @@ class CheckpointManager(Closing):
             if not blocking:
                 plan.tensors, plan.dask_arrays = snapshot(plan.tensors), {}
         plan.run, plan.has_seen_directory = self._directory, self._scanner.has_seen_files
-        called_at = ordering.now()
+        called_at = sequencing.now()
         plan.late_extras = lambda: self._place_in_run(location.name, number, scores, called_at, durable)
         plan.after_commit = lambda: self._tidy(location.name, durable)
         durable = plan.durable
@@ -228,7 +228,7 @@ class CheckpointManager(Closing):
         more: dict[str, Any] = {"policy": self._policy(run)}
         if pointer.is_someone_elses(self._directory, run):
             more["spares_state_file"] = True
-        return ordering.place_after(run, number, metrics, called_at, **more)
+        return sequencing.place_after(run, number, metrics, called_at, **more)
 
     def _tidy(self, just_saved: str, durable: bool) -> None:
         def find_expired(run: Run) -> list[Step]:

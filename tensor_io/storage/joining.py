@@ -8,7 +8,7 @@ from filesystems.errors import PermissionDeniedError
 from filesystems.internal import Location, Lock
 
 from ..formats.extras import Extras
-from . import ordering, pointer, state_file
+from . import pointer, sequencing, state_file
 from .scanning import Scanner, no_more
 from .steps import STEM, Run, number_in, stem_of
 
@@ -29,7 +29,7 @@ class Joining:
                 if self._is_later(run):
                     self._has_joined = True
                     pointer.unlist(self._directory, run, self._name, self._durable)
-                    return ordering.place_after(run, number_in(self._name), {}, ordering.now(), plain=True)
+                    return sequencing.place_after(run, number_in(self._name), {}, sequencing.now(), plain=True)
         return {}
 
     def announce(self) -> None:

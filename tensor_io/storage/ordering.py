@@ -9,71 +9,21 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-import time
-from typing import Any
 
 from .. import formats
-from ..core import structure
-from ..core.notices import warn
-from ..formats.extras import Extras
-from .steps import Run, Step, number_in
+from .steps import Step, number_in
 
 _FIRST, _LAST = float("-inf"), float("inf")
 
 
-def _before_any_edit(pointed: list[str]) -> list[str]:
+def before_any_edit(pointed: list[str]) -> list[str]:
     """The file's names, with the last of its list for the latest. A rollback chooses a step, and changes no order."""
     return [*pointed[:-1], pointed[-2]] if len(pointed) > 1 else pointed
 
 
-def now() -> int:
-    """The time, in the unit of a step's `sequence`."""
-    return time.time_ns() // 1000
-
-
-def place_after(run: Run, number: int, metrics: dict[str, float], called_at: int, **more: Any) -> Extras:
-    """The extras that make a new step the run's latest. `more` has further keys for them.
-
-    A higher step that a plain save has made since `called_at`, as beside a background save, stays later.
-    """
-    since = range(called_at, now() + 1)
-    earlier = (step for step in run.steps if not (step.is_plain and step.number > number and step.sequence in since))
-    # The clock also keeps a sequence from being used again after the record that had it was damaged.
-    sequence = max([called_at, *(step.sequence + 1 for step in earlier if step.sequence is not None)])
-    place = {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics)}
-    holder = run.policy_holder
-    inherited = (
-        {"policy": run.remembered_options, "origin": holder.origin or holder.sequence}
-        if holder
-        else {"origin": sequence}
-    )
-    stored: dict[str, Any] = place | inherited | _others_before(run, number) | more
-    if holder and "max_to_keep" in (holder.policy or {}) and "max_to_keep" not in stored["policy"]:
-        cause = f"a step after {holder.location.name} is damaged or gone, and may have had other retention options"
-        warn(f"{holder.location.parent}: {cause}, so every step is kept until max_to_keep is given again")
-    return {"run": stored}
-
-
-def _others_before(run: Run, number: int) -> dict[str, Any]:
-    """What a new step stores of those without a sequence, so that one which comes after it shows as later."""
-    others = [step for step in run.steps if step.sequence is None]
-    if not others:
-        return {}
-    readable = [step.location.name for step in others if step.version and not step.damage]
-    follows = [name for name in _before_any_edit(run.pointed)[-1:] if name in readable] or readable
-    listed = set(run.pointed)
-    return {
-        "follows": follows[-1] if follows else None,
-        "highest_other": max(step.number for step in others),
-        "unlisted": [
-            step.location.name for step in others if step.number > number and step.location.name not in listed
-        ],
-    }
-
-
 def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     """Oldest first. `pointed` has the names in the `checkpoint` file, and its latest once more."""
-    pointed = _before_any_edit(pointed)
+    pointed = before_any_edit(pointed)
     steps = _originals_last(steps)
     ranks = {name: rank for rank, name in enumerate(pointed)}
     # A plain save that raced with a manager's save of its number is that step in another format.
@@ -81,14 +31,14 @@ def in_commit_order(steps: list[Step], pointed: list[str]) -> list[Step]:
     twins = [step for step in steps if step.is_plain and step.number in managed]
     readable = [step for step in steps if not step.damage and step not in twins]
     ordered = _with_the_rest(_order_readable(readable, pointed, ranks), twins)
-    has_managed = any(step.sequence is not None for step in steps)
+    has_sequences = any(step.sequence is not None for step in steps)
 
     def precedes(step: Step, damaged: Step) -> bool:
         """A damaged record cannot give its place. The file can, and failing that the step numbers."""
         name, other = damaged.location.name, step.location.name
         if name in ranks and other in ranks:
             return ranks[other] < ranks[name]
-        return step.number <= damaged.number and bool(name in ranks or has_managed or not pointed)
+        return step.number <= damaged.number and bool(name in ranks or has_sequences or not pointed)
 
     damaged_steps = (step for step in steps if step.damage)
     for damaged in sorted(damaged_steps, key=lambda step: (ranks.get(step.location.name, -1), step.number)):
@@ -116,20 +66,20 @@ def _still_in_place(listed: list[str], sequences: dict[str, int], end: float) ->
 
 
 def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]) -> list[Step]:
-    """Each of the others goes right after the manager's step that it followed, or before or after them all."""
+    """Orders by sequence. A step without one goes right after the step that it followed, or before or after all."""
     sequences = {step.location.name: step.sequence for step in steps if step.sequence is not None}
-    managed = (step for step in steps if step.sequence is not None)
-    newest = max(managed, key=lambda step: (step.sequence, step.number), default=None)
+    sequenced = (step for step in steps if step.sequence is not None)
+    newest = max(sequenced, key=lambda step: (step.sequence, step.number), default=None)
     numbers = set(map(number_in, sequences))
     latest_named = pointed[-1] if pointed else None
     # The file is written after a commit, so its latest counts only if the newest step has not superseded that.
     names_an_other = any(step.location.name == latest_named and step.sequence is None for step in steps)
     is_other_last = names_an_other and not (newest and newest.follows == latest_named)
-    is_a_managers_file = not sequences.keys().isdisjoint(ranks)
+    is_our_file = not sequences.keys().isdisjoint(ranks)
 
     end = _LAST if is_other_last else max(sequences.values(), default=_LAST)
     anchors = _still_in_place(pointed[:-1], sequences, end)
-    followed: dict[str, float] = {}  # for each name in the file, the sequence of the manager's step before it
+    followed: dict[str, float] = {}  # for each name in the file, the last sequence before it
     last_anchor = _FIRST
     for name in pointed[:-1]:
         followed[name] = last_anchor = anchors.get(name, last_anchor)
@@ -144,7 +94,7 @@ def _order_readable(steps: list[Step], pointed: list[str], ranks: dict[str, int]
         if newest and _is_later(step, newest, is_listed=newest.location.name in ranks):
             return _LAST, _LAST
         # It is above the file's latest, and unknown to the file. TensorFlow leaves such steps when it starts again.
-        return (last_anchor, _LAST) if is_a_managers_file else None
+        return (last_anchor, _LAST) if is_our_file else None
 
     places: dict[Step, tuple[float, ...]] = {}
     for step in steps:
@@ -173,10 +123,10 @@ def _with_the_rest(ordered: list[Step], rest: list[Step]) -> list[Step]:
 
 
 def _is_later(unlisted: Step, newest: Step, *, is_listed: bool) -> bool:
-    """Whether a step that the file lacks has a higher number than the manager's newest, and came after that."""
+    """Whether a step that the file lacks has a higher number than the newest with a sequence, and came after that."""
     if unlisted.number <= newest.number:
         return False
     if unlisted.number > newest.highest_other:
         return True
-    # A manager's file lists all that was there, and a step names what the file lacked. An older file proves nothing.
+    # Our file lists all that was there, and a step names what the file lacked. An older file proves nothing.
     return is_listed and unlisted.location.name not in newest.unlisted
