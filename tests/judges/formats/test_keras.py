@@ -1,11 +1,10 @@
 """What Keras saves reads as h5py reads it, and holds the model's weights."""
 
-import datetime
 import inspect
 import io
 import json
+import time
 import zipfile
-from unittest import mock
 
 import h5py
 import keras
@@ -170,6 +169,7 @@ def test_a_vocabulary_counts(tmp_path):
 
 def test_a_model_that_is_saved_again_is_the_same(tmp_path):
     network().save(a := tmp_path / "a.keras")
-    with mock.patch("keras.src.saving.saving_lib.datetime", **{"now.return_value": datetime.datetime(2001, 1, 1)}):
-        keras.saving.load_model(a).save(b := tmp_path / "b.keras")
+    time.sleep(1)  # a file says in which second it was saved
+    keras.saving.load_model(a).save(b := tmp_path / "b.keras")
+    assert zipfile.Path(a, "metadata.json").read_text() != zipfile.Path(b, "metadata.json").read_text()
     in_this_process("diff", a, b)
