@@ -168,8 +168,8 @@ def test_a_vocabulary_counts(tmp_path):
 
 
 def test_a_model_that_is_saved_again_is_the_same(tmp_path):
-    network().save(a := tmp_path / "a.keras")
+    (model := network()).save(a := tmp_path / "a.keras")
     time.sleep(1)  # a file says in which second it was saved
-    keras.saving.load_model(a).save(b := tmp_path / "b.keras")
+    model.save(b := tmp_path / "b.keras")
     assert zipfile.Path(a, "metadata.json").read_text() != zipfile.Path(b, "metadata.json").read_text()
     in_this_process("diff", a, b)
