@@ -49,9 +49,7 @@ class Joining:
 
     def _is_later(self, run: Run) -> bool:
         """Whether it replaces the step that the run would go on from, or has a higher number that is free."""
-        names = [step.location.name for step in run.steps]
-        end = names.index(run.pointed[-1]) + 1 if run.is_edited and run.pointed[-1] in names else len(names)
-        latest = next((step for step in reversed(run.steps[:end]) if not step.damage), None)
+        latest = next((step for step in reversed(run.up_to_chosen) if not step.damage), None)
         number = number_in(self._name)
         if number in run.intact and run.intact[number].location.name != self._name:
             return False  # it is that step in another format

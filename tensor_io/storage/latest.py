@@ -35,14 +35,14 @@ def resumable(directory: Location, run: Run) -> list[Step]:
     if chosen not in names:
         cause = f"its {_FILE} names {chosen!r}, but the steps are {some(names[::-1], 5)}"
         raise FailedPreconditionError(f"{cause}; name one of them")
-    end = names.index(chosen) + 1
+    standing = run.up_to_chosen
     # Another format of a step that is listed, or that knows its place, is a copy of it.
     numbers = {*map(number_in, run.pointed), *(step.number for step in run.steps if step.sequence is not None)}
-    unplaced = [step for step in run.steps[end:] if step.sequence is None and not step.damage]
+    unplaced = [step for step in run.steps[len(standing) :] if step.sequence is None and not step.damage]
     if unknown := [step.location.name for step in unplaced if step.number not in numbers]:
         cause = f"its {_FILE} was edited to name {chosen}, but {some(unknown, 3)} may have been saved since"
         raise FailedPreconditionError(f"{cause}; name that, or add it to all_model_checkpoint_paths to pass it over")
-    return run.steps[:end]
+    return standing
 
 
 def _require_readable(run: Run) -> None:

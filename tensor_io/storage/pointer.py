@@ -49,7 +49,7 @@ def _keeping_latest(run: Run, names: list[str]) -> bytes:
     named = run.pointed[-1] if run.state else None
     if run.is_edited and named in steps:
         staying = set(names)
-        earlier = [name for name in steps[: steps.index(named) + 1] if name in staying]
+        earlier = [step.location.name for step in run.up_to_chosen if step.location.name in staying]
         if not earlier:
             cause = f"the run is rolled back to {named}, and only later steps would be left"
             raise FailedPreconditionError(f"{cause}: name another in its `{state_file.NAME}` file first")

@@ -85,6 +85,14 @@ class Run(NamedTuple):
         return is_ours and self.state.latest != self.pointed[-1]
 
     @property
+    def up_to_chosen(self) -> list[Step]:
+        """The steps up to the one that an edited `checkpoint` file names, or all if it names none."""
+        names = [step.location.name for step in self.steps]
+        if self.is_edited and self.pointed[-1] in names:
+            return self.steps[: names.index(self.pointed[-1]) + 1]
+        return self.steps
+
+    @property
     def policy_holder(self) -> Step | None:
         """The newest step that stores the run's retention options. A copy from another run does not count."""
         holders, names = [step for step in self.steps if step.policy is not None], set(self.pointed)
