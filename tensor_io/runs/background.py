@@ -37,6 +37,10 @@ class BackgroundJob:
             self._work = None  # and with it the copy of the state
             self._done.set()
 
+    @property
+    def is_running(self) -> bool:
+        return self._pid == os.getpid() and not self._done.is_set()
+
     def wait(self) -> None:
         """Raises the job's error, once. A forked child has no such job."""
         if self._pid == os.getpid():

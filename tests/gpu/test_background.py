@@ -86,7 +86,7 @@ def test_the_buffer_is_pinned_once_and_until_close(tmp_path, cuda, monkeypatch):
             manager.save(step, state, blocking=False)
         manager.wait()
         [(address, size)] = pinned
-        assert torch.from_numpy(manager._staging._spare["device"]).is_pinned() and size < 1.05 * state["w"].nbytes
+        assert torch.from_numpy(manager._saver.staging._spare["device"]).is_pinned() and size < 1.05 * state["w"].nbytes
     assert unpinned == [address]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import socket
-from collections.abc import Mapping
 from typing import Any
 
 from filesystems import internal as fs
@@ -18,7 +17,6 @@ from ...runs.manager import CheckpointManager
 from ...storage.run_index.steps import number_in
 from ...tools.models.files import below
 from ...tools.models.steps import BEST, RECORDS
-from ...write.plan import Plan
 from .folders import STATE_FILE, Leftovers, folder_of
 from .job import Job
 from .trials import Trial, find_output
@@ -38,14 +36,10 @@ def _run_of(trial: Trial, root: Location) -> Location:
 
 
 class _Saving(CheckpointManager):
-    """Its steps have `extras` too, since a folder is saved without its model."""
+    """Its steps can be given extras, since a folder is saved without its model."""
 
-    extras: Mapping[str, Any] = {}
-
-    def _plan(self, *arguments: Any) -> Plan:
-        plan = super()._plan(*arguments)
-        plan.extras |= self.extras
-        return plan
+    def add_to_steps(self, extras: dict[str, Any]) -> None:
+        self._saver.extras = extras
 
 
 class Training:
@@ -128,6 +122,6 @@ class Training:
             metrics[BEST] = best
             metrics |= self._mark_best(best, step)
         metadata = {_TRIAL: self.trial.id} if self.trial else None
-        self.manager.extras = hugging_face.extras_of_folder(model)
+        self.manager.add_to_steps(hugging_face.extras_of_folder(model))
         self.manager.save(step, {}, files=files, metrics=metrics, metadata=metadata, blocking=blocking)
         self.last_step = step
