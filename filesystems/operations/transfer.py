@@ -20,6 +20,7 @@ from . import basic, identity
 from .comparing import Fingerprint
 
 OnBytes = Callable[[int], object]
+OnChunk = Callable[[bytes | bytearray], object]
 _UNKNOWN = FileStat(0, 0, False)
 
 
@@ -36,6 +37,7 @@ class FileCopy(NamedTuple):
     held: RandomAccessFile | None = None  # the listed version, opened early, so that it outlasts its name
     content: bytes | None = None  # to write in place of the source's bytes
     check: Callable[[Fingerprint], object] | None = None  # is shown what was read, and may raise to drop the copy
+    on_chunk: OnChunk | None = None  # is shown every byte before it is written, so no link or store can do the copy
     may_replace_any: bool = False  # and so `over` only guards against late requests
 
     def opened(self) -> AbstractContextManager[RandomAccessFile]:
@@ -102,7 +104,7 @@ def _staged(copy: FileCopy, durable: bool) -> StagedFile:
 def _transfer(copy: FileCopy, durable: bool, on_bytes: OnBytes | None) -> FileStat | None:
     """Gives the version that it made, where the store's answer tells it."""
     count = on_bytes or (lambda size: None)
-    is_plain = copy.content is None and not copy.held
+    is_plain = copy.content is None and not (copy.held or copy.on_chunk)
     if is_plain and (_link(copy) or _copy_in_store(copy.source, copy.target, copy.over)):
         count(copy.listed.length)
         return None
@@ -119,6 +121,8 @@ def _transfer(copy: FileCopy, durable: bool, on_bytes: OnBytes | None) -> FileSt
             file.before_commit = lambda: check(taken)
         chunks: Iterable[bytes | bytearray] = reader.chunks() if reader else [copy.content or b""]
         for chunk in chunks:
+            if copy.on_chunk:
+                copy.on_chunk(chunk)
             file.append(chunk)
             if check:
                 taken.add(chunk)
@@ -159,14 +163,15 @@ def duplicate(
     may_link: bool = True,
     through_client: bool = True,
     on_bytes: OnBytes | None = None,
+    on_chunk: OnChunk | None = None,
 ) -> bool:
     """Copies a file that will never change, by a hard link where there are any. It replaces only the version `over`.
 
-    Without `through_client` it gives False, rather than move the bytes itself.
+    Without `through_client` it gives False, rather than move the bytes itself. With `on_chunk` it always moves them.
     """
     with reporting("copy", source, target):
-        copy = FileCopy(source, target, _UNKNOWN, over, like)
-        if _link(copy._replace(may_link=may_link)):
+        copy = FileCopy(source, target, _UNKNOWN, over, like, on_chunk=on_chunk)
+        if _link(copy._replace(may_link=may_link and not on_chunk)):
             return True
         if not through_client:
             return _copy_in_store(source, target, over)

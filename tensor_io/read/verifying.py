@@ -108,7 +108,12 @@ def verify(path: PathArg | Location, *, finite: bool = False, progress: Progress
     return rereading(lambda: _verify(path, finite, progress))
 
 
-def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> VerifyReport:
+def non_finite_in(path: Location, share: slice) -> list[str]:
+    """A sentence for each tensor with NaN or Inf. It reads only that `share` of the tensors, and passes over damage."""
+    return list(rereading(lambda: _verify(path, True, None, share)).non_finite.values())
+
+
+def _verify(path: PathArg | Location, finite: bool, progress: Progress, share: slice = slice(None)) -> VerifyReport:
     try:
         reader = open_reader(path, tolerant=True)
     except DataLossError as error:
@@ -117,7 +122,7 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress) -> Verif
     report = VerifyReport(str(reader.location), [], list(reader.unread), damaged, unread=dict(reader.unread))
     if finite:
         _find_weights(reader, report)
-    names = [name for name in reader.specs if name not in damaged]
+    names = [name for name in reader.specs if name not in damaged][share]
     # The checksum of a view with gaps is its storage's, so its own values need no fetching.
     views = {name for name, pieces in reader.pieces.items() if any(piece.strides for piece in pieces)}
     streams = streaming.Streams(reader, [name for name in names if name not in views])

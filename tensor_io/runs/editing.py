@@ -70,6 +70,22 @@ def pin(index: RunIndex, number: int) -> None:
         _edit_notes(index, [number], change)
 
 
+def copy_notes(source: Run, target: Run, index: RunIndex) -> None:
+    """Gives the commits that both runs have the source's pins and added metrics. `index` is the target's."""
+    noted = source.pinned.union(number for number, _ in source.notes.metrics)
+
+    def commits_in(run: Run) -> set[run_metadata.Commit]:
+        steps = [step for step in run.steps if step.number in noted]
+        return {(step.number, details.sequence) for step, details in run.details(steps).items()}
+
+    for number, sequence in commits_in(source) & commits_in(target):
+        if number in source.pinned - target.pinned:
+            pin(index, number)
+        added, known = (run.notes.metrics.get((number, sequence), {}) for run in (source, target))
+        if any(repr(value) != repr(known.get(name)) for name, value in added.items()):  # NaN is not NaN
+            add_metrics(index, number, added)
+
+
 def _release_as_found(lock_file: fs.LockFile) -> None:
     """The sign of a crash is for a writer who will clear up."""
     lock_file.lock.release(leave_file=lock_file.lock.was_abandoned)

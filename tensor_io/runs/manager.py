@@ -33,10 +33,13 @@ from ..formats import FormatName
 from ..read.load import load_with
 from ..read.options import LoadKeywords, LoadOptions
 from ..read.together import Agree
+from ..storage.run_index import run_metadata
+from ..storage.run_index.scanning import RunIndex
 from ..storage.run_index.steps import Run
 from ..write.options import StepKeywords
-from . import editing
-from .restoring import Restorer, resumable
+from . import editing, tiers
+from .mirror.saver import MirroringSaver
+from .restoring import Restorer
 from .retention import BestMode, Retention, retention_of
 from .saver import Metrics, Saver, check_metrics, check_step
 
@@ -49,7 +52,7 @@ class _Default(enum.Enum):
 
 
 REMEMBERED: Any = _Default.REMEMBERED
-_OF_ONE_PROCESS = ("_saver", "_index", "_restorer")
+_OF_ONE_PROCESS = ("_saver", "_index", "_indexes", "_restorer")
 
 
 class CheckpointManager(Closing):
@@ -60,6 +63,9 @@ class CheckpointManager(Closing):
     given), and multiples of `keep_every`. The run remembers each of these five options until it is given anew. With a
     `group`, every member makes the same calls to `save` and `restore`. With `dedupe`, a step shares the shards of the
     one before in which nothing has changed.
+
+    `mirror` is a second, durable run: another manager, whose retention holds there, or a URL. Steps go there in the
+    background, and `restore` takes the newest of either run.
     """
 
     _read = staticmethod(load_with)  # the Trainer's callback writes a step's files out instead
@@ -76,6 +82,7 @@ class CheckpointManager(Closing):
         format: FormatName | None = None,
         group: GroupArg = None,
         dedupe: bool = False,
+        mirror: CheckpointManager | PathArg | None = None,
     ) -> None:
         self._directory = locate_expanded(directory).absolute()
         with reporting("open", self._directory):
@@ -87,15 +94,39 @@ class CheckpointManager(Closing):
             self._given_options = {field.name: value for field, value in fields if value is not REMEMBERED}
             Retention.of(self._given_options)  # which refuses a bad value
             self._format = formats.named(format) if format else formats.DEFAULT
+            self._mirror = mirror if isinstance(mirror, CheckpointManager | None) else CheckpointManager(mirror)
+            if self._mirror:
+                self._require_usable(self._mirror)
         self._group = as_group(group)
         self._start_idle(dedupe)
 
+    def _require_usable(self, mirror: CheckpointManager) -> None:
+        if mirror._mirror:
+            raise InvalidArgumentError("its mirror has a mirror of its own, and a run has at most two tiers")
+        if mirror._directory.url.rstrip("/") == self._directory.url.rstrip("/"):
+            raise InvalidArgumentError("the mirror is the run's own directory")
+        if mirror._format not in (formats.DEFAULT, self._format):
+            raise InvalidArgumentError(
+                f"a step keeps its format in the mirror: give format={mirror._format.name!r} here"
+            )
+
     def _start_idle(self, dedupe: bool) -> None:
         """Makes all that belongs to one process."""
-        self._saver = Saver(self._directory, self._given_options, self._format, self._group, dedupe)
+        settings = (self._directory, self._given_options, self._format, self._group, dedupe)
+        if self._mirror:
+            mirrors = Saver(self._mirror._directory, self._mirror._given_options, self._format, None, dedupe)
+            self._saver: Saver = MirroringSaver(*settings, mirrors)
+            self._indexes = [self._saver.index, mirrors.index]
+        else:
+            self._saver = Saver(*settings)
+            self._indexes = [self._saver.index]
         self._index = self._saver.index
-        on_damage = self._saver.reuse.doubt if self._saver.reuse else lambda: None
-        self._restorer = Restorer(self._index, self._read, on_damage, self._group)
+        self._restorer = Restorer(self._saver, self._indexes, self._read)
+
+    @property
+    def mirror(self) -> CheckpointManager | None:
+        """The manager of the second tier, if there is one."""
+        return self._mirror
 
     def __getstate__(self) -> dict[str, Any]:
         """Its settings. The directory goes as a `Path`, which gives its credentials only to multiprocessing."""
@@ -138,47 +169,56 @@ class CheckpointManager(Closing):
         return self._saver.job is not None and self._saver.job.is_running
 
     def wait(self) -> None:
-        """Waits for a save in flight, and raises its error."""
-        self._saver.wait()
+        """Waits for a save in flight, and then until the mirror has the newest step. It raises their errors."""
+        try:
+            self._saver.wait()
+        except Exception:
+            with contextlib.suppress(Exception):  # the steps before it may still reach the mirror
+                self._saver.wait_for_mirror()
+            raise
+        self._saver.wait_for_mirror()
 
     def close(self) -> None:
         """Waits as `wait` does, and frees the buffers of background saves. The manager can still be used."""
         try:
             self.wait()
         finally:
-            self._saver.staging.free()
+            self._saver.close()
 
     # Restoring
 
     @overload
-    def restore(self, step: SupportsIndex, **load_options: Unpack[LoadKeywords]) -> tuple[int, Any]: ...
+    def restore(
+        self, step: SupportsIndex, *, finite: bool = False, **load_options: Unpack[LoadKeywords]
+    ) -> tuple[int, Any]: ...
     @overload
     def restore(
-        self, step: SupportsIndex | None = None, **load_options: Unpack[LoadKeywords]
+        self, step: SupportsIndex | None = None, *, finite: bool = False, **load_options: Unpack[LoadKeywords]
     ) -> tuple[int, Any] | None: ...
     def restore(
-        self, step: SupportsIndex | None = None, **load_options: Unpack[LoadKeywords]
+        self, step: SupportsIndex | None = None, *, finite: bool = False, **load_options: Unpack[LoadKeywords]
     ) -> tuple[int, Any] | None:
         """(step, state) for the newest intact step, or None for a run with no checkpoint yet.
 
-        It passes over a damaged step with a warning, and raises if all are damaged. An outage or a denial raises.
+        It passes over a damaged step with a warning, and raises if all are damaged. An outage or a denial raises,
+        in either tier. With `finite`, a step counts as damaged if any of its tensors holds NaN or Inf.
         A `step` that is asked for has no fallback. `load_options` are those of `tensor_io.load`.
         """
         with self._agreement() as agree:
             with reporting("restore", self._directory):
                 options = LoadOptions.of(load_options)
-            return self._restorer.restore(step, options, agree)
+            return self._restorer.restore(step, options, agree, finite)
 
     @contextlib.contextmanager
     def _agreement(self) -> Iterator[Agree]:
         """Waits for a save in flight, and gives the way in which the ranks decide during one restore."""
         if self._group is None:
-            self.wait()
+            self._saver.wait()
             yield lambda mine, decide: decide([mine])
             return
         with Meeting(self._group, "restore", self._directory) as meeting:
             try:
-                self.wait()
+                self._saver.wait()
             except BaseException as error:  # a rank may be dead, so do not wait to tell them all
                 meeting.call_off(error)
                 raise
@@ -206,69 +246,105 @@ class CheckpointManager(Closing):
     # Asking
 
     def steps(self) -> list[int]:
-        """The committed steps, oldest commit first. One whose index is damaged is left out."""
+        """The first tier's committed steps, oldest commit first. One whose index is damaged is left out."""
         return [step.number for step in self._index.scan(thorough=True).intact()]
 
     def latest_step(self) -> int | None:
-        """The step that `restore` would try first; None for a run with no checkpoint yet."""
-        run = self._index.scan()
+        """The step that `restore` would try first, in either tier; None for a run with no checkpoint yet."""
+        runs = [index.scan() for index in self._indexes]
         with reporting("find the latest step of", self._directory):
-            steps = [step for step in resumable(run) if step in run.recent]
-            readable = run.readable(steps)
-            if steps and not readable:
-                raise DataLossError(f"every step is damaged: {run.recent[steps[-1]].damage}")
+            placed = tiers.resumable_in(runs)
+            recent = [(step, runs[tier].recent[step]) for step, tier, _ in placed if step in runs[tier].recent]
+            readable = [step for step, details in recent if not details.damage]
+            if recent and not readable:
+                raise DataLossError(f"every step is damaged: {recent[-1][1].damage}")
         return readable[-1].number if readable else None
 
     def best_step(self) -> int | None:
-        retention = retention_of(run := self._scan_with_notes(), self._given_options)
-        if retention.is_metric_missing(run):
-            retention.warn_of_missing_metric(run)
-        return best.number if (best := retention.best(run)) else None
+        """The best step of either tier by `best_metric`; None if no step has that."""
+        runs = [self._scan_with_notes(index) for index in self._indexes]
+        retention = retention_of(runs[0], self._given_options)
+        if self._mirror and not retention.best_metric:
+            retention = retention_of(runs[1], self._mirror._given_options)
+        if len(runs) == 1 and retention.is_metric_missing(runs[0]):
+            retention.warn_of_missing_metric(runs[0])
+        numbers = dict.fromkeys(step.number for run in reversed(runs) for step in run.intact())
+        last_commits = (tiers.find_in(runs, number)[-1] for number in numbers) if self._mirror else ()
+        metrics = {step.number: runs[tier].metrics(step) for step, tier, _ in last_commits} or _metrics_of(runs[0])
+        return next(iter(retention.best_first(metrics)), None)
 
     def pinned_steps(self) -> list[int]:
-        run = self._scan_with_notes()
+        """The pinned steps, in the order of `steps`."""
+        run = self._scan_with_notes(self._index)
         return [step.number for step in run.intact() if step.number in run.pinned]
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in the order of `steps`."""
-        run = self._scan_with_notes()
-        return {step.number: run.metrics(step) for step in run.intact()}
+        return _metrics_of(self._scan_with_notes(self._index))
 
-    def _scan_with_notes(self) -> Run:
-        if (run := self._index.scan(thorough=True)).notes_fault:
+    @staticmethod
+    def _scan_with_notes(index: RunIndex) -> Run:
+        if (run := index.scan(thorough=True)).notes_fault:
             warn(f"{run.notes_fault}; so no pin or added metric shows")
         return run
 
     def path(self, step: SupportsIndex) -> str:
-        """Where a committed step is, for `open`, `convert` and the like."""
+        """Where a committed step is, for `open`, `convert` and the like: in the first tier, or else in the mirror."""
         with reporting("find a step of", self._directory):
-            return self._index.scan().find(step).location.url
+            return self._tier_with(step).scan().find(step).location.url
+
+    def _tier_with(self, number: SupportsIndex) -> RunIndex:
+        """The first that has this step, or else the last."""
+        *earlier, last = self._indexes
+        return next((index for index in earlier if _has_step(index.scan(), number)), last)
 
     # Editing
 
     def add_metrics(self, step: SupportsIndex, metrics: Metrics) -> None:
         """Adds to a committed step's metrics, or replaces some, from any process. They count for `keep_best`."""
         with self._editing("add metrics to"):
-            editing.add_metrics(self._index, check_step(step), check_metrics(metrics))
+            editing.add_metrics(self._tier_with(number := check_step(step)), number, check_metrics(metrics))
+        self._saver.note_edit()
 
     def pin(self, step: SupportsIndex) -> None:
-        """Once this returns, nothing prunes or deletes the step until it is unpinned."""
+        """Once this returns, nothing prunes or deletes the step until it is unpinned. The mirror gets it too."""
         with self._editing("pin a step of"):
-            editing.pin(self._index, check_step(step))
+            editing.pin(self._tier_with(number := check_step(step)), number)
+        self._saver.note_edit()
 
     def unpin(self, step: SupportsIndex) -> None:
-        """The next save prunes it, if retention does not keep it."""
-        with self._editing("unpin a step of"):
-            editing.unpin(self._index, check_step(step))
+        """Lifts a pin, in both tiers. The next save prunes the step, if retention does not keep it."""
+        with self._editing("unpin a step of"), self._saver.uploading:
+            number = check_step(step)
+            for index in self._tiers_with(number):
+                editing.unpin(index, number)
 
     def delete(self, step: SupportsIndex) -> None:
-        """Removes a step that is not pinned, damaged or not."""
-        with self._editing("delete a step of"):
-            editing.delete(self._index, check_step(step))
+        """Removes a step that is not pinned, damaged or not, from both tiers."""
+        with self._editing("delete a step of"), self._saver.uploading:
+            number = check_step(step)
+            indexes = self._tiers_with(number)
+            if len(indexes) > 1 and number in self._index.scan().pinned:
+                raise run_metadata.pinned_error(self._directory, number)
+            for index in reversed(indexes):  # or after a crash between the two, a restore would bring it back
+                editing.delete(index, number)
+
+    def _tiers_with(self, number: int) -> list[RunIndex]:
+        """Those that have this step or its pin, or else the first."""
+        runs = {index: index.scan() for index in self._indexes} if self._mirror else {}
+        return [index for index, run in runs.items() if _has_step(run, number) or number in run.pinned] or [self._index]
 
     def _editing(self, operation: str) -> reporting:
-        self.wait()  # the step may be the one in flight
+        self._saver.wait()  # the step may be the one in flight
         return reporting(operation, self._directory)
 
     def __repr__(self) -> str:
         return f"CheckpointManager({str(self._directory)!r})"
+
+
+def _has_step(run: Run, number: SupportsIndex) -> bool:
+    return any(step.number == number for step in run.steps)
+
+
+def _metrics_of(run: Run) -> dict[int, dict[str, float]]:
+    return {step.number: run.metrics(step) for step in run.intact()}

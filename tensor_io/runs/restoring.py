@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, NotFoundError
-from filesystems.internal import Location, described, logger, reporting
+from filesystems.internal import Location, described, logger, reporting, rereading
 
 from ..core import ranks
 from ..core.notices import warn
-from ..distributed.group import Group, place_in
+from ..distributed.group import place_in
 from ..read.options import LoadOptions
 from ..read.together import (
     MOST_TRIES,
@@ -21,9 +24,11 @@ from ..read.together import (
     first_fault,
     other_versions_error,
 )
-from ..storage.run_index import latest, state_file
+from ..read.verifying import non_finite_in
 from ..storage.run_index.scanning import RunIndex
-from ..storage.run_index.steps import Details, Run, Step
+from ..storage.run_index.steps import Details, Step
+from . import tiers
+from .saver import Saver
 from .watching import VANISHED, Watcher
 
 _log = logger(__name__)
@@ -38,6 +43,8 @@ class _Candidate(NamedTuple):
     name: str
     version: str | None  # None if its record has yet to be read
     damage: str | None
+    tier: int = 0
+    sequence: float = 0  # equal for the same commit in both tiers
 
 
 def _candidate(step: Step, details: Details | None) -> _Candidate:
@@ -54,36 +61,31 @@ class _PassedOver(Exception):
     """Some rank has found a fault in a step. Its text is the fault."""
 
 
-def resumable(run: Run) -> list[Step]:
-    """The steps to go on from, oldest first. It warns of later ones, and gives none only for a run that is new."""
-    if steps := latest.resumable(run.directory, run):
-        newest, outcome = steps[-1], f"the latest that is left is step {steps[-1].number}"
-        signs = latest.lost_after(run, newest) + latest.unfinished_after(run, newest)
-        signs += latest.strangers_after(run, newest)
-    else:
-        if run.state and (elsewhere := state_file.latest_elsewhere(run.directory, run.state)):
-            raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
-        latest.require_latest(run, None)
-        outcome = "there is no step to restore"
-        signs = latest.strangers_after(run, None) + latest.checkpoint_at(run.directory)
-    for sign in signs:
-        warn(f"{run.directory}: {sign}; {outcome}")
-    return steps
-
-
 class Restorer:
-    """Loads a run's steps with `read`, and tells a damaged step from one that a writer has just pruned or replaced."""
+    """Loads a run's steps with `read`, and tells a damaged step from one that a writer has just pruned or replaced.
 
-    def __init__(self, index: RunIndex, read: Read, on_damage: Callable[[], object], group: Group | None) -> None:
-        self._group = group
-        self._directory, self._index, self._read, self._on_damage = index.directory, index, read, on_damage
+    `indexes` has the saver's own, and then its mirror's.
+    """
 
-    def restore(self, step: SupportsIndex | None, options: LoadOptions, agree: Agree) -> tuple[int, Any] | None:
+    def __init__(self, saver: Saver, indexes: Sequence[RunIndex], read: Read) -> None:
+        self._saver, self._indexes, self._read = saver, indexes, read
+        self._group, self._directory = saver.group, saver.directory
+
+    def restore(
+        self, step: SupportsIndex | None, options: LoadOptions, agree: Agree, finite: bool
+    ) -> tuple[int, Any] | None:
         """Tries the steps, newest first, and starts again with a thorough scan if one has changed."""
         is_thorough, begun, disagreements = False, set[int](), 0
+        non_finite: set[tuple[str, float]] = set()  # so that the mirror's copy of such a step is not read as well
         while True:
             faults: list[str] = []
             for found in map(_Candidate._make, agree(None, lambda _: self._candidates(step, is_thorough))):  # noqa: B023
+                if finite and found.tier and (found.name, found.sequence) in non_finite:
+                    continue
+                if finite and (fault := self._why_not_finite(found, agree)):
+                    non_finite.add((found.name, found.sequence))
+                    faults.append(fault)
+                    continue
                 try:
                     state, fault = self._try_together(found, options, agree, begun)
                 except InvalidArgumentError as error:
@@ -108,14 +110,36 @@ class Restorer:
                 if not faults:
                     return None
                 which = "every step is" if step is None else f"step {step} is"
-                cause = "\n  ".join([f"{which} damaged", *faults])
+                cause = "\n  ".join([f"{which} damaged{' or not finite' if non_finite else ''}", *faults])
                 raise described(DataLossError(cause), "restore", self._directory)
 
     def _candidates(self, number: SupportsIndex | None, is_thorough: bool) -> list[_Candidate]:
-        run = self._index.scan(thorough=is_thorough)
-        with reporting("restore", self._directory):
-            steps = resumable(run) if number is None else [run.find(number)]
-        return [_candidate(step, run.recent.get(step)) for step in reversed(steps)]
+        def attempt() -> list[_Candidate]:
+            runs = self._saver.scan_tiers(is_thorough)
+            with reporting("restore", self._directory):
+                placed = tiers.resumable_in(runs) if number is None else tiers.find_in(runs, number)
+            return [
+                _candidate(step, runs[tier].recent.get(step))._replace(tier=tier, sequence=min(sequence, sys.maxsize))
+                for step, tier, sequence in reversed(placed)
+            ]
+
+        return rereading(attempt)
+
+    def _location(self, step: _Candidate) -> Location:
+        return self._indexes[step.tier].directory.child(step.name)
+
+    def _on_damage(self) -> None:
+        if self._saver.reuse:
+            self._saver.reuse.doubt()
+
+    def _why_not_finite(self, step: _Candidate, agree: Agree) -> str | None:
+        """Names a tensor with NaN or Inf, if the step has one. Each rank looks at its share of the tensors."""
+        share = slice(self._group.rank, None, self._group.size) if self._group else slice(None)
+        found: list[str] = []
+        with contextlib.suppress(NotFoundError):  # the load finds out why
+            found = [] if step.damage else non_finite_in(self._location(step), share)
+        first: str | None = agree(found[:1], lambda all: next(itertools.chain.from_iterable(all), None))
+        return first and f"{self._location(step)} is not finite: {first}"
 
     def _try_together(
         self, step: _Candidate, options: LoadOptions, agree: Agree, begun: set[int]
@@ -154,7 +178,7 @@ class Restorer:
         """The state, or what proved that the step cannot give one."""
         if step.damage:
             return None, step.damage
-        location = self._directory.child(step.name)
+        location = self._location(step)
         try:
             return self._read(location, options, when_verified), None
         except KeyError:  # a name that was asked for
@@ -168,7 +192,7 @@ class Restorer:
             return None, error.message
 
     def _has_changed(self, step: _Candidate) -> bool:
-        now = self._index.scan(thorough=True).recent
+        now = self._indexes[step.tier].scan(thorough=True).recent
         return not any(each.name == step.name and repr(now[each].version) == step.version for each in now)
 
     def watch(
@@ -179,7 +203,7 @@ class Restorer:
             with ranks.acting_as(place_in(self._group)):
                 return self._try_load(_candidate(step, details), options, lambda: None)
 
-        watcher = Watcher(self._index, try_load)
+        watcher = Watcher(self._saver.index, try_load)
         if skip_existing:
             watcher.skip_existing()
         return watcher.follow(interval, timeout)

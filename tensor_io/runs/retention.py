@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 from filesystems.errors import InvalidArgumentError
 from filesystems.internal import require_type
@@ -14,6 +15,7 @@ from ..core.notices import some, warn
 from ..storage.run_index.sequencing import remembered_options
 from ..storage.run_index.steps import Run, Step, without_copies
 
+K = TypeVar("K")
 BestMode: TypeAlias = Literal["min", "max"]
 Options: TypeAlias = dict[str, Any]  # those fields of a `Retention` that someone has given
 
@@ -52,13 +54,13 @@ class Retention:
             )
 
     def best(self, run: Run) -> Step | None:
-        return next(iter(self._best_first(run, run.intact())), None)
+        return next(iter(self.best_first({step: run.metrics(step) for step in run.intact()})), None)
 
-    def _best_first(self, run: Run, steps: list[Step]) -> list[Step]:
-        """Those that have the metric. Of equals, the earlier wins."""
+    def best_first(self, metrics: Mapping[K, Mapping[str, float]]) -> list[K]:
+        """Ranks steps by their metrics, and leaves out those that lack `best_metric`. Of equals, the earlier wins."""
         name, sign = self.best_metric or "", 1 if self.best_mode == "min" else -1
-        scores = {step: sign * run.metrics(step).get(name, math.nan) for step in steps}
-        return sorted((step for step in steps if not math.isnan(scores[step])), key=scores.__getitem__)
+        scores = {step: sign * values.get(name, math.nan) for step, values in metrics.items()}
+        return sorted((step for step in scores if not math.isnan(scores[step])), key=scores.__getitem__)
 
     def is_metric_missing(self, run: Run) -> bool:
         """Whether no step has `best_metric`. It reads no record, so it is False while some are unread."""
@@ -86,11 +88,11 @@ class Retention:
                 return []
         ours = [step for step in details if details[step].is_managed]
         originals = without_copies(ours)
-        best = self._best_first(run, originals)[: self.keep_best]
+        best = self.best_first({step: run.metrics(step) for step in originals})[: self.keep_best]
         kept = {
             *originals[-(self.max_to_keep or len(originals)) :],
             *best,
-            *filter(self._is_milestone, originals),
+            *filter(self.is_milestone, originals),
             *(step for step in ours if step.number in run.pinned),  # in every format: any may be the one that was meant
         }
         names = [step.name for step in ours]
@@ -102,14 +104,15 @@ class Retention:
     def _deciding(self, run: Run) -> list[Step]:
         """The steps whose records tell which expire. In a long run that keeps most of its steps, they are few."""
         last = self.max_to_keep or len(run.steps)
-        at_risk = [step for step in run.steps[:-last] if not self._is_milestone(step)]
+        at_risk = [step for step in run.steps[:-last] if not self.is_milestone(step)]
         if at_risk and self.keep_best:
             return run.steps
         wanted = {*run.known, *at_risk, *(run.steps[-last:] if at_risk else ())}
         formats_of = collections.Counter(step.number for step in run.steps)
         return [step for step in run.steps if step in wanted or formats_of[step.number] > 1]
 
-    def _is_milestone(self, step: Step) -> bool:
+    def is_milestone(self, step: Step) -> bool:
+        """Whether `keep_every` keeps it."""
         return bool(self.keep_every and step.number % self.keep_every == 0)
 
 

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
 from filesystems import internal as fs
@@ -56,6 +57,8 @@ class Saver:
         self.reuse = Reuse() if dedupe else None
         self.staging = Staging()
         self.extras: Extras = {}
+        # Held for each upload to a mirror, and by an edit that must not meet one.
+        self.uploading: AbstractContextManager[object] = contextlib.nullcontext()
         self.job: BackgroundJob | None = None  # the last background save, until someone has waited for it
 
     def save(
@@ -84,6 +87,20 @@ class Saver:
         if self.job is not None:
             self.job.wait()
             self.job = None
+
+    def wait_for_mirror(self) -> None:
+        """Waits until the run's mirror, if it has one, lacks nothing."""
+
+    def note_edit(self) -> None:
+        """Says that a step has been pinned or given metrics, which the mirror must learn."""
+
+    def close(self) -> None:
+        """Frees what it keeps between saves."""
+        self.staging.free()
+
+    def scan_tiers(self, thorough: bool = False) -> list[Run]:
+        """A scan of the run, and then one of its mirror, if it has one."""
+        return [self.index.scan(thorough=thorough)]
 
     def _wait_in(self, meeting: Meeting | None) -> Exception | None:
         """`wait`, at the start of a save. A group saves despite the earlier save's error, which this gives back.
@@ -145,13 +162,13 @@ class Saver:
         if self.group and meeting:
             from ..write.group import write_together
 
-            write_together(plan, self.group, meeting, self.reuse, self._step_to_share)
+            write_together(plan, self.group, meeting, self.reuse, self.step_to_share)
         elif self.reuse:
-            self.reuse.write(plan, self._step_to_share())
+            self.reuse.write(plan, self.step_to_share())
         else:
             saving.write(plan)
 
-    def _step_to_share(self) -> Location | None:
+    def step_to_share(self) -> Location | None:
         """The step whose unchanged shards `dedupe` reuses."""
         run = self.index.scan()
         readable = run.readable(list(run.recent))

@@ -18,6 +18,7 @@ from filesystems.internal import FileStat, Location, as_bytes, logger
 from ..core.dtypes import Array
 from ..core.notices import warn
 from ..core.tensors import S, Sized, Tensor, chunks, split_into_shards
+from ..formats.digests import OF_TENSORS, new_hash, stored_in
 from ..formats.reader import Reader
 from ..read import streaming
 from ..storage import records
@@ -25,7 +26,6 @@ from ..storage.commit import Commit
 from .plan import Plan, ShardPlan, write_alone
 
 _log = logger(__name__)
-_HASH = "xxh3_128"
 _SMALL_TENSOR = 4096  # such as a count or a rate, which may change only now and then
 _MINOR_SHARE = 20  # the smaller tensors that make up this share, such as adapters, are the likeliest to thaw
 _FROZEN_SHARDS = 8  # so that one tensor which thaws takes only its own shard along
@@ -34,15 +34,9 @@ _MOST_REUSED = 256  # a smaller share of the whole is written again, and so merg
 _TRIES = 2  # saves in which a store shares nothing, before they stop asking
 
 
-def _new_hash(tensor: Tensor) -> Any:
-    import xxhash
-
-    return xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode())
-
-
 def _digest(tensor: Tensor, runs: Iterable[Array]) -> str:
     """Of the tensor's type and shape, and these values."""
-    digest = _new_hash(tensor)
+    digest = new_hash(tensor.dtype, tensor.shape)
     for run in runs:
         digest.update(as_bytes(np.ascontiguousarray(run)))
     return str(digest.hexdigest())
@@ -63,7 +57,7 @@ def held_to(digest: str, tensor: Tensor) -> Tensor:
     """
 
     def checked_chunks() -> Iterator[Array]:
-        found = _new_hash(tensor)
+        found = new_hash(tensor.dtype, tensor.shape)
         for chunk in chunks(tensor):
             copy = chunk.copy()  # which nothing can change between the hash and the write
             found.update(as_bytes(copy))
@@ -122,13 +116,6 @@ def open_base(base: Location | None, opened: contextlib.ExitStack) -> Reader | N
     return opened.enter_context(reader) if reader else None
 
 
-def digests_in(base: Reader, kind: str) -> dict[str, str]:
-    """Empty if it has none of that kind."""
-    stored = base.extras.get("digests")
-    digests = stored.get(kind) if isinstance(stored, dict) else None
-    return digests if isinstance(digests, dict) else {}
-
-
 def shards_to_share(base: Reader, plan: Plan) -> list[tuple[list[str], Any]]:
     """`shards_as_written`, for a base that has digests. A link does not sync what an earlier save has left unsynced."""
     is_durable_enough = base.extras["digests"].get("durable") or not plan.options.durable
@@ -173,7 +160,7 @@ class Reuse:
             return
         digests = {tensor.name: digest_of(tensor) for tensor in plan.tensors if tensor.dtype.is_raw}
         plan.tensors = [held_to(digests[each.name], each) if each.name in digests else each for each in plan.tensors]
-        plan.extras["digests"] = {_HASH: digests, "durable": plan.options.durable}
+        plan.extras["digests"] = {OF_TENSORS: digests, "durable": plan.options.durable}
         all_new = (
             list(map(ShardPlan, split_into_shards(plan.tensors, plan.options.shard_bytes))) if plan.tensors else []
         )
@@ -189,7 +176,7 @@ class Reuse:
         self.note_saved(plan, files)
 
     def _layout(self, plan: Plan, base: Reader, digests: dict[str, str]) -> list[ShardPlan]:
-        if not (old := digests_in(base, _HASH)):
+        if not (old := stored_in(base, OF_TENSORS)):
             return []
         unchanged = {name for name, digest in digests.items() if old.get(name) == digest}
         old_shards = shards_to_share(base, plan)

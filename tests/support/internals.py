@@ -109,6 +109,8 @@ HOMES = {
     "streaming": "tensor_io.read.streaming",
     "version_of": "tensor_io.read.together.version_of",
     "CheckpointReader": "tensor_io.read.tf_train.CheckpointReader",
+    "mirror_saver": "tensor_io.runs.mirror.saver",
+    "mirror_upload": "tensor_io.runs.mirror.upload",
     "pointer": "tensor_io.storage.run_index.pointer",
     "Commit": "tensor_io.storage.commit.Commit",
     "commit": "tensor_io.storage.commit",

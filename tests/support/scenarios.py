@@ -3,6 +3,7 @@
 import concurrent.futures
 import io
 import pickle
+import uuid
 import warnings
 import zipfile
 
@@ -199,6 +200,32 @@ class Dedupe(Prune):
         return state if state and state["step"] else None
 
 
+class Mirrored(Prune):
+    """The simulated store is the mirror. Each save is a new machine's, whose first tier starts empty."""
+
+    def __init__(self, name, options, dedupe=False):
+        super().__init__(name, options)
+        self.frozen = {"frozen": Dedupe.FROZEN} if dedupe else {}
+
+    def save(self, step):
+        first_tier, dedupe = f"memory://first-tiers/{uuid.uuid4().hex}", bool(self.frozen)
+        alone = tensor_io.CheckpointManager(first_tier, format=self.format, dedupe=dedupe, max_to_keep=1)
+        for number in [0, step][not dedupe :]:  # only a second step has the frozen tensor in a shard of its own
+            alone.save(number, state_at(step) | self.frozen, **self.options)
+        try:
+            with tensor_io.CheckpointManager(
+                first_tier, dedupe=dedupe, format=self.format, mirror=self.manager()
+            ) as run:
+                run.restore(step)  # so that `close` uploads it, in this thread, where a fault ends it
+        finally:
+            gfile.rmtree(first_tier)
+
+    def restore(self):
+        if (state := super().restore()) is not None and self.frozen:
+            assert_same(state.pop("frozen"), Dedupe.FROZEN)
+        return state
+
+
 SHARDED = {"format": "safetensors", "max_shard_size": 100}
 SCENARIOS = {
     **{f"replace-{layout}": Replace(*LAYOUTS[layout]) for layout in LAYOUTS},
@@ -209,6 +236,9 @@ SCENARIOS = {
     "shards-to-bundle": Replace("c", {}, first=SHARDED),
     "dedupe-bundle": Dedupe("ckpt"),
     "dedupe-safetensors": Dedupe("model.safetensors"),
+    "mirror-bundle": Mirrored(*LAYOUTS["bundle-shards"]),
+    "mirror-file": Mirrored(*LAYOUTS["safetensors"]),
+    "mirror-dedupe": Mirrored("ckpt", {}, dedupe=True),
     "group": Together("ckpt", {}),
     "merge": Merge("ckpt", {}),
     "merge-onto-itself": MergeOntoItself("ckpt", {}),

@@ -17,7 +17,7 @@ from filesystems import FileStat, Guarantees, Listing, WriteMode, errors
 
 from .internals import HOMES, Lock, journal
 
-_SYNCING_MODULES = [HOMES[name] for name in ("commit", "journal", "pointer", "shards", "writing")]
+_SYNCING_MODULES = [HOMES[name] for name in ("commit", "journal", "pointer", "shards", "mirror_upload", "writing")]
 _versions = itertools.count(1)
 
 

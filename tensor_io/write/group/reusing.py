@@ -12,20 +12,14 @@ from filesystems import internal as fs
 from filesystems.errors import DataLossError
 from filesystems.internal import FileStat, Location, RandomAccessFile
 
-from ...core.boxes import Cut
 from ...core.checksum import crc32c
 from ...core.notices import warn
 from ...core.tensors import BLOCK_BYTES
-from ...formats.reader import Extent
+from ...formats.digests import OF_PIECES, label, stored_in
+from ...formats.reader import Extent, Reader
 from .. import dedupe
 from ..plan import Plan
 from .pieces import Piece
-
-_HASH = "xxh3_128_of_pieces"
-
-
-def _label(name: str, cut: Cut | None) -> str:
-    return f"{name}@{';'.join(f'{start},{length}' for start, length in cut or ())}"
 
 
 class Unit(NamedTuple):
@@ -37,11 +31,11 @@ class Unit(NamedTuple):
 
     @classmethod
     def of_piece(cls, piece: Piece) -> Unit:
-        return cls(_label(piece.name, piece.offer.cut), piece.nbytes, [piece])
+        return cls(label(piece.name, piece.offer.cut), piece.nbytes, [piece])
 
     @classmethod
     def of_tensor(cls, pieces: Sequence[Piece]) -> Unit:
-        return cls(_label(pieces[0].name, None), sum(piece.nbytes for piece in pieces), pieces)
+        return cls(label(pieces[0].name, None), sum(piece.nbytes for piece in pieces), pieces)
 
 
 class Shared(NamedTuple):
@@ -60,7 +54,7 @@ class Base:
         self._plan, self._reuse, self._location, self._digests = plan, reuse, location, digests
         self._opened = contextlib.ExitStack()
         self._new: dict[str, str] = {}
-        self.new_digests = {_HASH: self._new, "durable": plan.options.durable}  # filled by `lay_out`
+        self.new_digests = {OF_PIECES: self._new, "durable": plan.options.durable}  # filled by `lay_out`
 
     def __enter__(self) -> Self:
         self._old: dict[str, str] = {}
@@ -68,13 +62,14 @@ class Base:
         self._reader = None
         with dedupe.suppressing_a_bad_base():
             if self._reuse.is_worth_trying and (reader := dedupe.open_base(self._location, self._opened)):
-                self._reader, self._old = reader, dedupe.digests_in(reader, _HASH)
+                self._reader, self._old = reader, stored_in(reader, OF_PIECES)
+                self._sources = Sources(reader, self._reuse)
                 shards = dedupe.shards_to_share(reader, self._plan) if self._old else []
                 # `share` checks runs of raw bytes, and so could not vouch for the file of a packed tensor.
                 packed = {name for name, pieces in reader.pieces.items() if not all(each.extent for each in pieces)}
                 for number, (names, written) in enumerate(shards):
                     cuts = [entry.cut for entry in written] if self._plan.format.holds_slices else [None] * len(names)
-                    if (labels := list(map(_label, names, cuts))) and packed.isdisjoint(names):
+                    if (labels := list(map(label, names, cuts))) and packed.isdisjoint(names):
                         self._files[labels[0]] = number, labels, written
         return self
 
@@ -85,7 +80,7 @@ class Base:
         found = [self._digests[rank][at] for piece in unit.pieces for rank, at in list(piece.holders.items())[:1]]
         if len(found) == 1 or None in found:
             return None if None in found else found[0]
-        described = sorted(zip((_label("", piece.offer.cut) for piece in unit.pieces), found, strict=True))
+        described = sorted(zip((label("", piece.offer.cut) for piece in unit.pieces), found, strict=True))
         return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
     def lay_out(self, units: list[Unit]) -> list[tuple[Sequence[Unit], Shared | None]]:
@@ -101,21 +96,7 @@ class Base:
         return [*shared, *((part, None) for part in new)]
 
     def _shared(self, number: int, written: Any) -> Shared:
-        assert self._reader is not None
-        name = self._reader.data_files[number].name
-        extents = sorted((each.offset, each.size, each.crc) for each in self._extents.get(number, ()))
-        return Shared(
-            {"name": name, "extents": extents, "sound": _version_of(self._reuse.sound_version(name))}, written
-        )
-
-    @functools.cached_property
-    def _extents(self) -> dict[int, set[Extent]]:
-        assert self._reader is not None
-        by_file: dict[int, set[Extent]] = {}
-        for name in self._reader.specs:
-            for extent in filter(None, (piece.extent for piece in self._reader.pieces_of(name))):
-                by_file.setdefault(extent.file, set()).add(extent)
-        return by_file
+        return Shared(self._sources.of(number), written)
 
     def require_unchanged(self) -> None:
         if self._reader and self._files:
@@ -126,6 +107,26 @@ class Base:
         if outcomes:
             self._reuse.note_sharing(any(outcomes))
         self._reuse.note_saved(self._plan, files)
+
+
+class Sources:
+    """Describes the files of an open step as `share` needs them, in plain values that can go to another rank."""
+
+    def __init__(self, reader: Reader, reuse: dedupe.Reuse) -> None:
+        self._reader, self._reuse = reader, reuse
+
+    def of(self, number: int) -> dict[str, Any]:
+        name = self._reader.data_files[number].name
+        extents = sorted((each.offset, each.size, each.crc) for each in self._extents.get(number, ()))
+        return {"name": name, "extents": extents, "sound": _version_of(self._reuse.sound_version(name))}
+
+    @functools.cached_property
+    def _extents(self) -> dict[int, set[Extent]]:
+        by_file: dict[int, set[Extent]] = {}
+        for name in self._reader.specs:
+            for extent in filter(None, (piece.extent for piece in self._reader.pieces_of(name))):
+                by_file.setdefault(extent.file, set()).add(extent)
+        return by_file
 
 
 def share(source: dict[str, Any], target: Location, like: Location | None, durable: bool) -> bool:

@@ -1,0 +1,255 @@
+"""Saves into the first tier as any manager does, and sees to it that the mirror gets what it is owed."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from typing import Any, SupportsIndex
+
+from filesystems import internal as fs
+from filesystems.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from filesystems.internal import Location, Lock, described, logger, reporting, rereading
+
+from ...core.notices import warn
+from ...distributed.group import Group
+from ...distributed.rendezvous import Meeting
+from ...formats.base import WritableFormat
+from ...formats.extras import Extras
+from ...read.verifying import verify
+from ...storage.run_index import latest, pointer, sequencing
+from ...storage.run_index.scanning import RunIndex
+from ...storage.run_index.steps import Run, Step
+from ...write.options import SaveOptions, StepKeywords
+from ...write.plan import Plan
+from .. import editing
+from ..pruning import prune
+from ..retention import Options
+from ..saver import Metrics, Saver
+from .owed import MirrorState, owed
+from .upload import Orders, Upload, open_step, send_shards
+from .uploader import Uploader
+
+_log = logger(__name__)
+MOST_OWED = 16  # steps. A save that finds so many is refused
+LONGEST_OUTAGE = 3600.0  # seconds, after which each save ends in an error
+_QUIET_OUTAGE = 10.0  # seconds. A shorter one is not worth a warning
+
+
+class MirroringSaver(Saver):
+    """Its uploads go through `mirror`, the saver of the other run. In a group, only rank 0 looks at the two runs."""
+
+    decides_exit_status = True
+
+    def __init__(
+        self,
+        directory: Location,
+        options: Options,
+        format: WritableFormat,
+        group: Group | None,
+        dedupe: bool,
+        mirror: Saver,
+    ) -> None:
+        super().__init__(directory, options, format, group, dedupe)
+        self.mirror = mirror
+        self._uploaders_index = RunIndex(directory)
+        self._started_at = sequencing.now()
+        self._seen: MirrorState | None = None
+        self._has_looked = False  # at the mirror, with or without success
+        self._damaged: set[int | None] = set()  # the sequences of steps that can never be uploaded
+        self._last_refused: Step | None = None
+        self._has_spared = False  # a step that retention would have pruned
+        self._warned_of = 0.0  # when that outage began
+        self.start_idle()
+        _savers.add(self)
+
+    def start_idle(self) -> None:
+        """Makes all that belongs to one process. A forked child has no upload in flight, and owes the mirror none."""
+        self.uploading = threading.Lock()
+        self._uploader = Uploader(self._upload_one, self.mirror.directory, self.group)
+        self._in_flight: Step | None = None
+        self._is_in_use = False  # it has saved or restored, and so answers for the mirror
+
+    # The first tier
+
+    def save(
+        self, step: SupportsIndex, state: Any, metrics: Metrics | None, blocking: bool, save_options: StepKeywords
+    ) -> None:
+        """The mirror's errors come after the save, so that they never cost the first tier a step."""
+        self._is_in_use = True
+        fs.settle_at_exit(self)
+        super().save(step, state, metrics, blocking, save_options)
+        self._uploader.raise_error()
+        if outage := self._uploader.outage:
+            seconds = time.monotonic() - self._uploader.outage_began
+            cause = f"no upload has succeeded for {seconds:.0f} s, so the newest steps are only in {self.directory}"
+            if seconds > LONGEST_OUTAGE:
+                raise described(UnavailableError(f"{cause}: {outage}"), "upload to", self.mirror.directory)
+            if seconds > _QUIET_OUTAGE and self._warned_of != self._uploader.outage_began:
+                self._warned_of = self._uploader.outage_began
+                warn(f"{self.mirror.directory}: {cause}; it keeps trying: {outage}")
+
+    def _write(self, plan: Plan, meeting: Meeting | None) -> None:
+        super()._write(plan, meeting)
+        self._uploader.request()
+
+    def place_in_run(
+        self, run: Run, name: str, number: int, metrics: dict[str, float], called_at: int, options: SaveOptions
+    ) -> Extras:
+        """The step also comes after all of the mirror's, whose machines' clocks may have been ahead of this one's."""
+        if (count := len(self._owed(run))) >= MOST_OWED:
+            cause = f"the mirror {self.mirror.directory} is {count} steps behind, all of which it is to keep"
+            raise ResourceExhaustedError(f"{cause}: call wait() to let it catch up, or have it keep fewer")
+        after_mirrors = max(self._seen.sequences.values(), default=0) + 1 if self._seen else 0
+        return super().place_in_run(run, name, number, metrics, max(called_at, after_mirrors), options)
+
+    def _owed(self, run: Run) -> list[Step]:
+        return owed(run, self._seen or MirrorState(self.mirror.options), self._started_at, self._damaged)
+
+    def _expired(self, run: Run, just_saved: str) -> list[Step]:
+        """Spares what is owed. Until the mirror's retention is known, any of the last steps may be."""
+        expired = super()._expired(run, just_saved)
+        is_retention_known = self._seen or (self._has_looked and self.mirror.options)
+        spared = {*self._owed(run), self._in_flight, *([] if is_retention_known else run.steps[-MOST_OWED:])}
+        self._has_spared = not spared.isdisjoint(expired)
+        return [step for step in expired if step not in spared]
+
+    def _prune_spared(self) -> None:
+        def work(run: Run, lock: Lock) -> None:
+            if run.named in run.names and not latest.is_edited(run) and (expired := self._expired(run, run.named)):
+                prune(run, lock, expired, True, after=lambda: pointer.forget(run, lock, expired))
+
+        if self._has_spared:
+            pointer.with_lock(self._uploaders_index, work)
+
+    # The mirror
+
+    def scan_tiers(self, thorough: bool = False) -> list[Run]:
+        self._is_in_use = True
+        return self._look(self.index, thorough)
+
+    def _look(self, index: RunIndex, thorough: bool = False) -> list[Run]:
+        """Scans both tiers, and notes the mirror's state."""
+        try:
+            mirror = self.mirror.index.scan(thorough=thorough)
+            first_tier = index.scan(thorough=thorough)
+            self._seen = MirrorState.of(mirror, self.mirror.options, first_tier)
+        finally:
+            self._has_looked = True
+        return [first_tier, mirror]
+
+    def _copy_notes(self) -> Run:
+        """Brings the mirror's pins and added metrics up to date. Gives the scan of the first tier."""
+        first_tier, mirror = self._look(self._uploaders_index)
+        editing.copy_notes(first_tier, mirror, self.mirror.index)
+        return first_tier
+
+    def _choose(self) -> tuple[Step, int | None] | None:
+        """The next step to upload, and its sequence. One that the mirror has refused lets the others go first."""
+        if not self._seen and fs.is_same(self.directory, self.mirror.directory, must_know=False):
+            raise InvalidArgumentError("the mirror is the run's own directory")
+        first_tier = self._copy_notes()
+        steps = sorted(self._owed(first_tier), key=lambda step: step == self._last_refused)
+        self._in_flight = next(iter(steps), None)
+        self._prune_spared()
+        return (steps[0], first_tier.known[steps[0]].sequence) if steps else None
+
+    def _upload_one(self, meeting: Meeting | None) -> bool:
+        """Uploads the first step that is owed; False if there is none. Without a `meeting` it sends every shard."""
+        rank, size = (self.group.rank, self.group.size) if self.group and meeting else (0, 1)
+        upload: Upload | None = None
+        sequence: int | None = None
+
+        def begin(_: object = None) -> Orders | None:
+            nonlocal upload, sequence
+            if (chosen := rereading(self._choose)) is None:
+                return None
+            step, sequence = chosen
+            upload = Upload(files.enter_context(open_step(step.location, sequence)), self.mirror, files)
+            return upload.begin()
+
+        def finish(shared_by_rank: list[list[int]]) -> None:
+            assert upload and self._in_flight
+            upload.finish(shared_by_rank)
+            files.close()
+            # Its pins come first, or this pruning could take a step that has been pinned meanwhile.
+            rereading(self._copy_notes)
+            self.mirror.announce_and_prune(self._in_flight.name, durable=True)
+            _log.info("uploaded step %d to %s", self._in_flight.number, self.mirror.directory)
+
+        with self.uploading, reporting("upload to", self.mirror.directory), contextlib.ExitStack() as files:
+            try:
+                if (orders := meeting.agree(None, begin) if meeting else begin()) is None:
+                    return False
+                shared = send_shards(orders, self.directory, self.mirror.directory, rank, size)
+                meeting.conclude(shared, lambda hear: finish(hear())) if meeting else finish([shared])
+            except BaseException as error:
+                if upload and (meeting is None or meeting.has_heard_everyone):
+                    upload.note_all_stopped()
+                self._note_failure(error, sequence)
+                raise
+            finally:
+                self._in_flight = None
+        return True
+
+    def _note_failure(self, error: BaseException, sequence: int | None) -> None:
+        """A step that is damaged in the first tier is not owed any more. The one before it then is."""
+        if (step := self._in_flight) is None or isinstance(error, ConnectionError | TimeoutError):
+            return
+        self._last_refused = step
+        with contextlib.suppress(NotFoundError):  # it has been deleted
+            if isinstance(error, DataLossError | NotFoundError) and not verify(step.location):
+                self._damaged.add(sequence)
+
+    def note_edit(self) -> None:
+        """After a pin or new metrics. A group's threads work only together, so there it takes a save or a `wait`."""
+        self._is_in_use = True
+        if self.group is None:
+            fs.settle_at_exit(self)
+            self._uploader.request()
+
+    def wait_for_mirror(self) -> None:
+        """Returns once nothing is owed. What no save has requested, rank 0 uploads alone, in this thread."""
+        try:
+            self._uploader.wait()
+            self._catch_up()
+        except DataLossError:
+            with contextlib.suppress(OpError):
+                self._catch_up()  # with the step before the damaged one
+            raise
+
+    def _catch_up(self) -> None:
+        if self._is_in_use and not (self.group and self.group.rank):
+            while self._upload_one(None):
+                pass
+            self._uploader.outage = None
+
+    def close(self) -> None:
+        self._uploader.stop()
+        super().close()
+
+    def settle(self, last_round: bool) -> None:
+        """At exit, it finishes the uploads that saves have requested."""
+        if self.job:
+            self.job.settle(last_round)
+        try:
+            self._uploader.wait()
+        finally:
+            self._uploader.stop()
+
+
+def _start_all_idle() -> None:
+    for saver in list(_savers):
+        saver.start_idle()
+
+
+_savers: weakref.WeakSet[MirroringSaver] = weakref.WeakSet()
+fs.after_fork(_start_all_idle)

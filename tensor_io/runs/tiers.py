@@ -1,0 +1,98 @@
+"""The steps that a run can go on from: its own, or those of both its tiers in one order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, SupportsIndex
+
+from filesystems.errors import DataLossError, NotFoundError
+
+from ..core.notices import warn
+from ..storage.run_index import latest, state_file
+from ..storage.run_index.steps import Run, Step
+
+
+class Placed(NamedTuple):
+    """A step, and its place among those of all tiers."""
+
+    step: Step
+    tier: int  # 0, or 1 for the mirror
+    sequence: float = 0  # its own, or for a step without one, a neighbour's
+
+
+def resumable(run: Run) -> list[Step]:
+    """The steps to go on from, oldest first. It warns of later ones, and gives none only for a run that is new."""
+    if steps := latest.resumable(run.directory, run):
+        newest, outcome = steps[-1], f"the latest that is left is step {steps[-1].number}"
+        signs = latest.lost_after(run, newest) + latest.unfinished_after(run, newest)
+        signs += latest.strangers_after(run, newest)
+    else:
+        if run.state and (elsewhere := state_file.latest_elsewhere(run.directory, run.state)):
+            raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
+        latest.require_latest(run, None)
+        outcome = "there is no step to restore"
+        signs = latest.strangers_after(run, None) + latest.checkpoint_at(run.directory)
+    for sign in signs:
+        warn(f"{run.directory}: {sign}; {outcome}")
+    return steps
+
+
+def resumable_in(tiers: Sequence[Run]) -> list[Placed]:
+    """`resumable` for all tiers. Of a step that both have, the first tier's comes later, and so is tried first.
+
+    A rollback by hand in either tier holds for both. A tier that has lost every step is an error only if the other has
+    none.
+    """
+    if len(tiers) == 1:
+        return [Placed(step, 0) for step in resumable(tiers[0])]
+    placed: list[Placed] = []
+    losses, chosen = [], math.inf
+    for tier, run in enumerate(tiers):
+        try:
+            steps = resumable(run)
+        except DataLossError as error:
+            if run.steps:
+                raise
+            losses.append((run, error))
+            continue
+        placed += _with_sequences(run, tier)[: len(steps)]
+        if len(steps) < len(run.steps):
+            chosen = min(chosen, placed[-1].sequence)
+    for run, loss in losses:
+        if not placed:
+            raise loss
+        warn(f"{run.directory}: {'; '.join(latest.lost_after(run, None))}; only the other tier has steps")
+    return _in_order([each for each in placed if each.sequence <= chosen])
+
+
+def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:
+    """The last commit of that step, in each tier that has it, ordered as by `resumable_in`. NOT_FOUND if none has."""
+    if not (having := {tier: run for tier, run in enumerate(tiers) if any(s.number == number for s in run.steps)}):
+        max(tiers, key=lambda run: len(run.steps)).find(number)
+    found = [Placed(run.find(number), tier) for tier, run in having.items()]
+    if len(found) == 1:
+        return found
+    sequences = {each: tiers[each.tier].details([each.step])[each.step].sequence for each in found}
+    last = max(each or 0 for each in sequences.values())
+    return _in_order([each for each in found if sequences[each] in (last, None)])  # a damaged record tells none
+
+
+def _with_sequences(run: Run, tier: int) -> list[Placed]:
+    """A step without a sequence stays right after the one before it.
+
+    A damaged one goes as late as it may have been, so that a restore names it as passed over.
+    """
+    details, placed, sequence = run.details(run.steps), [], 0.0
+    for step in run.steps:
+        sequence = details[step].sequence or sequence
+        placed.append(Placed(step, tier, sequence))
+    sequence = math.inf
+    for at, each in reversed(list(enumerate(placed))):
+        sequence = sequence if details[each.step].damage else each.sequence
+        placed[at] = each._replace(sequence=sequence)
+    return placed
+
+
+def _in_order(placed: list[Placed]) -> list[Placed]:
+    return sorted(placed, key=lambda each: (each.sequence, -each.tier))
