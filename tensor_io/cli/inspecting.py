@@ -21,6 +21,7 @@ from ..read.catalog import Catalog, Names
 from ..read.streaming import Streams
 from ..read.values import is_numeric
 from ..runs.retention import retention_of
+from ..storage.inventory import leftovers_in
 from ..storage.run_index.scanning import run_at
 from ..storage.run_index.steps import Run
 from ..tools import analysis
@@ -112,6 +113,7 @@ def _steps(run: Run) -> list[dict[str, Any]]:
             "damage": details.damage,
             "best": step is best,
             "pinned": step.number in run.pinned,
+            "patch": bool(details.needs),
         }
         for step, details in run.details(run.steps).items()
     ]
@@ -119,19 +121,23 @@ def _steps(run: Run) -> list[dict[str, Any]]:
 
 def _print_run(path: str, run: Run, as_json: bool) -> None:
     steps = _steps(run)
+    leftovers = leftovers_in(run.directory, set(run.listing.files))
     if as_json:
-        return output.print_json({"path": path, "steps": steps})
+        return output.print_json({"path": path, "steps": steps, "leftovers": leftovers})
     metrics = list({name: None for facts in steps for name in facts["metrics"]})
     size = format_size(sum(facts["nbytes"] for facts in steps))
     say(f"{path}: a run of {plural(len(steps), 'step')}, {size}", "bold")
     rows: list[list[Cell]] = []
     for name, facts in zip(run.names, steps, strict=True):
         marks = ["damaged"] if facts["damage"] else ["latest"] if facts is steps[-1] else []
-        marks += [mark for mark in ("best", "pinned") if facts[mark]]
+        marks += [mark for mark in ("best", "pinned", "patch") if facts[mark]]
         scores = [number(facts["metrics"].get(metric)) for metric in metrics]
         remark = (", ".join(marks), "red" if facts["damage"] else "green")
         rows.append([str(facts["step"]), name, format_size(facts["nbytes"]), *scores, remark])
     output.table(["step", "name", "size", *map(printable, metrics), ""], rows, right=[0, *range(2, 3 + len(metrics))])
+    if leftovers:
+        amount = f"{format_size(sum(leftovers.values()))} in {plural(len(leftovers), 'file')}"
+        say(f"{amount} left by saves that have crashed, or are running; the next save clears a crashed one's", "yellow")
 
 
 def _write_page(report: dict[str, Any], path: str, force: bool) -> None:

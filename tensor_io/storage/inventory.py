@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from filesystems import internal as fs
@@ -223,3 +223,18 @@ def without_lock(location: Location) -> Inventory:
     """For a caller who does not take the lock. One that is left on a disk tells that there are journals to find."""
     has_crashed = not location.is_remote and fs.find(location.sibling(journal.lock_name(location.name))) is not None
     return Inventory(location, thorough=has_crashed)
+
+
+def leftovers_in(directory: Location, files: Collection[str]) -> dict[str, int]:
+    """Of a directory's files, those that saves have left unfinished, with their sizes. A running save's count too.
+
+    They are files on their way to a name, and shards that a journal lists and no record does.
+    """
+    left = set(filter(staged_for, files))
+    for name in set(filter(None, map(fs.claimed_name, files))):
+        found = Inventory(directory.child(name), thorough=True)
+        if not any(record.is_damaged for record in found.records.values()):  # which may list any of them
+            left |= journal.shards_in(found.journals).intersection(files) - found.shards
+    names = sorted(left)
+    stats = parallel.mapped(lambda name: fs.find(directory.child(name)), names, parallel.for_requests(directory))
+    return {name: stat.length for name, stat in zip(names, stats, strict=True) if stat}

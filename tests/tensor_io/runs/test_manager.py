@@ -16,6 +16,7 @@ import tensor_io
 from filesystems import errors, gfile
 from tensor_io import CheckpointManager, CheckpointWarning
 from tests.support.checkpoints import assert_same, in_any_generation, layouts, state_at
+from tests.support.command import report, tensorenv
 from tests.support.helpers import DATA, copy_tree, environment, flip_bit, names, python, read, write
 from tests.support.internals import Commit, locate, locks
 from tests.support.stores import WRITABLE, on, one_server_each
@@ -407,3 +408,16 @@ def test_a_first_save_from_an_exit_handler(tmp_path):
         "import atexit, tensor_io; atexit.register(tensor_io.save, 'c', {'step': 1})", cwd=tmp_path, env=environment()
     )
     assert tensor_io.load(tmp_path / "c") == {"step": 1}
+
+
+def test_inspect_shows_what_a_crash_has_left(tmp_path):
+    run = tensor_io.CheckpointManager(tmp_path)
+    run.save(1, state_at(1))
+    (tmp_path / "ckpt-5.data-00000-of-00001").write_bytes(b"someone else's")
+    crashing = "tensor_io.CheckpointManager(sys.argv[1]).save(2, {'w': numpy.ones(1000)})"
+    before_the_record = "tensor_io.storage.commit.Commit.finish = lambda *_: os._exit(1)"
+    python(f"import os, sys, numpy, tensor_io; {before_the_record}; {crashing}", tmp_path, check=False)
+    assert report("inspect", tmp_path)["leftovers"] == {"ckpt-2.data-00000-of-00001": 8000}
+    assert "8.0 kB in 1 file left by saves that have crashed" in tensorenv("inspect", tmp_path).stdout
+    run.save(3, state_at(3))
+    assert report("inspect", tmp_path)["leftovers"] == {}
