@@ -15,6 +15,8 @@ from .read.load import load
 from .read.tf_train import latest_checkpoint, list_variables, load_checkpoint, load_variable
 from .read.verifying import VerifyReport, verify
 from .runs.manager import CheckpointManager
+from .runs.publishing.follower import Follower
+from .runs.publishing.publisher import Publisher
 from .runs.stopping import StopSignal
 from .tools.averaging import average
 from .tools.converting import ConvertReport, convert
@@ -28,7 +30,9 @@ __all__ = [
     "CheckpointManager",
     "CheckpointWarning",
     "ConvertReport",
+    "Follower",
     "PerRank",
+    "Publisher",
     "RandomState",
     "Shard",
     "StopSignal",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from filesystems.errors import InvalidArgumentError
 from filesystems.internal import Meter, Progress, reporting
@@ -32,6 +32,7 @@ class Filling(NamedTuple):
     slot: Slot
     cast_to: DType | None = None
     is_tied: bool = False  # its slot shares memory with that of an earlier filling
+    template: Any = None  # the array of `into` that it is for
 
     @property
     def shape(self) -> Shape:
@@ -56,7 +57,7 @@ def fill_slots(catalog: Catalog, fillings: Sequence[Filling], progress: Progress
     to_device: list[Filling] = []
     through_arrays: list[Filling] = []
     for each in fillings:
-        key, stored, _, slot, cast_to, is_tied = each
+        key, stored, _, slot, cast_to, is_tied, _ = each
         if cast_to:
             through_arrays.append(each)
         elif slot.memory is not None:

@@ -61,7 +61,7 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
 def _chores(run: Run, expired: list[Step], unfinished: set[str]) -> dict[str, Callable[[Commit], None]]:
     """What is to be done under each step's lock."""
     chores: dict[str, Callable[[Commit], None]] = dict.fromkeys(unfinished, Commit.clear_leftovers)
-    for step, details in run.details(expired).items():
+    for step, details in run.details(expired[::-1]).items():  # a patch goes before the steps that it needs
         _log.info("pruning step %d of %s", step.number, run.directory)
         chores[step.name] = functools.partial(Commit.remove_record, record=step.record, version=details.version)
     return chores

@@ -13,7 +13,7 @@ from filesystems.internal import require_type
 
 from ..core.notices import some, warn
 from ..storage.run_index.sequencing import remembered_options
-from ..storage.run_index.steps import Run, Step, without_copies
+from ..storage.run_index.steps import Details, Run, Step, without_copies
 
 K = TypeVar("K")
 BestMode: TypeAlias = Literal["min", "max"]
@@ -97,7 +97,9 @@ class Retention:
         }
         names = [step.name for step in ours]
         earlier = ours[: names.index(just_saved)] if just_saved in names else []
-        if expired := [step for step in earlier if step not in kept]:
+        leaving = {step for step in earlier if step not in kept or _is_stale(step, details)}
+        needed = {link.name for step in details.keys() - leaving for link in details[step].needs}
+        if expired := [step for step in earlier if step in leaving and step.name not in needed]:
             run.confirm([*best, *expired])
         return expired
 
@@ -105,7 +107,7 @@ class Retention:
         """The steps whose records tell which expire. In a long run that keeps most of its steps, they are few."""
         last = self.max_to_keep or len(run.steps)
         at_risk = [step for step in run.steps[:-last] if not self.is_milestone(step)]
-        if at_risk and self.keep_best:
+        if (at_risk and self.keep_best) or any(details.is_published for details in run.recent.values()):
             return run.steps
         wanted = {*run.known, *at_risk, *(run.steps[-last:] if at_risk else ())}
         formats_of = collections.Counter(step.number for step in run.steps)
@@ -114,6 +116,14 @@ class Retention:
     def is_milestone(self, step: Step) -> bool:
         """Whether `keep_every` keeps it."""
         return bool(self.keep_every and step.number % self.keep_every == 0)
+
+
+def _is_stale(patch: Step, details: Mapping[Step, Details]) -> bool:
+    """Whether a step that it needs has been published again, as after a rollback, so that it can never be read."""
+    needs = dict(details[patch].needs)
+    return bool(needs) and any(
+        needs.get(step.name, its.sequence) != its.sequence for step, its in details.items() if its.sequence
+    )
 
 
 def retention_of(run: Run, given: Options) -> Retention:

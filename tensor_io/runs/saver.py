@@ -150,13 +150,13 @@ class Saver:
 
     def _start_writing(self, plan: Plan, meeting: Meeting | None) -> None:
         with saving.describing(self.directory):
-            work = self._detached(plan, functools.partial(self._write, meeting=meeting))
+            work = self._detached(plan, meeting)
             fs.connect(self.directory)
         self.job = BackgroundJob(work)
 
-    def _detached(self, plan: Plan, write: Callable[[Plan], None]) -> Callable[[], None]:
+    def _detached(self, plan: Plan, meeting: Meeting | None) -> Callable[[], None]:
         """Copies the state now, and gives the work that writes the copy."""
-        return staged(plan, self.staging, write)
+        return staged(plan, self.staging, functools.partial(self._write, meeting=meeting))
 
     def _write(self, plan: Plan, meeting: Meeting | None) -> None:
         if self.group and meeting:
@@ -183,8 +183,8 @@ class Saver:
                 raise AlreadyExistsError(f"step {number} exists, as {run.find(number).name}, and overwrite is off")
             if run.notes_fault:
                 raise run.notes_fault
-            if number in run.pinned:
-                raise run_metadata.pinned_error(self.directory, number)
+            for pinned in run.pinned.intersection([number, *(patch.number for patch in run.patches_of(number))]):
+                raise run_metadata.pinned_error(self.directory, pinned)
         pointer.unlist(run, name, options.durable)
         more: dict[str, Any] = {"policy": sequencing.remembered_options(run) | self.options}
         if pointer.is_someone_elses(run):

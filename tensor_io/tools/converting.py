@@ -198,6 +198,8 @@ class Conversion:
         """For a target that is `old`, the source or another that is being read. Refuses to lose what has no copy."""
         catalog, reader = self._catalog, self._catalog.reader
         with reporting("convert", old.path, self.plan.location):
+            if old.reader.extras.get("run", {}).get("published"):
+                raise FailedPreconditionError("it is published, and later patches may need it: give another target")
             unreadable = [self._shown[key] for key in self._kept if key in reader.unreadable]
             lost = list(dict.fromkeys([*self._unfit, *unreadable, *old.reader.unlisted, *old.reader.left_out]))
             if names is None and not catalog.is_narrowed and GRAPH_NAME in reader.specs.keys() - self._shown:

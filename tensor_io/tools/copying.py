@@ -31,6 +31,7 @@ from filesystems.internal import (
 
 from .. import formats
 from ..formats import shard_names
+from ..formats.bundle.patch import PatchReader
 from ..formats.reader import Reader
 from ..storage import pins, records
 from ..storage.commit import Commit, prune
@@ -48,6 +49,9 @@ WOULD_SHARE = (
 def copy_checkpoint(
     reader: Reader, target: Location, overwrite: bool, progress: Progress, *, may_link: bool = False
 ) -> None:
+    if isinstance(reader, PatchReader):
+        cause = "it is a patch, which needs the versions before it: convert it, or copy its whole directory"
+        raise described(FailedPreconditionError(cause), "copy", reader.location, target)
     _require_shards_name(reader, target)
     files, is_ours = reader.files(), reader.format in formats.WRITABLE
     with unless_replaced([reader]):

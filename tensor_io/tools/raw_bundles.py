@@ -171,7 +171,8 @@ def _open_parts(prefixes: Sequence[PathArg], allow_missing: bool, stack: context
                 continue
             raise InvalidArgumentError(f"{error}, and allow_missing_files is off") from error
         reader = stack.enter_context(formats.open_record(index, formats.DEFAULT))
-        assert isinstance(reader, BundleReader)
+        if not isinstance(reader, BundleReader):
+            raise described(UnimplementedError("it is a patch; convert it first"), "merge", reader.location)
         if reader.big_endian:
             raise described(UnimplementedError("it is big-endian; convert it first"), "merge", reader.location)
         readers.append(reader)

@@ -13,7 +13,7 @@ import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, ReplacedError
-from filesystems.internal import FileStat, Location, as_bytes, logger
+from filesystems.internal import FileStat, Location, as_bytes, available_cores, logger, parallel
 
 from ..core.dtypes import Array
 from ..core.notices import warn
@@ -31,6 +31,8 @@ _MINOR_SHARE = 20  # the smaller tensors that make up this share, such as adapte
 _FROZEN_SHARDS = 8  # so that one tensor which thaws takes only its own shard along
 _SMALLEST_FROZEN_SHARD = 16 << 20
 _MOST_REUSED = 256  # a smaller share of the whole is written again, and so merges with others
+_WORTH_A_THREAD = 1 << 18  # bytes to hash
+_MOST_THREADS = 8
 _TRIES = 2  # saves in which a store shares nothing, before they stop asking
 
 
@@ -48,6 +50,15 @@ def digest_of(tensor: Tensor) -> str:
         return _digest(tensor, chunks(tensor))
     strings = (item for chunk in chunks(tensor) for item in chunk.ravel().tolist())
     return _digest(tensor, (np.frombuffer(b"%d:%b" % (len(each), each), np.uint8) for each in strings))
+
+
+def digests_of(tensors: Sequence[Tensor]) -> list[str | None]:
+    """`digest_of` each that is stored as raw bytes. Threads help only with arrays: this one must do any fetching."""
+    are_large = sum(each.nbytes for each in tensors) > len(tensors) * _WORTH_A_THREAD
+    threads = (
+        min(available_cores(), _MOST_THREADS) if are_large and not any(callable(each.data) for each in tensors) else 1
+    )
+    return parallel.mapped(lambda each: digest_of(each) if each.dtype.is_raw else None, tensors, threads)
 
 
 def held_to(digest: str, tensor: Tensor) -> Tensor:
@@ -155,10 +166,12 @@ class Reuse:
 
     def write(self, plan: Plan, base: Location | None) -> None:
         """A save by one process."""
-        if not (self.is_worth_trying and plan.format.record_suffix):
+        if not plan.format.record_suffix:
             write_alone(plan)
             return
-        digests = {tensor.name: digest_of(tensor) for tensor in plan.tensors if tensor.dtype.is_raw}
+        digests = {
+            each.name: digest for each, digest in zip(plan.tensors, digests_of(plan.tensors), strict=True) if digest
+        }
         plan.tensors = [held_to(digests[each.name], each) if each.name in digests else each for each in plan.tensors]
         plan.extras["digests"] = {OF_TENSORS: digests, "durable": plan.options.durable}
         all_new = (
@@ -167,7 +180,7 @@ class Reuse:
         with contextlib.ExitStack() as opened:
             shards = None
             with suppressing_a_bad_base():
-                if reader := open_base(base, opened):
+                if self.is_worth_trying and (reader := open_base(base, opened)):
                     shards = self._layout(plan, reader, digests)
             try:
                 files = write_alone(plan, shards or all_new)

@@ -78,6 +78,7 @@ HOMES = {
     "formats": "tensor_io.formats",
     "blocks": "tensor_io.formats.blocks",
     "bundle_index": "tensor_io.formats.bundle.index",
+    "differences": "tensor_io.formats.bundle.differences",
     "encode_index": "tensor_io.formats.bundle.index.encode_index",
     "GGUF_PLAIN_TYPES": "tensor_io.formats.gguf.PLAIN_TYPES",
     "GGUF_QUANTIZED_TYPES": "tensor_io.formats.gguf.QUANTIZED_TYPES",

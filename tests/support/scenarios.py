@@ -226,6 +226,38 @@ class Mirrored(Prune):
         return state
 
 
+class Publish(Scenario):
+    """A new process publishes each step as a whole version and then a patch, and prunes the two before."""
+
+    foreign = {}  # noqa: RUF012
+
+    @staticmethod
+    def state(step):
+        weights = np.arange(200.0)
+        weights[step] = -1
+        return state_at(step) | {"weights": weights}
+
+    def save(self, step):
+        with tensor_io.Publisher(RUN, full_every=2, keep=1) as publisher:
+            publisher.publish(2 * step, self.state(step - 1))
+            publisher.publish(2 * step + 1, self.state(step))
+
+    def restore(self):
+        """Every version that shows can be read, and a follower gets what a load does."""
+        manager = tensor_io.CheckpointManager(RUN)
+        versions = [manager.restore(number)[1] for number in manager.steps()]
+        follower = tensor_io.Follower(RUN, into=(served := self.state(0)))
+        assert follower.poll() == manager.latest_step()
+        for state in [*versions, served]:
+            assert_same(state, self.state(state["step"]))
+        assert not versions or served["step"] == versions[-1]["step"] == tensor_io.load(RUN)["step"]
+        return state_at(served["step"])
+
+    def assert_tidy(self, step):
+        own = (f"ckpt-{2 * step}.", f"ckpt-{2 * step + 1}.")
+        assert [name for name in self.own_names() if not name.startswith(own)] == ["checkpoint"]
+
+
 SHARDED = {"format": "safetensors", "max_shard_size": 100}
 SCENARIOS = {
     **{f"replace-{layout}": Replace(*LAYOUTS[layout]) for layout in LAYOUTS},
@@ -239,6 +271,7 @@ SCENARIOS = {
     "mirror-bundle": Mirrored(*LAYOUTS["bundle-shards"]),
     "mirror-file": Mirrored(*LAYOUTS["safetensors"]),
     "mirror-dedupe": Mirrored("ckpt", {}, dedupe=True),
+    "publish": Publish(),
     "group": Together("ckpt", {}),
     "merge": Merge("ckpt", {}),
     "merge-onto-itself": MergeOntoItself("ckpt", {}),

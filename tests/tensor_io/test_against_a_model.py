@@ -338,11 +338,146 @@ class Checkpoints(RuleBasedStateMachine):
         self.changed.add("mirror")
 
 
-TestCheckpoints = Checkpoints.TestCase
+class TwoTiers(RuleBasedStateMachine):
+    """A mirrored run, on machines that come and go. The mirror keeps its last two steps, and multiples of 3."""
+
+    def __init__(self):
+        super().__init__()
+        self.top, self.serials = Path(tempfile.mkdtemp()), itertools.count(1)
+        self.saved, self.pinned = {}, set()  # the last commit of each number that has not been deleted, in order
+        self.manager = None
+
+    def teardown(self):
+        shutil.rmtree(self.top)
+
+    @initialize(layout=LAYOUT)
+    def begin(self, layout):
+        self.layout = layout
+        self.restart(loses_disk=False)
+
+    @rule(loses_disk=st.booleans())
+    def restart(self, loses_disk):
+        if loses_disk:
+            shutil.rmtree(self.top / "near", ignore_errors=True)
+        far = tensor_io.CheckpointManager(self.top / "far", max_to_keep=2, keep_every=3)
+        self.manager = tensor_io.CheckpointManager(self.top / "near", max_to_keep=1, mirror=far, **self.layout)
+        last = list(self.saved.items())[-1:]
+        assert_same(self.manager.restore(), (last[0][0], last[0][1].state()) if last else None)
+
+    @rule(numbers=st.lists(st.integers(0, 9), min_size=1, max_size=4), wait=st.booleans(), pins=st.booleans())
+    def save(self, numbers, wait, pins):
+        serial_before = next(self.serials)
+        for number in (each for each in numbers if each not in self.pinned):
+            self.saved.pop(number, None)
+            self.saved[number] = saved = Saved(next(self.serials))
+            self.manager.save(number, saved.state(), files=saved.files(), blocking=wait, durable=False)
+            if pins and number == numbers[0]:
+                self.manager.pin(number)
+                self.pinned.add(number)
+        self.manager.close()
+        if next(self.serials) > serial_before + 1:  # it has saved, and so pruned all that is not owed
+            assert set(self.manager.steps()) - self.pinned <= {list(self.saved)[-1]}
+
+    @precondition(lambda machine: machine.pinned)
+    @rule(pick=PICKS, deletes=st.booleans())
+    def unpin(self, pick, deletes):
+        self.pinned.remove(number := sorted(self.pinned)[pick % len(self.pinned)])
+        self.manager.unpin(number)
+        if deletes and number != list(self.saved)[-1]:
+            self.manager.delete(number)
+            del self.saved[number]
+            assert number not in {*self.manager.steps(), *self.manager.mirror.steps()}
+        self.manager.close()
+
+    @invariant()
+    def the_mirror_has_the_newest_and_all_that_it_keeps(self):
+        far = self.manager.mirror
+        assert set(far.pinned_steps()) == self.pinned
+        for number in {*list(self.saved)[-1:], *self.pinned, *(each for each in self.saved if each % 3 == 0)}:
+            self.saved[number].check(far.path(number))
+
+
+class Publishing(RuleBasedStateMachine):
+    """A publisher and its followers. Whatever happens, each holds wholly the version that it names."""
+
+    def __init__(self):
+        super().__init__()
+        self.top, self.random = Path(tempfile.mkdtemp()), np.random.default_rng(0)
+        self.weights = {name: self.random.integers(0, 999, (20, 30), np.uint16) for name in "ab"}
+        self.versions, self.is_damaged = {}, False
+        self.served = [
+            copy.deepcopy(self.weights),
+            {name: self.part_of(each * 0) for name, each in self.weights.items()},
+        ]
+        self.followers = [tensor_io.Follower(self.top / "weights", into=each) for each in self.served]
+        self.held = [None, None]
+
+    @staticmethod
+    def part_of(array):
+        return tensor_io.Shard(array[3:9, 10:].copy(), array.shape, (3, 10))
+
+    def teardown(self):
+        shutil.rmtree(self.top)
+
+    @initialize(full_every=st.integers(1, 4), keep=st.integers(1, 3))
+    def begin(self, full_every, keep):
+        self.restart(full_every, keep)
+
+    @rule(full_every=st.integers(1, 4), keep=st.integers(1, 3))
+    def restart(self, full_every, keep):
+        self.publisher = tensor_io.Publisher(self.top / "weights", full_every=full_every, keep=keep)
+
+    @rule(steps=st.lists(st.integers(0, 12), min_size=1, max_size=3), names=st.sampled_from(["", "a", "ab"]))
+    def publish(self, steps, names):
+        for step in steps:
+            for name in names:
+                self.weights[name] += self.random.random((20, 30)) < 0.05
+            self.publisher.publish(step, self.weights)
+            self.versions.pop(step, None)
+            self.versions[step] = copy.deepcopy(self.weights)
+        self.publisher.wait()
+
+    @precondition(lambda machine: machine.versions)
+    @rule(pick=PICKS)
+    def damage(self, pick):
+        files = sorted(file for file in (self.top / "weights").glob("*.data-*") if file.stat().st_size)
+        data = (file := files[pick % len(files)]).read_bytes()
+        file.write_bytes(data[:-1] + bytes([(data[-1] + 1) % 256]))
+        self.is_damaged = True
+
+    @rule(number=st.integers(0, 1), is_spoilt=st.booleans())
+    def poll(self, number, is_spoilt):
+        served, follower = self.served[number], self.followers[number]
+        array = getattr(served["a"], "array", served["a"])
+        array[0, 0] += is_spoilt
+        step = None
+        with contextlib.suppress(errors.DataLossError if self.is_damaged else ()):
+            step = follower.poll()
+            assert follower.step == (list(self.versions)[-1] if self.versions else None)
+        if step is None:
+            array[0, 0] -= is_spoilt
+        else:
+            self.held[number] = self.versions[step]
+        for name, wanted in (self.held[number] or {}).items():
+            assert_same(*((served[name].array, self.part_of(wanted).array) if number else (served[name], wanted)))
+
+    @invariant()
+    def every_version_that_stays_is_whole(self):
+        run = tensor_io.CheckpointManager(self.top / "weights")
+        assert run.steps()[-1:] == list(self.versions)[-1:] and len(run.steps()) <= 12
+        for step in run.steps():
+            with contextlib.suppress(errors.DataLossError if self.is_damaged else ()):
+                assert_same(tensor_io.load(run.path(step)), self.versions[step])
+
+
+TestCheckpoints, TestTwoTiers, TestPublishing = Checkpoints.TestCase, TwoTiers.TestCase, Publishing.TestCase
 TestCheckpoints.settings = settings(
     max_examples=int(os.environ.get("TENSORENV_CHAINS", 30)),
     stateful_step_count=20,
     phases=[Phase.generate],  # a chain is short, and shrinking one takes minutes
     report_multiple_bugs=False,
+)
+TestTwoTiers.settings = TestPublishing.settings = settings(
+    TestCheckpoints.settings, max_examples=TestCheckpoints.settings.max_examples // 3
 )
 pytestmark = pytest.mark.usefixtures("own_cache")

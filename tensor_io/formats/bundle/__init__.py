@@ -14,7 +14,8 @@ from ..base import Create, Entry, WritableFormat, require_encodable
 from ..extras import Extras
 from ..reader import Reader, read_whole
 from ..table import Table
-from .index import INDEX_SUFFIX, SHARD_SUFFIX, decode_header, encode_index, shard_name
+from .index import INDEX_SUFFIX, PATCH_KEY, SHARD_SUFFIX, decode_header, encode_index, shard_name
+from .patch import PatchReader
 from .reader import BundleReader
 from .writer import shard_size, write_tensors
 
@@ -28,7 +29,8 @@ class BundleFormat(WritableFormat):
     companions = (".meta",)  # TensorFlow 1's graph
 
     def open_record(self, record: RandomAccessFile) -> Reader:
-        return BundleReader(record)
+        reader = BundleReader(record)
+        return PatchReader(reader) if PATCH_KEY in reader.extras else reader
 
     def holds(self, dtype: DType) -> bool:
         return dtype.has_values and dtype.number != 0

@@ -24,6 +24,8 @@ from ..wire import Message
 
 INDEX_SUFFIX = ".index"
 SHARD_SUFFIX = r"\.data-\d{5}-of-\d{5}"
+PATCH_KEY = "patch"  # among the extras of a patch
+_PATCH_CONSUMER = 2026  # the least version that a patch asks of its reader, so that any other refuses it
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
 _CRC_TAG = _CRC << 3 | wire.FIXED32
 _EXTRAS_FIELD = 2026  # of the header; TensorFlow passes over fields that it does not know
@@ -68,11 +70,8 @@ def _encode_head(dtype: DType, shape: Shape) -> bytes:
 
 
 def encode_index(shards: Sequence[Sequence[Entry]], generation: int, extras: Extras, big_endian: bool = False) -> bytes:
-    header = (
-        wire.number_field(1, generation)
-        + wire.number_field(2, big_endian)
-        + wire.bytes_field(3, wire.number_field(1, 1))
-    )
+    version = wire.number_field(1, 1) + wire.number_field(2, _PATCH_CONSUMER if PATCH_KEY in extras else 0)
+    header = wire.number_field(1, generation) + wire.number_field(2, big_endian) + wire.bytes_field(3, version)
     if extras:
         header += wire.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
     if generation != len(shards):
@@ -123,13 +122,15 @@ def encode_index(shards: Sequence[Sequence[Entry]], generation: int, extras: Ext
 
 def decode_header(value: bytes) -> Header:
     header = Message(value)
-    messages.check_version(header.message(3))
+    text = header.data(_EXTRAS_FIELD)
+    extras = decode_extras(text) if text else {}
+    if PATCH_KEY not in extras or header.message(3).number(2) != _PATCH_CONSUMER:
+        messages.check_version(header.message(3))
     generation = header.number(1)
     count = header.number(_SHARD_COUNT_FIELD) or generation
     if not 0 < count <= generation <= limits.SHARDS:
         raise DataLossError(f"its header gives {count} of {generation} shards")
-    extras = header.data(_EXTRAS_FIELD)
-    return Header(generation, count, header.number(2) == 1, decode_extras(extras) if extras else {})
+    return Header(generation, count, header.number(2) == 1, extras)
 
 
 def _decode_spec(entry: Message) -> Spec:

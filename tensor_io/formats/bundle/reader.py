@@ -20,7 +20,7 @@ from .. import messages
 from ..base import Entry
 from ..reader import Decoder, Extent, Piece, Reader, Spec
 from ..table import Table
-from .index import INDEX_SUFFIX, Columns, decode_entries, decode_header, encode_index
+from .index import INDEX_SUFFIX, PATCH_KEY, Columns, decode_entries, decode_header, encode_index
 from .strings import check_variants, decode_strings
 
 
@@ -41,7 +41,9 @@ def _tensor_names(keys: list[bytes], columns: Columns) -> list[str]:
     return [names[key] for key in keys]
 
 
-def _check_layout(keys: list[bytes], columns: Columns, shard_count: int, ties: dict[str, str]) -> list[int]:
+def _check_layout(
+    keys: list[bytes], columns: Columns, shard_count: int, ties: dict[str, str], is_patch: bool
+) -> list[int]:
     """Returns the rows in the order of their bytes, which is the order in which they were saved."""
     shards, offsets, sizes = columns.shards, columns.offsets, columns.sizes
     has_bytes = np.ones(len(keys), bool)
@@ -59,7 +61,8 @@ def _check_layout(keys: list[bytes], columns: Columns, shard_count: int, ties: d
     faults = {
         "lies in a shard that does not exist": (shards < 0) | (shards >= shard_count),
         "has an impossible offset or size": (offsets | sizes) >> 62 != 0,
-        "has a size that does not fit its shape": (expected >= 0) & (expected != sizes),
+        "has a size that does not fit its shape": (expected >= 0)
+        & (expected < sizes if is_patch else expected != sizes),
         "overlaps another tensor": overlapping,
     }
     for fault, rows in faults.items():
@@ -86,7 +89,7 @@ class BundleReader(Reader):
 
         del keys[0], values[0]
         columns = decode_entries(keys, values)
-        order = _check_layout(keys, columns, count, self.ties())
+        order = _check_layout(keys, columns, count, self.ties(), PATCH_KEY in self.extras)
         places = (columns.shards, columns.offsets, columns.sizes, columns.crcs)
         extents = rows_of(Extent, zip(*(column.tolist() for column in places), strict=True))
         self.block_crcs = {extents[row]: packed for row, packed in columns.block_crcs.items()}

@@ -16,22 +16,29 @@ from ...frameworks.base import Framework
 from ..catalog import Catalog
 from ..new_tensors import load_converted
 from ..options import LoadOptions
-from ..slots import fill_slots
+from ..slots import Filling, fill_slots
 from . import first_pass, ties
 from .advice import advice_for
 from .match import Building, Match, Misfit, Restoring, match
 
 
-def load_into(whole: Catalog, options: LoadOptions, begun: set[str], when_verified: Callable[[], object] | None) -> Any:
+def load_into(
+    whole: Catalog,
+    options: LoadOptions,
+    begun: set[str],
+    when_verified: Callable[[], object] | None,
+    to_read: Callable[[Sequence[Filling]], Sequence[Filling]] = list,
+) -> Any:
     """Loads into `options.into`, and gives the result.
 
     Args:
         begun: the keys whose targets were begun from an earlier version of the checkpoint. It gains this version's.
         when_verified: is called when all has been read and verified once, and no target has changed yet.
+        to_read: chooses among the fillings. Its caller fills the others, when they are verified.
     """
     # 1. Match, and refuse or warn of what does not fit.
     found = _accepted_match(whole, options, begun)
-    catalog, fillings = found.catalog, found.fillings
+    catalog, fillings = found.catalog, to_read(found.fillings)
 
     # 2. Read the tensors that have no target.
     building = Building(_load_new_tensors(found, options.device), restorings=[])

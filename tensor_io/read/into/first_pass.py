@@ -12,6 +12,7 @@ from filesystems.internal import SILENT, Closing, Meter, Progress, Spool, as_byt
 from ...core import boxes, casting
 from ...core.dtypes import Array
 from ...core.tensors import BLOCK_BYTES
+from ...formats.bundle.patch import PatchReader
 from ...formats.reader import Reader
 from .. import slots, streaming
 from ..catalog import Catalog
@@ -48,7 +49,8 @@ def check(catalog: Catalog, fillings: Sequence[Filling]) -> None:
 
 def may_vanish(reader: Reader) -> bool:
     """Whether a writer could take the files away between two passes. A local file that is open stays readable."""
-    return reader.location.is_remote or len(reader.data_files) > _FILES_SURE_TO_STAY_OPEN
+    has_other_files = isinstance(reader, PatchReader)  # those of its chain, however many
+    return reader.location.is_remote or has_other_files or len(reader.data_files) > _FILES_SURE_TO_STAY_OPEN
 
 
 class _Kept(NamedTuple):

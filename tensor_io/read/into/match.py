@@ -332,7 +332,7 @@ class _Walk:
         slots, result = framework.target(target)
         self.targets.append((array, key))
         for slot in slots:
-            self.fillings.append(Filling(key, self._stored.specs[key], framework, slot, cast_to))
+            self.fillings.append(Filling(key, self._stored.specs[key], framework, slot, cast_to, template=array.value))
         return functools.partial(_filled, framework, target, result, device)
 
     def _container(self, template: Any, node: Tree, path: Path, *, is_closed: bool) -> Build:

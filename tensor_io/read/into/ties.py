@@ -13,6 +13,7 @@ from filesystems.internal import as_bytes
 
 from ...core import casting
 from ...core.dtypes import Array
+from ...formats import digests
 from ...frameworks.numpy import byte_bounds
 from .. import assembly
 from ..catalog import Catalog
@@ -104,8 +105,11 @@ class _Comparer:
         return _are_equal(self._values(first), self._values(second))
 
     def _have_one_checksum(self, first: Filling, second: Filling) -> bool:
-        extents = self._catalog.reader.extents
-        one, other = (extents[key].crc if key in extents else None for key in (first.key, second.key))
+        reader = self._catalog.reader
+        one, other = (
+            reader.extents[key].crc if key in reader.extents else digests.of_tensor(reader, key)
+            for key in (first.key, second.key)
+        )
         return one is not None and one == other and first.stored == second.stored
 
     def _agree_in_overlap(self, smaller: tuple[Array, Filling], larger: tuple[Array, Filling]) -> bool:

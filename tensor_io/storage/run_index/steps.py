@@ -16,6 +16,7 @@ from filesystems.internal import FileStat, Listing, Location, described, paralle
 from ... import formats
 from ...core import structure
 from ...core.limits import LimitError
+from ...formats.bundle.patch import Link, chain_in
 from ...formats.reader import Reader
 from .. import records
 from . import state_file
@@ -77,6 +78,8 @@ class Details:
     sequence: int | None = None
     is_managed: bool = False  # a manager made it, and so may prune it
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_published: bool = False
+    needs: tuple[Link, ...] = ()  # the steps that it is a patch of
     # What it saw of the steps without a sequence, so that one which comes after it shows as later:
     follows: str | None = None  # the latest of them
     highest_other: int = -1  # their highest number
@@ -127,6 +130,8 @@ def _place_in_run(location: Location, reader: Reader) -> dict[str, Any]:
     return {
         "sequence": run["sequence"],
         "is_managed": not run.get("plain"),
+        "is_published": bool(run.get("published")),
+        "needs": chain_in(reader.extras),
         "metrics": structure.decode_plain(run.get("metrics")),
         "follows": run.get("follows"),
         "highest_other": run.get("highest_other", number_in(str(run.get("follows")))),
@@ -256,6 +261,14 @@ class Run:
         numbers = [step.number for step in self.steps]
         earlier = " and earlier ones" if len(numbers) > 20 else ""
         raise NotFoundError(f"there is no step {number!r}, only {numbers[-20:]}{earlier}")
+
+    def patches_of(self, number: int) -> list[Step]:
+        """The steps that need the step of that number, as it is now."""
+        own = self.details([step for step in self.steps if step.number == number])
+        if not any(details.is_published for details in own.values()):
+            return []
+        links = {Link(step.name, details.sequence or 0) for step, details in own.items()}
+        return [step for step, details in self.details(self.steps).items() if links.intersection(details.needs)]
 
     def gone_after(self, step: Step) -> list[str]:
         """The names that the `checkpoint` file lists after that step's, and that no step has."""

@@ -31,7 +31,7 @@ class Member:
         self._pieces = plan.tensors
         self.digests: list[str | None] = []
         if has_digests:
-            self.digests = [dedupe.digest_of(each) if each.dtype.is_raw else None for each in plan.tensors]
+            self.digests = dedupe.digests_of(plan.tensors)
             pairs = zip(self.digests, plan.tensors, strict=True)
             self._pieces = [dedupe.held_to(digest, piece) if digest else piece for digest, piece in pairs]
 

@@ -1,0 +1,217 @@
+"""Reads a patch as the whole version that it gives.
+
+A patch is a bundle in which a piece may be shorter than its shape says. It then holds the piece's difference from the
+version before, and nothing if it has not changed. Its extras name its *chain*: a whole checkpoint beside it, and each
+patch since. Its header has a version that makes every other reader of bundles refuse it.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from filesystems import internal as fs
+from filesystems.errors import DataLossError
+from filesystems.internal import RandomAccessFile, described, parallel
+
+from ...core import boxes
+from ...core.boxes import Box
+from ...core.dtypes import Array
+from .. import digests
+from ..decoding import stored_runs
+from ..extras import Extras
+from ..reader import Decoder, Extent, Piece, Reader
+from . import differences
+from .index import INDEX_SUFFIX, PATCH_KEY
+from .reader import BundleReader
+
+_WINDOW_BYTES = 4 << 20
+_WINDOWS = 4  # that are kept of each patch
+
+
+class Link(NamedTuple):
+    """A version that a patch needs. Its sequence tells it from any other that has had the name."""
+
+    name: str
+    sequence: int
+
+
+class Stored(NamedTuple):
+    """Bytes of one checkpoint of the chain."""
+
+    reader: BundleReader
+    extent: Extent
+
+
+def chain_in(extras: Extras) -> tuple[Link, ...]:
+    """The versions that a checkpoint needs, oldest first; none for a whole one."""
+    if PATCH_KEY not in extras:
+        return ()
+    try:
+        chain = tuple(map(Link._make, extras[PATCH_KEY]))
+        if chain and all(re.fullmatch(r"[\w-]+", name) and type(sequence) is int for name, sequence in chain):
+            return chain
+    except TypeError:
+        pass
+    raise DataLossError("its list of the versions that it is a patch of is malformed")
+
+
+class PatchReader(Reader):
+    """The chain is opened only when a tensor needs it, and only as far as `history` is asked to go."""
+
+    format = "patch"
+
+    def __init__(self, own: BundleReader) -> None:
+        super().__init__(own.record)
+        self._own, self.chain = own, chain_in(own.extras)
+        self.location, self.data_files, self.extras, self.specs = own.location, own.data_files, own.extras, own.specs
+        self.block_crcs, self.fingerprint = own.block_crcs, own.fingerprint
+        self._links: dict[Link, BundleReader] = {}
+        self._linking, self._fetching = threading.Lock(), threading.Lock()
+        self._window = functools.lru_cache(_WINDOWS * len(self.chain))(_read_window)
+        self._extents_of = functools.cache(_extents_by_box)
+        for name in self.specs:
+            pieces = [self._as_patched(name, piece) for piece in own.pieces_of(name)]
+            if name in own.extents and pieces[0].extent:
+                self.extents[name] = own.extents[name]
+            else:
+                self.pieces[name] = pieces
+
+    def _is_difference(self, name: str, box: Box, extent: Extent | None) -> bool:
+        return extent is not None and extent.size < boxes.volume(box) * self.specs[name].dtype.itemsize
+
+    def _as_patched(self, name: str, piece: Piece) -> Piece:
+        if piece.extent and self._is_difference(name, piece.box, piece.extent):
+            return Piece(piece.box, decoder=Decoder(piece.extent.file, functools.partial(self._runs, name, piece.box)))
+        return piece
+
+    # The chain
+
+    def _opened(self, links: tuple[Link, ...]) -> list[BundleReader]:
+        def open_link(link: Link) -> None:
+            if link not in self._links:
+                self._links[link] = self._open_link(link)
+
+        with self._linking:
+            if missing := [link for link in links if link not in self._links]:
+                parallel.for_each(open_link, missing, parallel.for_requests(self.location))
+        return [self._links[link] for link in links]
+
+    def _open_link(self, link: Link) -> BundleReader:
+        self.folder.require_inside(record := self.location.sibling(link.name + INDEX_SUFFIX))
+        fault = "is gone"
+        if file := fs.open_if_file(record):
+            try:
+                reader = BundleReader(file)
+                if reader.extras.get("run", {}).get("sequence") == link.sequence:
+                    return reader
+                fault = "has been replaced"
+            except DataLossError as error:
+                fault = f"is damaged: {error.message}"
+            file.close()
+        self.require_unchanged()
+        raise described(
+            DataLossError(f"it is a patch, and needs {link.name} beside it, which {fault}"), "read", self.location
+        )
+
+    def history(self, name: str, box: Box, since: int = 0) -> tuple[Stored | None, list[Stored]]:
+        """A piece's last whole copy, and each difference after that, from the version `chain[since]` on.
+
+        With a `since` above 0 there may be no whole copy. The differences are then from the version before that one.
+        """
+        found: list[Stored] = []
+        for reader in self._newest_first(since):
+            extent = self._extents_of(reader, name).get(box)
+            if extent is None or reader.specs[name] != self.specs[name]:
+                break
+            if not self._is_difference(name, box, extent):
+                return Stored(reader, extent), found[::-1]
+            found += [Stored(reader, extent)] if extent.size else []
+        else:
+            if since:
+                return None, found[::-1]
+        raise described(
+            DataLossError(f"tensor {name!r} is a difference from one that is not stored"), "read", self.location
+        )
+
+    def _newest_first(self, since: int) -> Iterator[BundleReader]:
+        yield self._own
+        yield from reversed(self._opened(self.chain[since:]))
+
+    # Values
+
+    def require_backed(self, name: str, piece: Piece) -> None:
+        if piece.extent or not self.specs[name].dtype.is_raw:
+            return self._own.require_backed(name, piece)
+        whole, later = self.history(name, piece.box)
+        for reader, extent in filter(None, (whole, *later)):
+            reader.require_present(name, extent)
+
+    def _runs(self, name: str, box: Box, verify: bool) -> Iterator[Array]:
+        dtype, shape, _ = self.specs[name]
+        (whole, later), bits = self.history(name, box), differences.bits_type(dtype)
+        if whole is None or bits is None:
+            raise DataLossError("its type has no differences")
+        changes = [differences.decode(self._read(each), bits, boxes.volume(box)) for each in later]
+        step = max(differences.BLOCK * dtype.itemsize, self.record.request_bytes)
+        blocks = differences.in_blocks(stored_runs(*whole, step, verify=False), bits)
+        found = digests.new_hash(dtype, shape)
+        for block in differences.applied(blocks, changes):
+            if verify:
+                found.update(block)
+            yield block
+        if verify and found.hexdigest() != digests.of_piece(self, name, box):
+            raise DataLossError(f"its hash does not match, so {whole.reader.location.name} or a later patch is damaged")
+
+    def _read(self, stored: Stored) -> Array:
+        """A difference, verified. They are small, so neighbours come with one request."""
+        reader, (number, offset, size, crc) = stored
+        first, last = offset // _WINDOW_BYTES, (offset + size - 1) // _WINDOW_BYTES
+        with self._fetching:
+            windows = [memoryview(self._window(reader, number, each)) for each in range(first, last + 1)]
+        windows[0] = windows[0][offset % _WINDOW_BYTES :]
+        data = np.concatenate([np.frombuffer(window[:size], np.uint8) for window in windows])[:size]
+        if self.crc.update(data) != crc:
+            raise DataLossError(f"the checksum of its difference in {reader.data_files[number].name} does not match")
+        return data
+
+    # Its own files
+
+    def total_bytes(self) -> int:
+        """What it stores, and not what it gives."""
+        return sum(
+            {
+                (number, each.offset): each.size
+                for number, entries in enumerate(self._own.entries())
+                for each in entries
+                if each.size
+            }.values()
+        )
+
+    def file(self, number: int) -> RandomAccessFile:
+        return self._own.file(number)
+
+    def will_read(self, numbers: Iterable[int]) -> None:
+        self._own.will_read(numbers)
+
+    def require_unchanged(self) -> None:
+        self._own.require_unchanged()
+
+    def close(self) -> None:
+        self._window.cache_clear()
+        for reader in (self._own, *self._links.values()):
+            reader.close()
+
+
+def _extents_by_box(reader: BundleReader, name: str) -> dict[Box, Extent | None]:
+    return {piece.box: piece.extent for piece in reader.pieces_of(name)}
+
+
+def _read_window(reader: BundleReader, number: int, window: int) -> bytearray:
+    file = reader.file(number)
+    return file.read(window * _WINDOW_BYTES, max(0, min(_WINDOW_BYTES, file.size - window * _WINDOW_BYTES)))

@@ -1,0 +1,158 @@
+"""`Publisher`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from filesystems.errors import FailedPreconditionError, InvalidArgumentError
+from filesystems.internal import Closing, Location, Meter, PathArg, locate_expanded, reporting, require_meant, rereading
+
+from ... import formats
+from ...core.tensors import Tensor
+from ...distributed.group import Group, GroupArg, as_group
+from ...distributed.rendezvous import Meeting
+from ...formats.base import Create, Entry
+from ...formats.bundle import BundleFormat
+from ...formats.bundle.index import PATCH_KEY
+from ...formats.bundle.patch import Link
+from ...formats.extras import Extras
+from ...storage.run_index.steps import Run, Step
+from ...write import saving
+from ...write.options import Files, SaveOptions
+from ...write.plan import Plan
+from ..retention import Retention
+from ..saver import Saver
+from .last_weights import LastWeights, PieceKey
+
+
+class Publisher(Closing):
+    """Publishes a model's weights for `Follower`s: a whole checkpoint now and then, and exact patches in between.
+
+    It keeps one copy of the last weights in host memory, until `close`. Creating one touches nothing.
+
+    Args:
+        url: a directory of its own. One that holds other checkpoints is refused.
+        full_every: so many versions share one whole checkpoint. The first after a start or a failure is whole too.
+        keep: that many of the last versions stay, with all that they need. By default `full_every`, and at least 2.
+        group: as for `save`. All its members make the same calls, and each patches its own slices.
+    """
+
+    def __init__(self, url: PathArg, *, full_every: int = 20, keep: int | None = None, group: GroupArg = None) -> None:
+        directory = locate_expanded(url).absolute()
+        with reporting("publish to", directory):
+            require_meant(url)
+            for name, value in (("full_every", full_every), ("keep", 1 if keep is None else keep)):
+                if not isinstance(value, int) or value < 1:
+                    raise InvalidArgumentError(f"{name} must be an integer of at least 1, not {value!r}")
+        self._saver = _PatchSaver(directory, as_group(group), full_every, keep or max(full_every, 2))
+
+    def publish(
+        self, step: SupportsIndex, state: Any, *, metadata: Mapping[Any, Any] | None = None, files: Files = None
+    ) -> None:
+        """Makes `state` the newest version. It returns once it has compared the state with the last, and copied it.
+
+        It first waits for the version before, and raises that one's error. `metadata` and `files` are as for `save`.
+        """
+        self._saver.save(step, state, None, False, {"metadata": metadata, "files": files})
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a version is on its way, for which the next `publish` would wait."""
+        return self._saver.job is not None and self._saver.job.is_running
+
+    def wait(self) -> None:
+        """Waits until the last version is committed, and raises its error."""
+        self._saver.wait()
+
+    def close(self) -> None:
+        """Waits as `wait` does, and frees the copy. It can still be used, and then begins with a whole checkpoint."""
+        try:
+            self.wait()
+        finally:
+            self._saver.close()
+
+    def __repr__(self) -> str:
+        return f"Publisher({str(self._saver.directory)!r})"
+
+
+class _PatchFormat(BundleFormat):
+    """Writes a piece's difference, where it has one, in place of its values."""
+
+    def __init__(self, differences: Mapping[PieceKey, bytes]) -> None:
+        self._differences = differences
+
+    def write_file(self, create: Create, tensors: Sequence[Tensor], extras: Extras, meter: Meter) -> list[Entry]:
+        def as_stored(tensor: Tensor) -> Tensor:
+            data = self._differences.get((tensor.name, tensor.cut))
+            return tensor if data is None else tensor._replace(nbytes=len(data), data=np.frombuffer(data, np.uint8))
+
+        return super().write_file(create, list(map(as_stored, tensors)), extras, meter)
+
+
+class _PatchSaver(Saver):
+    """Saves with `dedupe`, for the digests that it stores, and for tied weights. No shard is shared."""
+
+    def __init__(self, directory: Location, group: Group | None, full_every: int, keep: int) -> None:
+        super().__init__(directory, {}, formats.DEFAULT, group, dedupe=True)
+        self._full_every, self._retention = full_every, Retention(max_to_keep=keep)
+        self._weights = LastWeights()
+        self._chain: list[Link] = []  # the version that `_weights` holds, after those that it needs; empty if none
+        self._ties: Mapping[str, str] = {}  # of that version
+        self._sequence = 0  # of the version that is being committed. Only the process that commits learns it
+
+    def _detached(self, plan: Plan, meeting: Meeting | None) -> Callable[[], None]:
+        chain, self._chain = self._chain, []  # until this one is committed, the copy is no version's
+        # A tied name is stored as its first name's difference, which is right only if they were tied before too.
+        old_ties, self._ties = self._ties, plan.extras.get("ties") or plan.notes.ties
+        is_in_chain = plan.location.name in dict(chain)  # it would replace a version that it needs
+        may_patch = 0 < len(chain) < self._full_every and self._ties == old_ties and not is_in_chain
+        plan.tensors, differences = self._weights.update(plan.tensors, compares=may_patch)
+        return functools.partial(self._publish, plan, meeting, chain if may_patch else [], differences)
+
+    def _publish(
+        self, plan: Plan, meeting: Meeting | None, chain: list[Link], differences: dict[PieceKey, bytes]
+    ) -> None:
+        """As a patch, if every rank has compared with the same version, and the store still has all that it needs."""
+
+        def can_patch(names_by_rank: list[list[str]]) -> bool:
+            is_one_chain = all(names == names_by_rank[0] for names in names_by_rank)
+            return bool(chain) and is_one_chain and rereading(lambda: self._has_all(chain))
+
+        names = [link.name for link in chain]
+        with saving.telling(meeting):
+            is_patch = meeting.agree(names, can_patch) if meeting else can_patch([names])
+        if is_patch:
+            plan.format, plan.extras[PATCH_KEY] = _PatchFormat(differences), chain
+        self._write(plan, meeting)
+        self._chain = [*(chain if is_patch else []), Link(plan.location.name, self._sequence)]
+
+    def _has_all(self, chain: list[Link]) -> bool:
+        run = self.index.scan()
+        present = {Link(step.name, details.sequence or 0) for step, details in run.details(run.steps).items()}
+        return present.issuperset(chain)
+
+    def step_to_share(self) -> None:
+        return None
+
+    def place_in_run(
+        self, run: Run, name: str, number: int, metrics: dict[str, float], called_at: int, options: SaveOptions
+    ) -> Extras:
+        for step, details in run.details(run.steps).items():
+            if not (details.is_published or details.damage):
+                cause = f"it holds {step.name}, which no Publisher has made, and which publishing could replace"
+                raise FailedPreconditionError(f"{cause}: give the publisher a directory of its own")
+        extras = super().place_in_run(run, name, number, metrics, called_at, options)
+        extras["run"]["published"] = True
+        self._sequence = extras["run"]["sequence"]
+        return extras
+
+    def _expired(self, run: Run, just_saved: str) -> list[Step]:
+        return self._retention.expired(run, just_saved)
+
+    def close(self) -> None:
+        self._chain = []
+        self._weights.free()
