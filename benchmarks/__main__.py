@@ -18,6 +18,7 @@ from . import (
     runs,
     runtime,
     sharded,
+    tiers,
     training,
 )
 
@@ -39,6 +40,9 @@ SUITES = {
         remote.small_files,
         runs.long_run,
         runs.dedupe,
+        tiers.mirror,
+        tiers.patch_sizes,
+        tiers.publishing,
         models.models,
         plugin.tf_data,
         sharded.torch_ranks,

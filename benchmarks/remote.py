@@ -91,7 +91,7 @@ def _delayed(server):
         yield port
 
 
-def _delayed_minio():
+def delayed_minio():
     return _delayed(servers.minio())
 
 
@@ -102,7 +102,7 @@ def _race(place, targets, options, ways):
 
 def minio(scratch):
     ours = {"tensorenv bundle": "m", "tensorenv safetensors": "m.safetensors"}
-    with _delayed_minio() as port:
+    with delayed_minio() as port:
         options, targets = servers.s3_options(port), {NEW: 1.15, REPLACING: 1.2}
         peers = {"obstore": "signed", "s3fs": "s3fs"}
         yield from _race("MinIO + 30 ms", targets | {CPU: 1.1, "load": 0.91}, options, ours | peers)
@@ -185,7 +185,7 @@ def _manager_seconds(port, max_to_keep):
 
 def round_trips(scratch):
     ways = {"tensorenv": None, "obstore": "signed", "s3fs": "s3fs"}
-    with _delayed_minio() as port:
+    with delayed_minio() as port:
         contenders = {name: (small_file_trials, port, way) for name, way in ways.items()}
         for row in race({"write": None, "read": None}, contenders, FEW_ROUNDS):
             yield row._replace(work=f"4 kB, MinIO + 30 ms: {row.work}")
@@ -240,7 +240,7 @@ def small_files(scratch):
         file.write_bytes(os.urandom(_FILE_BYTES))
     pool = {"config_kwargs": {"max_pool_connections": 64}}
     ways = {"tensorenv sync": "sync", "tensorenv cp -r": "cp -r", "s3fs.put": {}, "s3fs.put, 64 connections": pool}
-    with _delayed_minio() as port:
+    with delayed_minio() as port:
         contenders = {
             name: (upload_trials, port, scratch, way) for name, way in (ways | {"obstore": "obstore"}).items()
         }

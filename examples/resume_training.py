@@ -1,9 +1,10 @@
 """A training loop that can be killed at any moment, and still ends with the same weights.
 
-resume_training.py DIRECTORY    trains, resuming from DIRECTORY if it has a checkpoint
-resume_training.py              kills and restarts a run, and compares it with one that was left alone
+resume_training.py DIRECTORY [MIRROR]    trains, resuming from DIRECTORY or its mirror if either has a checkpoint
+resume_training.py                       kills a run, once with its disk, and compares it with one that was left alone
 """
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,8 +35,11 @@ def train_step(state, random):
     return np.mean(error**2)
 
 
-def train(directory):
-    with tensor_io.CheckpointManager(directory, max_to_keep=3) as manager, tensor_io.StopSignal() as stop:
+def train(directory, mirror=None):
+    with (
+        tensor_io.CheckpointManager(directory, max_to_keep=3, mirror=mirror) as manager,
+        tensor_io.StopSignal() as stop,
+    ):
         done, state = manager.restore() or (0, fresh_state())
         random = np.random.default_rng()
         random.bit_generator.state = state["random"]
@@ -53,14 +57,17 @@ def train(directory):
 
 def demonstrate(scratch):
     subprocess.run([sys.executable, __file__, f"{scratch}/calm"], stdout=subprocess.DEVNULL, check=True)
-    for ending in ("kill", "terminate", "kill", "wait"):
-        command = [sys.executable, __file__, f"{scratch}/rough"]
+    endings = [("kill", "keeps"), ("terminate", "loses"), ("kill", "loses"), ("wait", "keeps")]
+    for ending, fate in endings:
+        command = [sys.executable, __file__, f"{scratch}/rough", f"{scratch}/mirror"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
-            lines = [trainer.stdout.readline().strip() for _ in range(8)]
+            lines = [trainer.stdout.readline().strip() for _ in range(12)]
             getattr(trainer, ending)()
             trainer.stdout.read()
-        print(f"{lines[0]}; {lines[-1]}; then {ending}")
-    calm, rough = (tensor_io.load(f"{scratch}/{run}")["weights"] for run in ("calm", "rough"))
+        if fate == "loses":
+            shutil.rmtree(f"{scratch}/rough")
+        print(f"{lines[0]}; {lines[-1]}; then {ending}, and it {fate} its disk")
+    calm, rough = (tensor_io.load(f"{scratch}/{run}")["weights"] for run in ("calm", "mirror"))
     identical = all(calm[name].tobytes() == rough[name].tobytes() for name in calm)
     print(f"bit-identical to the uninterrupted run: {identical}")
     return identical
@@ -68,7 +75,7 @@ def demonstrate(scratch):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        train(sys.argv[1])
+        train(*sys.argv[1:])
     else:
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(not demonstrate(scratch))

@@ -23,6 +23,13 @@ def test_a_killed_run_ends_bit_identical():
     assert output.endswith("uninterrupted run: True\n")
 
 
+@on("local", "minio")
+@pytest.mark.slow
+def test_killed_servers_only_ever_serve_published_weights(store):
+    output = example("publish_weights.py", store.url("weights"), store=store)
+    assert output.count("killed") == 6 and output.endswith("bit for bit\n")
+
+
 @pytest.mark.slow
 def test_the_example_backend_passes_the_status_suite():
     assert re.search(

@@ -85,3 +85,13 @@ def test_the_example(store):
 @on("local")
 def test_buffers_flat_parameters_and_pipeline_stages(store):
     torchrun(store, 2, JOB.with_name("stages_job.py"), store.root)
+
+
+@on("s3")
+def test_ranks_resume_from_their_mirror_and_publish_their_slices(store, tmp_path):
+    job = JOB.with_name("publishing_job.py")
+    torchrun(store, 2, job, tmp_path / "calm", tmp_path / "calm-mirror", 6)
+    for disk, last_step in [("first", 3), ("second", 6)]:
+        torchrun(store, 2, job, tmp_path / disk, store.root, last_step)
+    assert_same(tensor_io.load(store.url("run")), tensor_io.load(tmp_path / "calm"))
+    assert [tensor_io.open(store.url(f"weights/ckpt-{n}")).format for n in (3, 4, 6)] == ["patch", "bundle", "patch"]
