@@ -86,7 +86,8 @@ def is_forked_worker() -> bool:
 
 def settle_all(last_round: bool) -> None:
     must_fail = False
-    for work in list(_unfinished):
+    # Those go first whose thread may still be writing, since settling its files would abort them.
+    for work in sorted(_unfinished, key=lambda work: not getattr(work, "writes_in_a_thread", False)):
         try:
             work.settle(last_round)
         except Exception as error:

@@ -182,7 +182,8 @@ def inspect(
       tensorenv inspect run/ckpt-200 --stats --filter attention
       tensorenv inspect saved_model/ --plain-names --html model.html
     """
-    if not (tree or no_fold or stats or html or names or plain_names) and (run := run_at(locate_expanded(path))):
+    is_about_tensors = tree or no_fold or stats or html or names or plain_names
+    if not is_about_tensors and (run := run_at(locate_expanded(path), even_if_only_begun=True)):
         return _print_run(str(locate_expanded(path)), run, as_json)
     if html and not force and fs.find(locate_expanded(html)):
         raise AlreadyExistsError(f"{locate_expanded(html)} exists")

@@ -13,7 +13,7 @@ from ..write.plan import Plan
 
 
 class BackgroundJob:
-    decides_exit_status = True
+    decides_exit_status = writes_in_a_thread = True
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work: Callable[[], None] | None = work

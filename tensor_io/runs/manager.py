@@ -268,9 +268,7 @@ class CheckpointManager(Closing):
             retention = retention_of(runs[1], self._mirror._given_options)
         if len(runs) == 1 and retention.is_metric_missing(runs[0]):
             retention.warn_of_missing_metric(runs[0])
-        numbers = dict.fromkeys(step.number for run in reversed(runs) for step in run.intact())
-        last_commits = (tiers.find_in(runs, number)[-1] for number in numbers) if self._mirror else ()
-        metrics = {step.number: runs[tier].metrics(step) for step, tier, _ in last_commits} or _metrics_of(runs[0])
+        metrics = tiers.metrics_in(runs) if self._mirror else _metrics_of(runs[0])
         return next(iter(retention.best_first(metrics)), None)
 
     def pinned_steps(self) -> list[int]:
@@ -289,27 +287,22 @@ class CheckpointManager(Closing):
         return run
 
     def path(self, step: SupportsIndex) -> str:
-        """Where a committed step is, for `open`, `convert` and the like: in the first tier, or else in the mirror."""
+        """Where a committed step is, for `open`, `convert` and the like, in the tier that has its last commit."""
         with reporting("find a step of", self._directory):
-            return self._tier_with(step).scan().find(step).location.url
-
-    def _tier_with(self, number: SupportsIndex) -> RunIndex:
-        """The first that has this step, or else the last."""
-        *earlier, last = self._indexes
-        return next((index for index in earlier if _has_step(index.scan(), number)), last)
+            return self._saver.tier_with(step).scan().find(step).location.url
 
     # Editing
 
     def add_metrics(self, step: SupportsIndex, metrics: Metrics) -> None:
         """Adds to a committed step's metrics, or replaces some, from any process. They count for `keep_best`."""
         with self._editing("add metrics to"):
-            editing.add_metrics(self._tier_with(number := check_step(step)), number, check_metrics(metrics))
+            editing.add_metrics(self._saver.tier_with(number := check_step(step)), number, check_metrics(metrics))
         self._saver.note_edit()
 
     def pin(self, step: SupportsIndex) -> None:
         """Once this returns, nothing prunes or deletes the step until it is unpinned. The mirror gets it too."""
         with self._editing("pin a step of"):
-            editing.pin(self._tier_with(number := check_step(step)), number)
+            editing.pin(self._saver.tier_with(number := check_step(step)), number)
         self._saver.note_edit()
 
     def unpin(self, step: SupportsIndex) -> None:
@@ -328,6 +321,7 @@ class CheckpointManager(Closing):
                 raise run_metadata.pinned_error(self._directory, number)
             for index in reversed(indexes):  # or after a crash between the two, a restore would bring it back
                 editing.delete(index, number)
+        self._saver.note_edit()
 
     def _tiers_with(self, number: int) -> list[RunIndex]:
         """Those that have this step or its pin, or else the first."""

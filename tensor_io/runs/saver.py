@@ -92,7 +92,7 @@ class Saver:
         """Waits until the run's mirror, if it has one, lacks nothing."""
 
     def note_edit(self) -> None:
-        """Says that a step has been pinned or given metrics, which the mirror must learn."""
+        """Says that a step has been pinned, given metrics or deleted, which the mirror must learn."""
 
     def close(self) -> None:
         """Frees what it keeps between saves."""
@@ -101,6 +101,10 @@ class Saver:
     def scan_tiers(self, thorough: bool = False) -> list[Run]:
         """A scan of the run, and then one of its mirror, if it has one."""
         return [self.index.scan(thorough=thorough)]
+
+    def tier_with(self, number: SupportsIndex) -> RunIndex:
+        """The index of the tier that has the last commit of this step."""
+        return self.index
 
     def _wait_in(self, meeting: Meeting | None) -> Exception | None:
         """`wait`, at the start of a save. A group saves despite the earlier save's error, which this gives back.
@@ -178,13 +182,7 @@ class Saver:
         self, run: Run, name: str, number: int, metrics: dict[str, float], called_at: int, options: SaveOptions
     ) -> Extras:
         """What a step stores of its run. The commit asks while it has the step's lock, and before the record."""
-        if any(step.number == number for step in run.steps):  # in another format, pruning would take its place
-            if not options.overwrite:
-                raise AlreadyExistsError(f"step {number} exists, as {run.find(number).name}, and overwrite is off")
-            if run.notes_fault:
-                raise run.notes_fault
-            for pinned in run.pinned.intersection([number, *(patch.number for patch in run.patches_of(number))]):
-                raise run_metadata.pinned_error(self.directory, pinned)
+        require_free(run, number, options.overwrite)
         pointer.unlist(run, name, options.durable)
         more: dict[str, Any] = {"policy": sequencing.remembered_options(run) | self.options}
         if pointer.is_someone_elses(run):
@@ -205,6 +203,18 @@ class Saver:
 
     def _expired(self, run: Run, just_saved: str) -> list[Step]:
         return retention_of(run, self.options).expired(run, just_saved)
+
+
+def require_free(run: Run, number: int, overwrite: bool) -> None:
+    """Refuses to save a step of this number, if that would replace one which must stay."""
+    if not any(step.number == number for step in run.steps):  # in any format, since pruning would take its place
+        return
+    if not overwrite:
+        raise AlreadyExistsError(f"step {number} exists, as {run.find(number).name}, and overwrite is off")
+    if run.notes_fault:
+        raise run.notes_fault
+    for pinned in run.pinned.intersection([number, *(patch.number for patch in run.patches_of(number))]):
+        raise run_metadata.pinned_error(run.directory, pinned)
 
 
 def check_step(step: Any) -> int:

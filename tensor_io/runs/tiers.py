@@ -56,6 +56,8 @@ def resumable_in(tiers: Sequence[Run]) -> list[Placed]:
                 raise
             losses.append((run, error))
             continue
+        if tier and has_ended(rollback_in(run), tiers[0]):
+            steps = run.steps
         placed += _with_sequences(run, tier)[: len(steps)]
         if len(steps) < len(run.steps):
             chosen = min(chosen, placed[-1].sequence)
@@ -64,6 +66,18 @@ def resumable_in(tiers: Sequence[Run]) -> list[Placed]:
             raise loss
         warn(f"{run.directory}: {'; '.join(latest.lost_after(run, None))}; only the other tier has steps")
     return _in_order([each for each in placed if each.sequence <= chosen])
+
+
+def rollback_in(run: Run) -> str | None:
+    """Text that tells a rollback by hand from any other in that run; None if it is not rolled back."""
+    if len(latest.up_to_chosen(run)) == len(run.steps):
+        return None
+    return f"{run.named} {run.recent[run.steps[-1]].sequence}"
+
+
+def has_ended(rollback: str | None, first_tier: Run) -> bool:
+    """Whether the first tier has a step that was saved after this rollback in the mirror, and has yet to get there."""
+    return rollback is not None and any(each.after_rollback == rollback for each in first_tier.recent.values())
 
 
 def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:
@@ -76,6 +90,19 @@ def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:
     sequences = {each: tiers[each.tier].details([each.step])[each.step].sequence for each in found}
     last = max(each or 0 for each in sequences.values())
     return _in_order([each for each in found if sequences[each] in (last, None)])  # a damaged record tells none
+
+
+def metrics_in(tiers: Sequence[Run]) -> dict[int, dict[str, float]]:
+    """The metrics of each step's last commit, in the order of commits. Either tier may have been given more."""
+    commits: dict[int, tuple[float, dict[str, float]]] = {}
+    intact = [set(run.intact()) for run in tiers]
+    for step, tier, sequence in _in_order([each for n, run in enumerate(tiers) for each in _with_sequences(run, n)]):
+        if step in intact[tier]:
+            known_sequence, known = commits.pop(step.number, (None, {}))
+            run = tiers[tier]
+            added = run.notes.metrics.get((step.number, run.known[step].sequence), {})
+            commits[step.number] = sequence, known | added if known_sequence == sequence else run.metrics(step)
+    return {number: metrics for number, (_, metrics) in commits.items()}
 
 
 def _with_sequences(run: Run, tier: int) -> list[Placed]:

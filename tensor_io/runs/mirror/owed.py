@@ -9,6 +9,7 @@ from typing import Self
 from ...storage.run_index import latest
 from ...storage.run_index.sequencing import remembered_options
 from ...storage.run_index.steps import Run, Step, without_copies
+from .. import tiers
 from ..retention import Options, Retention
 
 
@@ -17,9 +18,10 @@ class MirrorState:
     """What was last seen of the mirror. Pruning goes by this, since a save must not wait for the mirror's store."""
 
     options: Options  # of its retention
-    sequences: dict[int, int] = dataclasses.field(default_factory=dict)  # by step number
+    sequences: dict[int, int] = dataclasses.field(default_factory=dict)  # for each step's number; 0 if not known
     metrics: dict[int, dict[str, float]] = dataclasses.field(default_factory=dict)
-    is_rolled_back: bool = False
+    pinned: frozenset[int] = frozenset()
+    rollback: str | None = None  # from `tiers.rollback_in`
 
     @classmethod
     def of(cls, mirror: Run, given: Options, first_tier: Run) -> Self:
@@ -29,11 +31,13 @@ class MirrorState:
         needs_all = bool(Retention.of(options).keep_best)
         wanted = [step for step in mirror.steps if needs_all or step.number in numbers or step in mirror.recent]
         steps = mirror.readable(wanted)
+        sequences = {step.number: details.sequence or 0 for step, details in mirror.details(steps).items()}
         return cls(
             options,
-            {step.number: details.sequence or 0 for step, details in mirror.details(steps).items()},
+            {step.number: 0 for step in mirror.steps} | sequences,
             {step.number: mirror.metrics(step) for step in steps},
-            is_rolled_back=len(latest.up_to_chosen(mirror)) < len(mirror.steps),
+            frozenset(mirror.pinned),
+            tiers.rollback_in(mirror),
         )
 
     @property
@@ -43,29 +47,34 @@ class MirrorState:
 
 
 def owed(first_tier: Run, mirror: MirrorState, started_at: int, damaged: Container[int | None]) -> list[Step]:
-    """Those that it lacks of: the newest step, the pinned ones, and those that it would keep for good. Oldest first.
+    """The steps that the mirror should have and lacks, oldest first.
 
-    An upload would end a rollback that a person has made in the mirror. So only steps that were saved since
-    `started_at` count then. `damaged` has the sequences of steps whose upload has found damage.
+    It should have the newest, the pinned ones, those that it would keep for good, and any that replaces its own.
+
+    Args:
+        started_at: when this process began. An upload would end a rollback that a person has made in the mirror, so
+            nothing is owed then until a step has been saved since.
+        damaged: the sequences of the steps whose upload has found damage.
     """
-    retention = Retention.of(mirror.options)
     steps = without_copies(latest.up_to_chosen(first_tier))
     recent = first_tier.details([step for step in steps if step in first_tier.recent])
-    newest = [step for step, details in recent.items() if details.sequence and details.sequence not in damaged][-1:]
-    best: list[int] = []
+    sound = {step: each.sequence for step, each in recent.items() if each.sequence and each.sequence not in damaged}
+    has_saved = any(sequence >= started_at for sequence in sound.values())
+    if mirror.rollback and not (has_saved or tiers.has_ended(mirror.rollback, first_tier)):
+        return []
+    retention = Retention.of(mirror.options)
+    numbers = {*(step.number for step in list(sound)[-1:]), *first_tier.pinned, *mirror.sequences}
     if retention.keep_best:
-        metrics = mirror.metrics | {step.number: first_tier.metrics(step) for step in steps}
-        best = retention.best_first(metrics)[: retention.keep_best]
-
-    def is_kept_for_good(step: Step) -> bool:
-        is_chosen = step.number in first_tier.pinned or step.number in best
-        return is_chosen or mirror.keeps_all or retention.is_milestone(step)
-
-    wanted = first_tier.details([step for step in steps if step in newest or is_kept_for_good(step)])
-    too_early = started_at if mirror.is_rolled_back else 0
+        unsent = [
+            step
+            for step, each in first_tier.details(steps).items()
+            if (each.sequence or 0) > mirror.sequences.get(step.number, 0)
+        ]
+        metrics = mirror.metrics | {step.number: first_tier.metrics(step) for step in unsent}
+        numbers.update(retention.best_first(metrics)[: retention.keep_best])
+    wanted = [step for step in steps if step.number in numbers or mirror.keeps_all or retention.is_milestone(step)]
     return [
         step
-        for step, details in wanted.items()
-        if (details.sequence or 0) > max(mirror.sequences.get(step.number, 0), too_early)
-        and details.sequence not in damaged
+        for step, details in first_tier.details(wanted).items()
+        if (details.sequence or 0) > mirror.sequences.get(step.number, 0) and details.sequence not in damaged
     ]

@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 
 from filesystems import internal as fs
 from filesystems.errors import (
+    CancelledError,
     DataLossError,
     InvalidArgumentError,
     NotFoundError,
@@ -30,10 +31,10 @@ from ...storage.run_index.scanning import RunIndex
 from ...storage.run_index.steps import Run, Step
 from ...write.options import SaveOptions, StepKeywords
 from ...write.plan import Plan
-from .. import editing
+from .. import editing, tiers
 from ..pruning import prune
 from ..retention import Options
-from ..saver import Metrics, Saver
+from ..saver import Metrics, Saver, require_free
 from .owed import MirrorState, owed
 from .upload import Orders, Upload, open_step, send_shards
 from .uploader import Uploader
@@ -47,7 +48,7 @@ _QUIET_OUTAGE = 10.0  # seconds. A shorter one is not worth a warning
 class MirroringSaver(Saver):
     """Its uploads go through `mirror`, the saver of the other run. In a group, only rank 0 looks at the two runs."""
 
-    decides_exit_status = True
+    decides_exit_status = writes_in_a_thread = True
 
     def __init__(
         self,
@@ -76,7 +77,7 @@ class MirroringSaver(Saver):
         self.uploading = threading.Lock()
         self._uploader = Uploader(self._upload_one, self.mirror.directory, self.group)
         self._in_flight: Step | None = None
-        self._is_in_use = False  # it has saved or restored, and so answers for the mirror
+        self._may_owe = False  # it has been used since the last `wait`, so an exit must see to the mirror
 
     # The first tier
 
@@ -84,8 +85,7 @@ class MirroringSaver(Saver):
         self, step: SupportsIndex, state: Any, metrics: Metrics | None, blocking: bool, save_options: StepKeywords
     ) -> None:
         """The mirror's errors come after the save, so that they never cost the first tier a step."""
-        self._is_in_use = True
-        fs.settle_at_exit(self)
+        self._answer_at_exit()
         super().save(step, state, metrics, blocking, save_options)
         self._uploader.raise_error()
         if outage := self._uploader.outage:
@@ -105,11 +105,26 @@ class MirroringSaver(Saver):
         self, run: Run, name: str, number: int, metrics: dict[str, float], called_at: int, options: SaveOptions
     ) -> Extras:
         """The step also comes after all of the mirror's, whose machines' clocks may have been ahead of this one's."""
+        self._require_room(run, number, options.overwrite)
+        seen = self._seen or MirrorState({})
+        called_at = max(called_at, max(seen.sequences.values(), default=0) + 1)
+        extras = super().place_in_run(run, name, number, metrics, called_at, options)
+        if seen.rollback:
+            extras["run"]["after_rollback"] = seen.rollback
+        return extras
+
+    def _require_room(self, run: Run, number: int, overwrite: bool) -> None:
+        """Refuses a step that the mirror would, or one too many. Only where it may refuse does it ask the mirror."""
+        seen = self._seen
+        may_exist = seen is None or number in seen.sequences
+        if (may_exist and not overwrite) or (seen and number in seen.pinned):
+            require_free(self._look(self.index)[1], number, overwrite)
+        if len(self._owed(run)) >= MOST_OWED and not self._seen:
+            with contextlib.suppress(ConnectionError, TimeoutError):
+                self._look(self.index)
         if (count := len(self._owed(run))) >= MOST_OWED:
             cause = f"the mirror {self.mirror.directory} is {count} steps behind, all of which it is to keep"
             raise ResourceExhaustedError(f"{cause}: call wait() to let it catch up, or have it keep fewer")
-        after_mirrors = max(self._seen.sequences.values(), default=0) + 1 if self._seen else 0
-        return super().place_in_run(run, name, number, metrics, max(called_at, after_mirrors), options)
 
     def _owed(self, run: Run) -> list[Step]:
         return owed(run, self._seen or MirrorState(self.mirror.options), self._started_at, self._damaged)
@@ -132,9 +147,24 @@ class MirroringSaver(Saver):
 
     # The mirror
 
+    def _answer_at_exit(self) -> None:
+        self._may_owe = True
+        fs.settle_at_exit(self)
+
     def scan_tiers(self, thorough: bool = False) -> list[Run]:
-        self._is_in_use = True
-        return self._look(self.index, thorough)
+        runs = self._look(self.index, thorough)
+        if self._owed(runs[0]):  # as after a kill
+            self._answer_at_exit()
+        return runs
+
+    def tier_with(self, number: SupportsIndex) -> RunIndex:
+        """A step that this process has saved is the last of its number, so an outage does not keep it from a pin."""
+        run = self.index.scan()
+        own = run.details([step for step in run.steps if step.number == number]).values()
+        if any((details.sequence or 0) >= self._started_at for details in own):
+            return self.index
+        last = rereading(lambda: tiers.find_in(self._look(self.index), number)[-1])
+        return self.mirror.index if last.tier else self.index
 
     def _look(self, index: RunIndex, thorough: bool = False) -> list[Run]:
         """Scans both tiers, and notes the mirror's state."""
@@ -210,24 +240,32 @@ class MirroringSaver(Saver):
                 self._damaged.add(sequence)
 
     def note_edit(self) -> None:
-        """After a pin or new metrics. A group's threads work only together, so there it takes a save or a `wait`."""
-        self._is_in_use = True
+        """A group's threads work only together, so there the mirror learns of it at the next save or `wait`."""
+        self._answer_at_exit()
         if self.group is None:
-            fs.settle_at_exit(self)
             self._uploader.request()
 
     def wait_for_mirror(self) -> None:
         """Returns once nothing is owed. What no save has requested, rank 0 uploads alone, in this thread."""
+        self._may_owe = False
         try:
-            self._uploader.wait()
+            try:
+                self._uploader.wait()
+            except CancelledError:  # another rank has given up on an outage, which may be over
+                if not self._is_leader:
+                    raise
             self._catch_up()
         except DataLossError:
             with contextlib.suppress(OpError):
                 self._catch_up()  # with the step before the damaged one
             raise
 
+    @property
+    def _is_leader(self) -> bool:
+        return not (self.group and self.group.rank)
+
     def _catch_up(self) -> None:
-        if self._is_in_use and not (self.group and self.group.rank):
+        if self._is_leader and self.index.scan().steps:
             while self._upload_one(None):
                 pass
             self._uploader.outage = None
@@ -237,11 +275,12 @@ class MirroringSaver(Saver):
         super().close()
 
     def settle(self, last_round: bool) -> None:
-        """At exit, it finishes the uploads that saves have requested."""
+        """At exit, it does as `close`."""
         if self.job:
             self.job.settle(last_round)
         try:
-            self._uploader.wait()
+            if self._may_owe:
+                self.wait_for_mirror()
         finally:
             self._uploader.stop()
 

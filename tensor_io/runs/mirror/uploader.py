@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from filesystems.errors import Code, OpError
+from filesystems.errors import CancelledError, Code, OpError
 from filesystems.internal import Location, logger
 
 from ...distributed.group import Group
@@ -15,6 +15,7 @@ from ...distributed.rendezvous import Meeting
 
 _log = logger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
+_LONGEST_FAREWELL = 1.0  # seconds for which `stop` lets the thread tell the other ranks
 # By codes, and not by classes, since only a code passes between ranks. ABORTED is a lost lease, or a pruned step.
 _PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED, Code.INTERNAL, Code.UNKNOWN)
 
@@ -63,18 +64,30 @@ class Uploader:
                     pause = min(2 * pause, _LONGEST_PAUSE)
                     continue
                 self._error, self._served = error, self._serving
+                _failed.add(self)
             self.outage, pause = None, _FIRST_PAUSE
 
     def _begin_try(self) -> bool:
         """False if there is no more to do. The thread then counts as ended."""
+        gives_up = self._is_stopping and self.outage is not None and self._tries == self._last_failed_try
+        if gives_up:
+            self._tell_other_ranks()
         with self._changed:
-            if self._is_stopping and self.outage and self._tries == self._last_failed_try:
+            if gives_up:
                 self._served = self._requested
             self._is_running = self._served < self._requested
             self._tries += self._is_running
             self._serving, self._is_awaited = self._requested, False
             self._changed.notify_all()
             return self._is_running
+
+    def _tell_other_ranks(self) -> None:
+        """Calls off the next try, or they would wait out their timeout for this rank."""
+        if self._group:
+            with contextlib.suppress(OpError):
+                Meeting(self._group, "upload to", self._mirror).call_off(
+                    CancelledError(f"it has given up: {self.outage}")
+                )
 
     def _try(self) -> None:
         meeting = Meeting(self._group, "upload to", self._mirror) if self._group else None
@@ -95,6 +108,7 @@ class Uploader:
     def raise_error(self) -> None:
         """Raises the error that has ended the work, once."""
         error, self._error = self._error, None
+        _failed.discard(self)
         if error is not None:
             raise error
 
@@ -113,3 +127,8 @@ class Uploader:
         with self._changed:
             self._is_stopping = True
             self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._is_running, _LONGEST_FAREWELL)
+
+
+# Keeps one whose manager is gone, so that its error is still told at exit.
+_failed: set[Uploader] = set()

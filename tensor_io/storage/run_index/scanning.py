@@ -13,7 +13,7 @@ from ...core.limits import LimitError
 from .. import records
 from . import run_metadata, state_file
 from .ordering import in_commit_order
-from .steps import STEM, Details, Run, Step, number_in, open_details, record_of, stem_of
+from .steps import STEM, Details, Run, Step, is_step_name, number_in, open_details, record_of, stem_of
 
 RECENT_STEPS = 8
 
@@ -50,10 +50,13 @@ class RunIndex:
                 return run
 
 
-def run_at(location: Location) -> Run | None:
-    """A thorough scan; None unless this is the directory of a run."""
-    run = RunIndex(location).scan(thorough=True) if fs.is_directory(location) else None
-    return run if run and run.is_a_run else None
+def run_at(location: Location, *, even_if_only_begun: bool = False) -> Run | None:
+    """A thorough scan; None unless this is the directory of a run. One that is only begun has a first save's lock."""
+    if not fs.is_directory(location):
+        return None
+    run = RunIndex(location).scan(thorough=True)
+    is_begun = not run.steps and any(is_step_name(fs.claimed_name(file) or "") for file in run.listing.files)
+    return run if run.is_a_run or (even_if_only_begun and is_begun) else None
 
 
 def list_run(directory: Location) -> Listing:

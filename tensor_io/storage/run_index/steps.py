@@ -78,6 +78,7 @@ class Details:
     sequence: int | None = None
     is_managed: bool = False  # a manager made it, and so may prune it
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    after_rollback: str | None = None  # the rollback by hand that the run's mirror had when this step was saved
     is_published: bool = False
     needs: tuple[Link, ...] = ()  # the steps that it is a patch of
     # What it saw of the steps without a sequence, so that one which comes after it shows as later:
@@ -130,6 +131,7 @@ def _place_in_run(location: Location, reader: Reader) -> dict[str, Any]:
     return {
         "sequence": run["sequence"],
         "is_managed": not run.get("plain"),
+        "after_rollback": run.get("after_rollback"),
         "is_published": bool(run.get("published")),
         "needs": chain_in(reader.extras),
         "metrics": structure.decode_plain(run.get("metrics")),

@@ -410,9 +410,11 @@ def test_a_first_save_from_an_exit_handler(tmp_path):
     assert tensor_io.load(tmp_path / "c") == {"step": 1}
 
 
-def test_inspect_shows_what_a_crash_has_left(tmp_path):
+@pytest.mark.parametrize("steps", [[], [1]])
+def test_inspect_shows_what_a_crash_has_left(tmp_path, steps):
     run = tensor_io.CheckpointManager(tmp_path)
-    run.save(1, state_at(1))
+    for step in steps:
+        run.save(step, state_at(step))
     (tmp_path / "ckpt-5.data-00000-of-00001").write_bytes(b"someone else's")
     crashing = "tensor_io.CheckpointManager(sys.argv[1]).save(2, {'w': numpy.ones(1000)})"
     before_the_record = "tensor_io.storage.commit.Commit.finish = lambda *_: os._exit(1)"

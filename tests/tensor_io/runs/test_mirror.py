@@ -16,7 +16,7 @@ from filesystems import errors
 from tensor_io import CheckpointManager, CheckpointWarning
 from tensor_io.distributed import MemoryStore
 from tests.support.checkpoints import assert_same, layouts, on_ranks, state_at
-from tests.support.helpers import flip_bit, python
+from tests.support.helpers import flip_bit, python, read, write
 from tests.support.internals import mirror_saver, mirror_upload
 from tests.support.simulated import SimulatedStore, serve
 from tests.support.stores import on
@@ -234,6 +234,95 @@ def test_a_rollback_by_hand_in_either_tier_holds(tier):
     with run:
         run.save(2, state_at(22))
     assert_same(CheckpointManager("new", mirror="far").restore(), (2, state_at(22)))
+
+
+def test_a_save_ends_a_rollback_in_the_mirror_before_it_gets_there(link):
+    with CheckpointManager("near", mirror=CheckpointManager(FAR, max_to_keep=None)) as run:
+        save_all(run, [1, 2, 3])
+    write(f"{FAR}/checkpoint", read(f"{FAR}/checkpoint").replace(b"ckpt-3", b"ckpt-1", 1))
+    with pytest.raises(errors.UnavailableError), CheckpointManager("near", mirror=FAR) as run:
+        assert run.restore()[0] == 1
+        link.error = errors.UnavailableError
+        save_all(run, [10])
+    link.error = None
+    with CheckpointManager("near", mirror=FAR) as run:
+        assert run.restore()[0] == 10
+    assert run.mirror.latest_step() == 10
+
+
+def test_wait_uploads_what_another_process_has_left():
+    save_all(CheckpointManager("near"), [1, 2])
+    with CheckpointManager("near", mirror="far") as run:
+        run.wait()
+        assert run.mirror.steps() == [2]
+        run.delete(2)
+    assert run.mirror.steps() == [1]
+    save_all(CheckpointManager("near"), [3])
+    python("import tensor_io; (run := tensor_io.CheckpointManager('near', mirror='far')).restore()")
+    assert run.mirror.steps() == [1, 3]
+
+
+def test_a_step_that_is_saved_again_replaces_the_mirrors(link):
+    with CheckpointManager("near", max_to_keep=1, mirror=CheckpointManager(FAR, max_to_keep=9)) as run:
+        save_all(run, [2])
+        run.wait()
+        link.is_waiting.clear()
+        link.hold_up_first_save(run)
+        run.save(2, state_at(22))
+        save_all(run, [3, 4])
+        link.is_open.set()
+    assert_same([run.mirror.steps(), run.restore(2)[1]], [[1, 2, 4], state_at(22)])
+
+
+def test_a_stale_first_tier_gives_way_to_the_mirrors_commit():
+    for disk, value in [("near", 3), ("other", 33)]:
+        with CheckpointManager(disk, mirror="far") as run:
+            run.save(3, state_at(value), metrics={"loss": value})
+            run.save(value + 1, state_at(0), metrics={"loss": 20})
+    with CheckpointManager("near", best_metric="loss", mirror="far") as run:
+        run.pin(3)
+        assert_same([tensor_io.load(run.path(3)), run.mirror.pinned_steps()], [state_at(33), [3]])
+        assert run.best_step() == 4
+    CheckpointManager("far").add_metrics(34, {"loss": 1})
+    assert CheckpointManager("other", best_metric="loss", mirror="far").best_step() == 34
+
+
+def test_a_save_is_refused_for_a_step_that_must_stay_in_the_mirror():
+    save_all(far := CheckpointManager("far"), [1, 2])
+    far.pin(2)
+    with CheckpointManager("near", mirror="far") as run:
+        with pytest.raises(errors.AlreadyExistsError):
+            run.save(1, {}, overwrite=False)
+        with pytest.raises(errors.FailedPreconditionError, match="pinned"):
+            run.save(2, {})
+        far.unpin(2)
+        save_all(run, [2])
+
+
+def test_steps_that_the_mirror_has_are_not_behind():
+    for steps in (range(10), range(10, 20), [20]):
+        with CheckpointManager("near", mirror=CheckpointManager("far", max_to_keep=None)) as run:
+            save_all(run, steps, durable=False)
+    assert run.mirror.steps() == list(range(21))
+
+
+def test_a_rank_that_gives_up_does_not_keep_the_others_waiting(link):
+    has_given_up = threading.Event()
+
+    def train(group):
+        run = CheckpointManager("near", group=group, mirror=FAR)
+        save_all(run, [1])
+        if group.rank:
+            with pytest.raises(errors.UnavailableError):
+                run.close()
+            link.error = None
+            return has_given_up.set()
+        assert has_given_up.wait(60)
+        run.close()
+
+    link.error = errors.UnavailableError
+    assert on_ranks(train, 2, MemoryStore(), timeout=600) == [None] * 2
+    assert CheckpointManager(FAR).steps() == [1]
 
 
 def test_edits_reach_both_tiers():
