@@ -177,7 +177,9 @@ class _Cache(NamedTuple):
         for record in _records_for(location, found):
             whole = files if record is location else see_all(top, {record.name: basic.stat(record)})
             if version := whole.get(record.name):
-                whole |= see_all(top, layouts.shards_beside(record, self._cheaper_to_read(record, version)))
+                whole |= see_all(
+                    top, layouts.shards_beside(record, self._cheaper_to_read(record, version), with_needs=True)
+                )
             if name in whole or not found:  # else it is only named as a part
                 files |= whole
         return _Wanted(top, files or see_all(top, {name: basic.stat(location)}), name)

@@ -12,7 +12,7 @@ from ..core.conditions import ABSENT
 from ..core.failures import described
 from ..core.location import Location
 from ..core.progress import SILENT, Meter
-from ..errors import FailedPreconditionError, OpError
+from ..errors import FailedPreconditionError, OpError, ReplacedError
 from . import basic, identity, layouts, transfer
 from .grouping import Checkpoint
 from .layouts import Stage
@@ -47,7 +47,7 @@ def copy_many(
 
     Each of `checkpoints`, whose files are not among `copies`, is committed as soon as its own shards are there, and
     replaces the target's as `replacing` describes. If it fails, its shards are taken back, unless `resumable` keeps
-    them for another try.
+    them for another try. A publisher's patch waits for the versions that it needs, and fails if one of them has.
     """
     arrivals = [Arrival(each, meter, on_copied) for each in checkpoints if each.changed]
     files = {name: copy for arrival in arrivals for name, copy in arrival.checkpoint.files.items()} | dict(copies)
@@ -55,6 +55,9 @@ def copy_many(
         return
     stores = next(iter(files.values()))[:2]
     arrival_of = {name: each for each in arrivals for name in (*each.early, each.checkpoint.name)}
+    patches = sorted((each for each in arrivals if each.checkpoint.needs), key=lambda each: len(each.checkpoint.needs))
+    last_turns = dict.fromkeys(each.checkpoint.name for each in patches)  # without which no patch is committed
+    first_turns = [name for name in arrival_of if name not in last_turns]
     unfinished, failed = set(arrivals), set[Arrival]()
 
     def copy_alone(name: str) -> None:
@@ -65,6 +68,9 @@ def copy_many(
 
     def take_turn(name: str, arrival: Arrival) -> None:
         try:
+            if name in last_turns and arrival not in failed:
+                for other in (each for each in arrival.checkpoint.needs if arrival_of.get(each) in failed):
+                    raise ReplacedError(f"{other}, which it needs, has not arrived")
             if name != arrival.checkpoint.name and arrival not in failed:
                 arrival.send(name)
             if arrival.count_down() and arrival not in failed:
@@ -82,8 +88,9 @@ def copy_many(
         parallel.for_each(Arrival.begin, arrivals, parallel.for_requests(stores[1]))
         for stage in Stage:
             names = [name for name in copies if layouts.stage(name) is stage]
-            for batch in _apart_by_case([*arrival_of, *names] if stage is Stage.DATA else names, files):
+            for batch in _apart_by_case([*first_turns, *names] if stage is Stage.DATA else names, files):
                 parallel.for_files(copy_one, {name: files[name].listed.length for name in batch}, *stores)
+            parallel.for_each(copy_one, last_turns if stage is Stage.DATA else (), 1)
             sync_parents(files[name].target for name in names)
     finally:
         for arrival in unfinished:

@@ -27,6 +27,7 @@ class Checkpoint:
     changed: set[str]  # those of both that the target lacks, or has with other bytes
     missing: set[str]  # shards that a record needs, and that the source lacks
     is_readable: bool  # if not, it is no record, or a damaged one, or it has changed since the listing
+    needs: Collection[str] = ()  # for a publisher's patch, the records of the versions before it
     in_use: set[str] = dataclasses.field(default_factory=set)  # what the target's records of the same names list
     superseded: set[str] = dataclasses.field(default_factory=set)  # those of them that nothing needs afterwards
 
@@ -44,6 +45,7 @@ class Records:
 
     def __init__(self, files: Collection[str], opened: layouts.Opener) -> None:
         self._opened = opened
+        self.needs: dict[str, Collection[str]] = {}  # of each record that has been read, as `layouts.needs_of` gives
         self.names = set(filter(layouts.kind_of, files))
         self.named_shards: dict[str, list[str]] = collections.defaultdict(list)  # by record, whether it exists or not
         for file in files:
@@ -67,6 +69,7 @@ class Records:
         """Its shards and whether each must exist; and whether it could be read. If it is no record, it has none."""
         try:
             with self._opened(record) as file:
+                self.needs[record] = layouts.needs_of(record, file)
                 return layouts.shards_of(record, file), True
         except DataLossError:
             return {}, False
@@ -116,7 +119,9 @@ def checkpoints_among(
         shards = {name: copies[name] for name in listed if name in copies}
         missing = {name for name, is_needed in listed.items() if is_needed and name not in copies}
         differing = {name for name in (*shards, record) if name in changed}
-        return Checkpoint(top, {record: copies[record]}, shards, differing, missing, is_readable)
+        return Checkpoint(
+            top, {record: copies[record]}, shards, differing, missing, is_readable, ours.needs.get(record, ())
+        )
 
     def look_at_target(checkpoint: Checkpoint) -> None:
         for record in theirs.names.intersection(checkpoint.records) if checkpoint.changed else ():

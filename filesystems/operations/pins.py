@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import posixpath
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from ..core.failures import described
 from ..core.location import Location
 from ..errors import DataLossError, FailedPreconditionError, OpError
-from ..streams.reading import read_bytes
+from ..streams.reading import RandomAccessFile, read_bytes
 from . import layouts, trees
 from .layouts import PIN_FILE
 
@@ -30,6 +31,16 @@ def _pinned_steps(pin_file: Location, neighbours: Iterable[str]) -> set[layouts.
     managed = {step for step in steps if layouts.base_name(step.stem) == layouts.OUR_STEM}
     managed_numbers = {step.number for step in managed}
     return managed | {step for step in steps if step.number not in managed_numbers}
+
+
+def _needed_by(top: Location, pinned: set[layouts.StepName], names: Iterable[str]) -> dict[layouts.StepName, int]:
+    """The steps that a pinned patch needs, each with that patch's number."""
+    needed: dict[layouts.StepName, int] = {}
+    for record in names:
+        if (step := layouts.step_of(record)) and step in pinned and layouts.kind_of(record) is layouts.Kind.BUNDLE:
+            with contextlib.suppress(DataLossError, FileNotFoundError), RandomAccessFile(top.child(record)) as file:
+                needed |= dict.fromkeys(filter(None, map(layouts.step_of, layouts.needs_of(record, file))), step.number)
+    return needed
 
 
 def has_any(pin_file: Location) -> bool:
@@ -68,6 +79,7 @@ def pinned_among(top: Location, present: Collection[str], wanted: Container[str]
     for pin_file, names in _runs_among(present).items():
         if steps := {name: step for name in names if name in wanted and (step := layouts.step_of(name))}:
             pinned = _pinned_steps(top.child(pin_file), names)
+            pinned.update(_needed_by(top, pinned, names))
             yield from (name for name in steps if steps[name] in pinned)
 
 
@@ -103,6 +115,9 @@ def require_pins_kept(
         elif pin_file in deleted:
             remaining = set()
         follows_source = pin_file not in deleted and is_mirrored(pin_file)
+        needed = _needed_by(top, pinned, names) if (replaced or removed) and not follows_source else {}
+        for step in needed.keys() & (replaced | removed):
+            raise _refusal(file.parent, needed[step], f"lose step {step.number}, of which it is a patch")
         for step in sorted(pinned):
             if step in removed and step not in replaced and (step.number in remaining or not follows_source):
                 raise _refusal(file.parent, step.number, "be deleted")

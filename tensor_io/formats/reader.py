@@ -29,7 +29,6 @@ from .other_members import OtherMember, Role
 from .region import Region
 
 RUN_BYTES = 4 << 20  # about how much a decoder should yield at a time
-_MOST_OPEN_FILES = 64
 _FEWEST_TO_LIST = 3
 
 OTHER_FILE = DType("other file", 0, None)  # a member of an archive that is no array
@@ -113,6 +112,8 @@ class Reader(Closing):
 
     format: str
     crc = CASTAGNOLI
+    most_open_files = 64
+    stands_for_run = False  # it was opened as a run's latest, so a newer step would serve its caller as well
 
     def __init__(self, record: RandomAccessFile) -> None:
         self.record = record  # the file whose appearance committed the checkpoint
@@ -318,7 +319,7 @@ class Reader(Closing):
         """Remembers an open data file and its version. If it turns out not to belong to the record, `forget` it."""
         with self._opening:
             self._open[number], self._versions[number] = file, file.stat
-            if len(self._open) > _MOST_OPEN_FILES:
+            if len(self._open) > self.most_open_files:
                 del self._open[next(iter(self._open))]  # it closes when its last reader is done
 
     def forget(self, numbers: Iterable[int]) -> None:

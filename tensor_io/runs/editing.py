@@ -6,11 +6,10 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping
 
 from filesystems import internal as fs
-from filesystems.errors import AbortedError, FailedPreconditionError
+from filesystems.errors import AbortedError
 from filesystems.internal import FileStat, Location, Lock, StagedFile, parallel
 
 from .. import formats
-from ..core.notices import some
 from ..storage import commit, journal
 from ..storage.run_index import pointer, run_metadata, state_file
 from ..storage.run_index.scanning import RunIndex
@@ -118,13 +117,11 @@ def delete_named(directory: Location, seen: Mapping[str, FileStat | None]) -> se
 
 
 def _delete(run: Run, lock: Lock, leaving: dict[Step, FileStat | None]) -> None:
+    names = {step.name for step in leaving}
     for step, details in run.details(list(leaving)).items():
         if step.number in run.pinned:
             raise run_metadata.pinned_error(run.directory, step.number)
-        if patches := [each.name for each in run.patches_of(step.number) if each not in leaving]:
-            raise FailedPreconditionError(
-                f"{some(patches, 3)} are patches that need step {step.number}: delete them first"
-            )
+        run.require_unneeded(step.number, but=names)
         if leaving[step] not in (None, details.version):
             raise AbortedError(f"step {step.number} has been saved again meanwhile, so it stays")
     pointer.forget(run, lock, leaving)

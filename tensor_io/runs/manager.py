@@ -94,8 +94,9 @@ class CheckpointManager(Closing):
             self._given_options = {field.name: value for field, value in fields if value is not REMEMBERED}
             Retention.of(self._given_options)  # which refuses a bad value
             self._format = formats.named(format) if format else formats.DEFAULT
-            self._mirror = mirror if isinstance(mirror, CheckpointManager | None) else CheckpointManager(mirror)
-            if self._mirror:
+        self._mirror = mirror if isinstance(mirror, CheckpointManager | None) else CheckpointManager(mirror)
+        if self._mirror:
+            with reporting("open", self._directory):
                 self._require_usable(self._mirror)
         self._group = as_group(group)
         self._start_idle(dedupe)

@@ -44,10 +44,16 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
         with contextlib.ExitStack() as held:
             parallel.together(run.directory, after, take_early)
             may_remove = True
+            still_needed: set[str] = set()  # by a patch that could not be removed
             for name, chore in _chores(run, expired, unfinished).items():
+                if name in still_needed:
+                    continue
                 lock.check()  # or a step may have been pinned since
-                with contextlib.suppress(fs.BusyError):
+                try:
                     chore(taken[name]) if name in taken else commit_of(name).run(chore)
+                except fs.BusyError:
+                    details = run.known.get(run.candidates[name]) if name in run.candidates else None
+                    still_needed.update(link.name for link in (details.needs if details else ()))
             parallel.together(run.directory, held.close, lock.release)
     except OpError as error:
         if not may_remove:
@@ -60,11 +66,11 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
 
 def _chores(run: Run, expired: list[Step], unfinished: set[str]) -> dict[str, Callable[[Commit], None]]:
     """What is to be done under each step's lock."""
-    chores: dict[str, Callable[[Commit], None]] = dict.fromkeys(unfinished, Commit.clear_leftovers)
+    chores: dict[str, Callable[[Commit], None]] = {}
     for step, details in run.details(expired[::-1]).items():  # a patch goes before the steps that it needs
         _log.info("pruning step %d of %s", step.number, run.directory)
         chores[step.name] = functools.partial(Commit.remove_record, record=step.record, version=details.version)
-    return chores
+    return dict.fromkeys(unfinished - chores.keys(), Commit.clear_leftovers) | chores
 
 
 def _left_unfinished(run: Run) -> set[str]:

@@ -13,7 +13,7 @@ from filesystems.internal import require_type
 
 from ..core.notices import some, warn
 from ..storage.run_index.sequencing import remembered_options
-from ..storage.run_index.steps import Details, Run, Step, without_copies
+from ..storage.run_index.steps import Run, Step, without_copies
 
 K = TypeVar("K")
 BestMode: TypeAlias = Literal["min", "max"]
@@ -97,7 +97,11 @@ class Retention:
         }
         names = [step.name for step in ours]
         earlier = ours[: names.index(just_saved)] if just_saved in names else []
-        leaving = {step for step in earlier if step not in kept or _is_stale(step, details)}
+        leaving = {
+            step
+            for step in earlier
+            if step not in kept or (lacks_its_chain(run, step) and step.number not in run.pinned)
+        }
         needed = {link.name for step in details.keys() - leaving for link in details[step].needs}
         if expired := [step for step in earlier if step in leaving and step.name not in needed]:
             run.confirm([*best, *expired])
@@ -118,11 +122,14 @@ class Retention:
         return bool(self.keep_every and step.number % self.keep_every == 0)
 
 
-def _is_stale(patch: Step, details: Mapping[Step, Details]) -> bool:
-    """Whether a step that it needs has been published again, as after a rollback, so that it can never be read."""
-    needs = dict(details[patch].needs)
-    return bool(needs) and any(
-        needs.get(step.name, its.sequence) != its.sequence for step, its in details.items() if its.sequence
+def lacks_its_chain(run: Run, step: Step) -> bool:
+    """Whether it is a patch that can never be read: a step that it needs is gone, or has been published again."""
+    if not (needs := run.details([step])[step].needs):
+        return False
+    present = {each.name: details for each, details in run.details(run.steps).items()}
+    return any(
+        name not in present or not (present[name].damage or present[name].sequence == sequence)
+        for name, sequence in needs
     )
 
 

@@ -1,14 +1,16 @@
-"""A pinned step of a run is neither replaced nor removed."""
+"""A pinned step of a run is neither replaced nor removed, and nor is one that a patch needs."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from filesystems.errors import DataLossError, PermissionDeniedError
+from filesystems.errors import DataLossError, FailedPreconditionError, PermissionDeniedError
 from filesystems.internal import Location, described, reporting
 
 from .. import formats
+from ..formats.bundle.patch import NEEDS_ITS_CHAIN
 from . import records
 from .run_index import run_metadata
 from .run_index.scanning import RunIndex
@@ -23,11 +25,36 @@ def require_unpinned(locations: Iterable[Location], verb: str) -> None:
     for directory, group in by_directory(locations):
         named = {_checkpoint_of(each): each for each in group}
         with reporting(verb, directory):
+            _require_unneeded(directory, named)
             pinned = run_metadata.read(directory).pinned if any(map(stem_of, named)) else set()
         if suspects := [name for name in named if number_in(name) in pinned]:
             run = RunIndex(directory).scan()
             for name in filter(functools.partial(_has_number_of_a_step, run), suspects):
                 raise described(run_metadata.pinned_error(directory, number_in(name)), verb, named[name])
+
+
+def _publishers_run(directory: Location, names: Collection[str]) -> Run | None:
+    """A scan of the directory, if some of these names in it may be a publisher's versions."""
+    with contextlib.suppress(PermissionDeniedError, NotADirectoryError):  # credentials may cover only those names
+        run = RunIndex(directory).scan() if any(map(is_step_name, names)) else None
+        return run if run and any(details.is_published for details in run.recent.values()) else None
+    return None
+
+
+def _require_unneeded(directory: Location, names: Collection[str]) -> None:
+    if run := _publishers_run(directory, names):
+        for name in filter(is_step_name, names):
+            run.require_unneeded(number_in(name), but=names)
+
+
+def require_no_patches(locations: Iterable[Location], verb: str) -> None:
+    """Refuses to `verb` checkpoints one by one, if any is a patch."""
+    for directory, group in by_directory(locations):
+        named = {each.name: each for each in group}
+        if run := _publishers_run(directory, named):
+            for step, details in run.details([step for step in run.steps if step.name in named]).items():
+                if details.needs:
+                    raise described(FailedPreconditionError(NEEDS_ITS_CHAIN), verb, named[step.name])
 
 
 def require_saveable(location: Location) -> None:

@@ -154,6 +154,7 @@ def _moved_on() -> ReplacedError:
 def _open_seen(location: Location) -> Reader:
     """For a checkpoint that has just been seen: if it is gone now, a writer has moved on to another."""
     if reader := records.open_named(location, _open_other_file) or _open_listed(location, _siblings(location)):
+        reader.stands_for_run = True
         return reader
     _explain_links(location)
     raise _moved_on()

@@ -31,6 +31,7 @@ _MOVE = "move to"
 def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
     with reporting(verb, locate(target)):
         fs.require_meant(target)
+    pins.require_no_patches((item.location for item in selection.items if item.kind is Kind.CHECKPOINT), "copy")
     if selection.is_many:
         placed = _placed_inside(selection.items, target, verb, overwrite)
     else:

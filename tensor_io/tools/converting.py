@@ -28,6 +28,7 @@ from ..read import assembly, views
 from ..read.catalog import Catalog, Names, listed
 from ..read.streaming import Streams
 from ..read.views import Rename
+from ..storage.run_index.steps import is_step_name
 from ..write.flattening import require_held
 from ..write.options import ConversionKeywords, SaveOptions
 from ..write.plan import Plan, plan_for, write_alone
@@ -198,7 +199,7 @@ class Conversion:
         """For a target that is `old`, the source or another that is being read. Refuses to lose what has no copy."""
         catalog, reader = self._catalog, self._catalog.reader
         with reporting("convert", old.path, self.plan.location):
-            if old.reader.extras.get("run", {}).get("published"):
+            if old.reader.extras.get("run", {}).get("published") and is_step_name(old.reader.location.name):
                 raise FailedPreconditionError("it is published, and later patches may need it: give another target")
             unreadable = [self._shown[key] for key in self._kept if key in reader.unreadable]
             lost = list(dict.fromkeys([*self._unfit, *unreadable, *old.reader.unlisted, *old.reader.left_out]))

@@ -31,7 +31,7 @@ from filesystems.internal import (
 
 from .. import formats
 from ..formats import shard_names
-from ..formats.bundle.patch import PatchReader
+from ..formats.bundle.patch import NEEDS_ITS_CHAIN, PatchReader
 from ..formats.reader import Reader
 from ..storage import pins, records
 from ..storage.commit import Commit, prune
@@ -50,8 +50,7 @@ def copy_checkpoint(
     reader: Reader, target: Location, overwrite: bool, progress: Progress, *, may_link: bool = False
 ) -> None:
     if isinstance(reader, PatchReader):
-        cause = "it is a patch, which needs the versions before it: convert it, or copy its whole directory"
-        raise described(FailedPreconditionError(cause), "copy", reader.location, target)
+        raise described(FailedPreconditionError(NEEDS_ITS_CHAIN), "copy", reader.location, target)
     _require_shards_name(reader, target)
     files, is_ours = reader.files(), reader.format in formats.WRITABLE
     with unless_replaced([reader]):

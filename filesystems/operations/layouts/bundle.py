@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import io
+import json
 import math
 import struct
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from .extents import LARGEST_INDEX, Extent, Listed, Stream, crc32c, crc32c_of, read_all, require
 from .protobuf import fields, numbers_in, read_span, read_varint, varint
@@ -18,6 +20,9 @@ _PLAIN = b"\0"  # a block that is not compressed
 _COUNT, _BIG_ENDIAN, _STORED_COUNT = 1, 2, 2027  # of the header. The last is there if the first is a generation
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)  # of an entry
 _STRING, _VARIANT = 7, 21
+_EXTRAS = 2026  # of the header
+PATCH_VERSION = bytes.fromhex("1a05080110ea0f")  # in a patch's header, and so in its index's first `HEADER_START` bytes
+HEADER_START = 32
 
 
 def _masked(crc: int) -> int:
@@ -100,6 +105,13 @@ def listed(stream: Stream, name: str) -> Listed:
             check = None
         shards[names[found.get(_SHARD, 0)]].append(Extent(found.get(_OFFSET, 0), found.get(_SIZE, 0), check))
     return shards
+
+
+def extras(stream: Stream) -> dict[str, Any]:
+    """The JSON that tensorenv has added to the header."""
+    header = _entries(read_all(stream))[0][1]
+    span = dict(fields(message := io.BytesIO(header), 0, len(header))).get(_EXTRAS)
+    return dict(json.loads(read_span(message, span))) if span else {}
 
 
 def renamed(stream: Stream, new_names: Mapping[str, str]) -> bytes:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Collection
 from os.path import commonpath
 
@@ -27,15 +29,15 @@ def records_named(checkpoint: Location) -> list[Location]:
     return [checkpoint.sibling(record) for record in names.records_for(checkpoint.name) if record in listed]
 
 
-def shards_beside(record: Location, copy: Location | None = None) -> dict[str, FileStat]:
+def shards_beside(record: Location, copy: Location | None = None, *, with_needs: bool = False) -> dict[str, FileStat]:
     """The files that a record lists and that exist, by their paths from its directory. It reads `copy`, if given.
 
-    A file that cannot be read as a record lists nothing.
+    A file that cannot be read as a record lists nothing. `with_needs` adds the versions that a patch needs.
     """
     directory = record.parent
     try:
         with RandomAccessFile(copy or record) as file:
-            shards = records.shards_of(record.name, file)
+            shards, needs = records.shards_of(record.name, file), records.needs_of(record.name, file)
     except DataLossError:
         return {}
     prefix = commonpath(list(shards)).partition("/")[0] if shards else ""
@@ -44,7 +46,9 @@ def shards_beside(record: Location, copy: Location | None = None) -> dict[str, F
     unlisted = [name for name in shards if name not in found and (shards[name] or not listing.files)]
     stats = parallel.mapped(basic.find, list(map(directory.child, unlisted)), parallel.for_requests(directory))
     found |= {name: stat for name, stat in zip(unlisted, stats, strict=True) if stat}
-    return {name: found[name] for name in shards if name in found and not found[name].is_directory}
+    own = {name: found[name] for name in shards if name in found and not found[name].is_directory}
+    earlier = list(map(record.sibling, needs)) if with_needs else []
+    return functools.reduce(operator.or_, parallel.mapped(_with_shards, earlier, parallel.for_requests(record)), own)
 
 
 def listed_by_others(directory: Location, records: Collection[str]) -> set[str]:
@@ -57,3 +61,7 @@ def listed_by_others(directory: Location, records: Collection[str]) -> set[str]:
         if name not in records and names.may_list_any_name(name, name in with_own_shards)
     ]
     return set[str]().union(*parallel.mapped(shards_beside, others, parallel.for_requests(directory)))
+
+
+def _with_shards(record: Location) -> dict[str, FileStat]:
+    return {record.name: stat} | shards_beside(record) if (stat := basic.find(record)) else {}

@@ -82,6 +82,17 @@ def shards_of(record: str, file: RandomAccessFile) -> dict[str, bool]:
     return {shard: bool(extents) for shard, extents in _listed(record, file).items()}
 
 
+def needs_of(record: str, file: RandomAccessFile) -> dict[str, int]:
+    """For a publisher's patch, the records of the versions that it needs, with their sequences. For any other, none."""
+    if names.kind_of(record) is not Kind.BUNDLE:
+        return {}
+    if bundle.PATCH_VERSION not in file.read(0, min(bundle.HEADER_START, file.size)):
+        return {}
+    with _parsing(file, record) as stream:
+        chain = {f"{name}.index": sequence for name, sequence in bundle.extras(stream)["patch"]}
+        return {names.beside(record, name): sequence for name, sequence in chain.items() if is_within_directory(name)}
+
+
 def is_record(name: str, opened: Opener) -> bool:
     """Whether a file that is named as a record reads as one."""
     with contextlib.suppress(DataLossError, FileNotFoundError, ReplacedError), opened(name) as file:
@@ -111,21 +122,31 @@ def damage_in(record: str, present: Container[str], opened: Opener) -> str | Non
     """Reads a checkpoint through, and says what is wrong with it. `record` may also be its only file.
 
     It finds a file that is missing, one that is shorter than the record or its own header says, and any bytes that
-    differ from a checksum. None means only that there is no such sign.
+    differ from a checksum, also in the versions that a patch needs. None means only that there is no such sign.
     """
-    kind = names.kind_of(record)
     try:
-        with opened(record) as file:
-            shards = _listed(record, file)
-            _check_file(record, file, [], by_itself=kind in (None, Kind.FIRST_PART))
-        for shard, extents in shards.items():
-            require(shard in present or not extents, f"{shard} is missing")
-            if extents:
-                with opened(shard) as file:
-                    _check_file(shard, file, extents, by_itself=kind in (Kind.WEIGHT_MAP, Kind.FIRST_PART))
+        for other, sequence in _check_own_files(record, present, opened).items():
+            require(other in present, f"{other}, which this patch needs, is missing")
+            with opened(other) as file, _parsing(file, other) as stream:
+                require(bundle.extras(stream)["run"]["sequence"] == sequence, "it is not the one that the patch needs")
+            _check_own_files(other, present, opened)
     except DataLossError as error:
         return error.message
     return None
+
+
+def _check_own_files(record: str, present: Container[str], opened: Opener) -> dict[str, int]:
+    """Gives what `needs_of` does."""
+    kind = names.kind_of(record)
+    with opened(record) as file:
+        shards, needs = _listed(record, file), needs_of(record, file)
+        _check_file(record, file, [], by_itself=kind in (None, Kind.FIRST_PART))
+    for shard, extents in shards.items():
+        require(shard in present or not extents, f"{shard} is missing")
+        if extents:
+            with opened(shard) as file:
+                _check_file(shard, file, extents, by_itself=kind in (Kind.WEIGHT_MAP, Kind.FIRST_PART))
+    return needs
 
 
 def is_intact(record: str, present: Container[str], opened: Opener) -> bool:

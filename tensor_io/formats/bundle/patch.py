@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from filesystems import internal as fs
-from filesystems.errors import DataLossError
+from filesystems.errors import DataLossError, ReplacedError
 from filesystems.internal import RandomAccessFile, described, parallel
 
 from ...core import boxes
@@ -30,6 +30,7 @@ from . import differences
 from .index import INDEX_SUFFIX, PATCH_KEY
 from .reader import BundleReader
 
+NEEDS_ITS_CHAIN = "it is a patch, which needs the versions before it: convert it, or copy its whole directory"
 _WINDOW_BYTES = 4 << 20
 _WINDOWS = 4  # that are kept of each patch
 
@@ -46,6 +47,12 @@ class Stored(NamedTuple):
 
     reader: BundleReader
     extent: Extent
+
+
+def sequence_in(extras: Extras) -> int | None:
+    """A step's place in the order of its run's commits, if it has one."""
+    sequence = run.get("sequence") if isinstance(run := extras.get("run"), dict) else None
+    return sequence if type(sequence) is int else None
 
 
 def chain_in(extras: Extras) -> tuple[Link, ...]:
@@ -104,20 +111,22 @@ class PatchReader(Reader):
 
     def _open_link(self, link: Link) -> BundleReader:
         self.folder.require_inside(record := self.location.sibling(link.name + INDEX_SUFFIX))
-        fault = "is gone"
+        fault, sequence = "is gone", None
         if file := fs.open_if_file(record):
             try:
-                reader = BundleReader(file)
-                if reader.extras.get("run", {}).get("sequence") == link.sequence:
+                with file:  # all of it is read now
+                    reader = BundleReader(file)
+                if (sequence := sequence_in(reader.extras)) == link.sequence:
+                    if link != self.chain[0]:  # the patches share one allowance
+                        reader.most_open_files = self.most_open_files // len(self.chain)
                     return reader
                 fault = "has been replaced"
             except DataLossError as error:
                 fault = f"is damaged: {error.message}"
-            file.close()
         self.require_unchanged()
-        raise described(
-            DataLossError(f"it is a patch, and needs {link.name} beside it, which {fault}"), "read", self.location
-        )
+        is_overtaken = self.stands_for_run and (sequence or 0) > (sequence_in(self.extras) or 0)
+        cause = f"it is a patch, and needs {link.name} beside it, which {fault}"
+        raise described((ReplacedError if is_overtaken else DataLossError)(cause), "read", self.location)
 
     def history(self, name: str, box: Box, since: int = 0) -> tuple[Stored | None, list[Stored]]:
         """A piece's last whole copy, and each difference after that, from the version `chain[since]` on.
@@ -148,9 +157,8 @@ class PatchReader(Reader):
     def require_backed(self, name: str, piece: Piece) -> None:
         if piece.extent or not self.specs[name].dtype.is_raw:
             return self._own.require_backed(name, piece)
-        whole, later = self.history(name, piece.box)
-        for reader, extent in filter(None, (whole, *later)):
-            reader.require_present(name, extent)
+        if whole := self.history(name, piece.box)[0]:
+            whole.reader.require_present(name, whole.extent)
 
     def _runs(self, name: str, box: Box, verify: bool) -> Iterator[Array]:
         dtype, shape, _ = self.specs[name]
@@ -184,14 +192,8 @@ class PatchReader(Reader):
 
     def total_bytes(self) -> int:
         """What it stores, and not what it gives."""
-        return sum(
-            {
-                (number, each.offset): each.size
-                for number, entries in enumerate(self._own.entries())
-                for each in entries
-                if each.size
-            }.values()
-        )
+        shards = self._own.shards_as_written()
+        return sum(entry.size for _, entries in shards for entry in entries)
 
     def file(self, number: int) -> RandomAccessFile:
         return self._own.file(number)

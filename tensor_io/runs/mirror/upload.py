@@ -19,6 +19,7 @@ from filesystems.internal import Location, described
 from ... import formats
 from ...core.tensors import Tensor
 from ...formats import digests
+from ...formats.bundle.patch import sequence_in
 from ...formats.extras import Extras
 from ...formats.reader import Extent, Reader
 from ...read import streaming
@@ -39,7 +40,7 @@ Orders = dict[str, Any]  # what rank 0 tells the others, as JSON
 def open_step(location: Location, sequence: int | None) -> Reader:
     """Opens the step that was committed with this sequence. Gives ABORTED if it has been pruned or replaced."""
     if reader := records.open_named(location, native_only=True):
-        if reader.extras.get("run", {}).get("sequence") == sequence:
+        if sequence_in(reader.extras) == sequence:
             reader.describe()
             return reader
         reader.close()

@@ -10,7 +10,7 @@ from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundErro
 from filesystems.internal import PathArg, described, locate_expanded, reporting, require_meant, rereading
 
 from ...core import structure
-from ...formats.bundle.patch import Link
+from ...formats.bundle.patch import Link, sequence_in
 from ...frameworks import adapters, objects
 from ...read.catalog import Catalog
 from ...read.into.filling import load_into
@@ -77,7 +77,7 @@ class Follower:
         return step.number
 
     def _find(self, number: SupportsIndex | None) -> tuple[Step | None, object]:
-        """The step to go to, and a value that differs for each commit of it."""
+        """The step to go to, and a value that differs whenever its record does."""
         run = self._index.scan()
         with reporting("follow", self._directory):
             if number is not None:
@@ -87,7 +87,7 @@ class Follower:
             else:
                 return None, None
         details = run.details([step])[step]
-        return step, (step.name, details.sequence or details.version)
+        return step, (step.name, details.sequence, details.version)
 
     def _load(self, step: Step) -> None:
         options = self._options
@@ -101,7 +101,7 @@ class Follower:
 
             state = load_into(catalog, options, set(), begin_change, catch_up.leave_out_proved)
             catch_up.finish()
-            sequence = catalog.reader.extras.get("run", {}).get("sequence")
+            sequence = sequence_in(catalog.reader.extras) or 0
         _moved_into(options.into, state)
         self._held, self._marks = Link(step.name, sequence), catch_up.marks
 

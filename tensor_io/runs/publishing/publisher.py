@@ -8,8 +8,18 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from filesystems.errors import FailedPreconditionError, InvalidArgumentError
-from filesystems.internal import Closing, Location, Meter, PathArg, locate_expanded, reporting, require_meant, rereading
+from filesystems.errors import AbortedError, FailedPreconditionError, InvalidArgumentError
+from filesystems.internal import (
+    Closing,
+    Location,
+    Meter,
+    PathArg,
+    described,
+    locate_expanded,
+    reporting,
+    require_meant,
+    rereading,
+)
 
 from ... import formats
 from ...core.tensors import Tensor
@@ -24,7 +34,7 @@ from ...storage.run_index.steps import Run, Step
 from ...write import saving
 from ...write.options import Files, SaveOptions
 from ...write.plan import Plan
-from ..retention import Retention
+from ..retention import Retention, lacks_its_chain
 from ..saver import Saver
 from .last_weights import LastWeights, PieceKey
 
@@ -102,6 +112,7 @@ class _PatchSaver(Saver):
         self._weights = LastWeights()
         self._chain: list[Link] = []  # the version that `_weights` holds, after those that it needs; empty if none
         self._ties: Mapping[str, str] = {}  # of that version
+        self._shards: dict[str, set[str]] = {}  # of those versions, as listed after their commits
         self._sequence = 0  # of the version that is being committed. Only the process that commits learns it
 
     def _detached(self, plan: Plan, meeting: Meeting | None) -> Callable[[], None]:
@@ -133,7 +144,8 @@ class _PatchSaver(Saver):
     def _has_all(self, chain: list[Link]) -> bool:
         run = self.index.scan()
         present = {Link(step.name, details.sequence or 0) for step, details in run.details(run.steps).items()}
-        return present.issuperset(chain)
+        files = set(run.listing.files)
+        return present.issuperset(chain) and all(self._shards.get(name, files) <= files for name, _ in chain)
 
     def step_to_share(self) -> None:
         return None
@@ -150,8 +162,20 @@ class _PatchSaver(Saver):
         self._sequence = extras["run"]["sequence"]
         return extras
 
+    def announce_and_prune(self, name: str, durable: bool) -> None:
+        self._is_orphaned = False
+        super().announce_and_prune(name, durable)
+        if self._is_orphaned:
+            cause = "another publisher has pruned the versions that this patch needs, so it was taken back"
+            raise described(AbortedError(cause), "publish to", self.directory)
+
     def _expired(self, run: Run, just_saved: str) -> list[Step]:
-        return self._retention.expired(run, just_saved)
+        """Under the run's lock, where it is also sure whether the new patch still has its chain."""
+        own = [step for step in run.steps if step.name == just_saved]
+        self._shards = {name: shards for name, shards in self._shards.items() if name in run.candidates}
+        self._shards[just_saved] = {file for file in run.listing.files if self.format.whole_of(file) == just_saved}
+        self._is_orphaned = any(lacks_its_chain(run, step) for step in own)
+        return own if self._is_orphaned else self._retention.expired(run, just_saved)
 
     def close(self) -> None:
         self._chain = []

@@ -39,7 +39,9 @@ class Joining:
         return isinstance(state, state_file.State) and stem in (STEM, stem_of(state_file.name_in(state.latest)))
 
     def _take_place(self) -> Extras:
-        if not self._is_later(run := self._index.scan()):
+        run = self._index.scan()
+        run.require_unneeded(number_in(self._name))
+        if not self._is_later(run):
             return {}
         pointer.unlist(run, self._name, self._durable)
         return sequencing.place_after(run, number_in(self._name), {}, sequencing.now(), plain=True)

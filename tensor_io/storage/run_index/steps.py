@@ -6,16 +6,24 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from filesystems import internal as fs
-from filesystems.errors import DataLossError, InvalidArgumentError, NotFoundError, OpError, ReplacedError
+from filesystems.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    ReplacedError,
+)
 from filesystems.internal import FileStat, Listing, Location, described, parallel, rereading
 
 from ... import formats
 from ...core import structure
 from ...core.limits import LimitError
+from ...core.notices import some
 from ...formats.bundle.patch import Link, chain_in
 from ...formats.reader import Reader
 from .. import records
@@ -271,6 +279,13 @@ class Run:
             return []
         links = {Link(step.name, details.sequence or 0) for step, details in own.items()}
         return [step for step, details in self.details(self.steps).items() if links.intersection(details.needs)]
+
+    def require_unneeded(self, number: int, but: Container[str] = ()) -> None:
+        """Refuses to lose a step that a patch needs, other than the patches whose names are in `but`."""
+        if patches := [step.name for step in self.patches_of(number) if step.name not in but]:
+            raise FailedPreconditionError(
+                f"step {number} is needed by the patches {some(patches, 3)}: remove them first"
+            )
 
     def gone_after(self, step: Step) -> list[str]:
         """The names that the `checkpoint` file lists after that step's, and that no step has."""

@@ -1,7 +1,11 @@
 """Weights that reach a follower as patches: exact, cheap, and never half applied."""
 
+import contextlib
 import copy
+import itertools
 import shutil
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +19,7 @@ from filesystems import errors
 from tensor_io import CheckpointManager, Follower, Publisher, Shard
 from tensor_io.distributed import MemoryStore
 from tests.support.checkpoints import assert_same, on_ranks, sample
-from tests.support.command import report, tensorenv
+from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import flip_bit
 from tests.support.internals import differences
 from tests.support.simulated import SimulatedStore, serve
@@ -182,19 +186,20 @@ def test_after_a_failure_at_any_request_the_model_is_still_one_version(start):
     assert failing > 5
 
 
-def test_the_version_after_a_failure_or_a_lost_link_is_whole():
+@pytest.mark.parametrize("lost", ["index", "data-00000-of-00001"])
+def test_the_version_after_a_failure_or_a_lost_link_is_whole(lost):
     store = serve(SimulatedStore(posix=False))
     with Publisher("sim://b/weights") as publisher:
         for step in range(7):
             store.fault = lambda number, _, step=step: errors.UnavailableError("injected") if step == 2 else None
             if step == 5:
-                filesystems.gfile.remove("sim://b/weights/ckpt-4.index")
+                filesystems.gfile.remove(f"sim://b/weights/ckpt-3.{lost}")
             publisher.publish(step, version(step))
             if step == 2:
                 with pytest.raises(errors.UnavailableError):
                     publisher.wait()
             publisher.wait()
-    assert patches_in("sim://b/weights") == [1, 6]
+    assert set(patches_in("sim://b/weights")) - {4} == {1, 6}
     assert_same(tensor_io.load("sim://b/weights"), version(6))
 
 
@@ -219,10 +224,16 @@ def test_every_call_gives_the_newest_version():
 def test_nothing_parts_a_patch_from_what_it_needs():
     publish("weights", range(3), keep=1)
     run = CheckpointManager("weights")
+    tensor_io.copy("weights/ckpt-0", "whole")
+    tensor_io.convert("whole", "whole", dtype="float64")  # which no patch needs
+    for command in (["cp", "weights/*", "to/"], ["mv", "weights/ckpt-0", "to/"]):
+        assert "patch" in error_line(*command) and not Path("to").exists()
     for attempt in (
         lambda: tensor_io.copy("weights", "alone"),
         lambda: tensor_io.remove("weights/ckpt-1"),
         lambda: run.delete(0),
+        lambda: tensor_io.save("weights/ckpt-0", {}),
+        lambda: tensor_io.copy("whole", "weights/ckpt-1", overwrite=True),
         lambda: tensor_io.convert("weights/ckpt-0", "weights/ckpt-0", dtype="float16"),
     ):
         with pytest.raises(errors.FailedPreconditionError, match="patch"):
@@ -236,6 +247,78 @@ def test_nothing_parts_a_patch_from_what_it_needs():
     shutil.copytree("weights", "other", ignore=shutil.ignore_patterns("ckpt-3*"))
     with pytest.raises(errors.DataLossError, match="needs ckpt-3 beside it, which is gone"):
         tensor_io.load("other")
+
+
+def test_a_sync_that_stops_anywhere_leaves_a_version_that_opens():
+    start = serve(SimulatedStore(posix=False))
+    publish("weights", range(3), keep=1)
+    filesystems.sync("weights", "sim://b/copy")
+    publish("weights", range(3, 7), keep=1)
+    for cut in itertools.count(1):
+        store = start.after_reboot()
+        store.fault = lambda number, _, cut=cut: errors.UnavailableError("injected") if number >= cut else None
+        with contextlib.suppress(errors.UnavailableError):
+            filesystems.sync("weights", "sim://b/copy", delete=True)
+        has_finished, store.fault = store.calls < cut, lambda number, _: None
+        with warnings.catch_warnings(action="ignore"):  # of shards that have no index yet
+            assert_same(found := tensor_io.load("sim://b/copy"), version(found["step"]))
+        if has_finished:
+            assert found["step"] == 6 and cut > 10
+            return
+
+
+def test_a_sync_whose_whole_version_is_pruned_takes_the_next():
+    store = serve(SimulatedStore(posix=False))
+    publish("sim://b/weights", range(3), keep=1)
+    open_reader = store.open_reader
+
+    def pruning_first(path):
+        if "ckpt-0.data" in path:
+            store.open_reader = open_reader
+            publish("sim://b/weights", range(3, 6), keep=1)
+        return open_reader(path)
+
+    store.open_reader = pruning_first
+    filesystems.sync("sim://b/weights", "copy", delete=True)
+    assert CheckpointManager("copy").steps() == [3, 4, 5] and tensor_io.verify("copy")
+
+
+def test_a_sync_keeps_the_targets_versions_for_a_damaged_chain_or_a_pin():
+    publish("weights", range(3), keep=1)
+    filesystems.sync("weights", "copy")
+    CheckpointManager("copy").pin(2)
+    publish("weights", [1], keep=1)
+    with pytest.raises(errors.FailedPreconditionError, match="step 2 .* would lose step 1"):
+        filesystems.sync("weights", "copy")
+    CheckpointManager("copy").unpin(2)
+    publish("weights", [5, 6], keep=1)
+    flip_bit("weights/ckpt-5.data-00000-of-00001", 9)
+    with pytest.raises(errors.DataLossError, match="ckpt-5"):
+        filesystems.sync("weights", "copy", delete=True)
+    assert_same(tensor_io.load("copy/ckpt-2"), version(2))
+
+
+@on("s3")
+def test_a_patch_is_cached_with_its_chain(store, own_cache):
+    publish(store.url("weights"), range(3))
+    assert_same(tensor_io.load(filesystems.cached(store.url("weights/ckpt-2"))), version(2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the files in /proc")
+def test_a_long_chain_keeps_few_files_open():
+    with Publisher("weights", full_every=100) as publisher:
+        for step in range(80):
+            publisher.publish(step, {"w": np.arange(999) == step})
+    before = len(list(Path("/proc/self/fd").iterdir()))
+    with tensor_io.open("weights") as checkpoint:
+        assert checkpoint["w"].argmax() == 79 and len(list(Path("/proc/self/fd").iterdir())) < before + 9
+
+
+def test_a_follower_takes_a_step_that_is_rewritten_in_place():
+    CheckpointManager("run").save(1, {"w": np.ones(3)})
+    (follower := Follower("run", into=(served := {"w": np.zeros(3)}))).poll()
+    tensor_io.convert("run/ckpt-1", "run/ckpt-1", transform=lambda name, array: array * 2)
+    assert follower.poll() == 1 and served["w"].tolist() == [2, 2, 2]
 
 
 def test_a_trainer_that_has_gone_back_publishes_its_steps_again():
