@@ -15,7 +15,7 @@ import tensor_io
 from tests.support import servers
 
 from . import workloads
-from .harness import FEW_ROUNDS, Figure, in_new_process
+from .harness import FEW_ROUNDS, Figure, in_new_process, touch_memory
 from .remote import delayed_minio
 
 _HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +30,7 @@ def _timed(work, clock=time.perf_counter):
 
 
 def _seconds_in_save(port, scratch):
-    """The mean of each kind of run. They take turns, and each waits for its last upload before the other goes on."""
+    """The median of each kind of run. They take turns, and each waits for its last upload before the other goes on."""
     filesystems.configure("s3", **servers.s3_options(port))
     state, far = workloads.gpt2(), tensor_io.CheckpointManager(f"s3://{servers.BUCKET}/mirror", max_to_keep=2)
     found = {}
@@ -42,9 +42,10 @@ def _seconds_in_save(port, scratch):
                     functools.partial(run.save, 100 * turn + 10 * blocking + step, state, blocking=blocking)
                 )
                 found.setdefault((blocking, bool(mirror)), []).extend([seconds] if step else [])
-                time.sleep(1)  # training, on a device. An upload takes longer, so most saves meet one
+                time.sleep(0.5)  # training, on a device. An upload takes longer, so most saves meet one
+                touch_memory()
     workloads.require_loaded(far.restore()[1], state)
-    return {kind: statistics.mean(times) for kind, times in found.items()}
+    return {kind: statistics.median(times) for kind, times in found.items()}
 
 
 def mirror(scratch):

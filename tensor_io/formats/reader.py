@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -341,6 +341,15 @@ class Reader(Closing):
             stats = fs.list_if_present(directory, prefix).stats or {}
             self.require_unchanged()
             self._versions |= {number: stats[name] for name, number in names.items() if name in stats}
+
+    def take_versions(self, listed: Mapping[str, FileStat]) -> None:
+        """As `will_read`, from a listing that the caller has. It counts only if it shows this very record."""
+        record = self.record.location
+        if record.backend.reads_by_version and listed.get(record.name) == self.record.stat:
+            beside = [
+                (n, file.name) for n, file in enumerate(self.data_files) if file.parent.path == record.parent.path
+            ]
+            self._versions |= {number: listed[name] for number, name in beside if name in listed}
 
     def require_unchanged(self) -> None:
         """Gives ABORTED if the record has been replaced or removed since it was read.

@@ -10,14 +10,14 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, ReplacedError
-from filesystems.internal import RandomAccessFile, described, parallel
+from filesystems.internal import FileStat, RandomAccessFile, described, parallel
 
 from ...core import boxes
 from ...core.boxes import Box
@@ -200,6 +200,9 @@ class PatchReader(Reader):
 
     def will_read(self, numbers: Iterable[int]) -> None:
         self._own.will_read(numbers)
+
+    def take_versions(self, listed: Mapping[str, FileStat]) -> None:
+        self._own.take_versions(listed)
 
     def require_unchanged(self) -> None:
         self._own.require_unchanged()

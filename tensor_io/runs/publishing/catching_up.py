@@ -36,6 +36,7 @@ from ...read.ranges import read_to_host
 from ...read.slots import Filling
 
 _MOST_THREADS = 8
+_FEW_CHANGES = 40  # elements for each byte of their differences. Decoded, those take about 10 times their bytes
 
 
 class Mark(NamedTuple):
@@ -51,6 +52,7 @@ class _Part(NamedTuple):
     piece: Box
     overlap: Overlap
     differences: list[Stored]
+    decoded: list[Iterable[Changes]]  # empty unless they are kept
 
 
 @dataclasses.dataclass
@@ -105,7 +107,7 @@ class CatchUp:
         if filling.is_tied or not digests.of_tensor(reader, key) or (values := _values_of(filling)) is None:
             return None
         parts = [
-            _Part(piece.box, overlap, []) for piece, overlap in assembly.overlapping(reader, key, filling.slot.box)
+            _Part(piece.box, overlap, [], []) for piece, overlap in assembly.overlapping(reader, key, filling.slot.box)
         ]
         if isinstance(reader, PatchReader) and self._since:
             for part in parts:
@@ -135,9 +137,16 @@ class CatchUp:
 
         parallel.for_each(fetch, list(wanted), parallel.for_requests(self._reader.location))
 
-    def _changes(self, target: _Target, part: _Part) -> list[Iterator[Changes]]:
+    def _changes(self, target: _Target, part: _Part) -> list[Iterable[Changes]]:
+        """Those of each difference. A few are kept from the proof for `apply`; many would take too much memory."""
+        if part.decoded:
+            return part.decoded
         bits, count = differences.bits_type(target.filling.stored.dtype), boxes.volume(part.piece)
-        return [differences.decode(self._data[each], bits, count) for each in part.differences if bits]
+        found = [differences.decode(self._data[each], bits, count) for each in part.differences if bits]
+        if sum(each.extent.size for each in part.differences) * _FEW_CHANGES > boxes.volume(part.overlap.in_box):
+            return list(found)
+        part.decoded.extend([list(each) for each in found])
+        return part.decoded
 
     # The proof
 

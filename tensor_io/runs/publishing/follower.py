@@ -93,6 +93,7 @@ class Follower:
         options = self._options
         names = {"plain_names": options.plain_names, "optimizer_slots": options.optimizer_slots}
         with Catalog(step.directory.child(step.record), framework=options.framework, **names) as catalog:
+            catalog.reader.take_versions(self._index.last_listing.stats or {})
             catch_up = CatchUp(catalog.reader, self._held, self._marks)
 
             def begin_change() -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, SupportsIndex
 
 import numpy as np
 
+from filesystems import internal as fs
 from filesystems.errors import AbortedError, FailedPreconditionError, InvalidArgumentError
 from filesystems.internal import (
     Closing,
@@ -121,17 +124,35 @@ class _PatchSaver(Saver):
         old_ties, self._ties = self._ties, plan.extras.get("ties") or plan.notes.ties
         is_in_chain = plan.location.name in dict(chain)  # it would replace a version that it needs
         may_patch = 0 < len(chain) < self._full_every and self._ties == old_ties and not is_in_chain
+        chain = chain if may_patch else []
+        has_chain = self._check_meanwhile(chain)
         plan.tensors, differences = self._weights.update(plan.tensors, compares=may_patch)
-        return functools.partial(self._publish, plan, meeting, chain if may_patch else [], differences)
+        return functools.partial(self._publish, plan, meeting, chain, has_chain, differences)
+
+    def _check_meanwhile(self, chain: list[Link]) -> Callable[[], bool]:
+        """Begins to ask whether the store still has these versions, which takes less time than comparing weights."""
+        if not chain or (self.group and self.group.rank):
+            return lambda: False
+        fs.connect(self.directory)
+        with contextlib.suppress(RuntimeError):  # no new threads at exit
+            thread = ThreadPoolExecutor(1, "tensorenv-worker")
+            answer = thread.submit(rereading, lambda: self._has_all(chain))
+            thread.shutdown(wait=False)
+            return answer.result
+        return lambda: rereading(lambda: self._has_all(chain))
 
     def _publish(
-        self, plan: Plan, meeting: Meeting | None, chain: list[Link], differences: dict[PieceKey, bytes]
+        self,
+        plan: Plan,
+        meeting: Meeting | None,
+        chain: list[Link],
+        has_chain: Callable[[], bool],
+        differences: dict[PieceKey, bytes],
     ) -> None:
         """As a patch, if every rank has compared with the same version, and the store still has all that it needs."""
 
         def can_patch(names_by_rank: list[list[str]]) -> bool:
-            is_one_chain = all(names == names_by_rank[0] for names in names_by_rank)
-            return bool(chain) and is_one_chain and rereading(lambda: self._has_all(chain))
+            return has_chain() and all(names == names_by_rank[0] for names in names_by_rank)
 
         names = [link.name for link in chain]
         with saving.telling(meeting):

@@ -29,6 +29,10 @@ class RunIndex:
     def has_seen_files(self) -> bool:
         return bool(self._last.listing.files)
 
+    @property
+    def last_listing(self) -> Listing:
+        return self._last.listing
+
     def scan(self, *, thorough: bool = False, coming: str | None = None) -> Run:
         """The run as it is now. It has no steps if the directory has yet to be made.
 
