@@ -37,7 +37,7 @@ from ..retention import Options
 from ..saver import Metrics, Saver, require_free
 from .owed import MirrorState, owed
 from .upload import Orders, Upload, open_step, send_shards
-from .uploader import Uploader
+from .uploader import RightOfWay, Uploader
 
 _log = logger(__name__)
 MOST_OWED = 16  # steps. A save that finds so many is refused
@@ -74,7 +74,7 @@ class MirroringSaver(Saver):
 
     def start_idle(self) -> None:
         """Makes all that belongs to one process. A forked child has no upload in flight, and owes the mirror none."""
-        self.uploading = threading.Lock()
+        self.uploading, self._right_of_way = threading.Lock(), RightOfWay()
         self._uploader = Uploader(self._upload_one, self.mirror.directory, self.group)
         self._in_flight: Step | None = None
         self._may_owe = False  # it has been used since the last `wait`, so an exit must see to the mirror
@@ -86,7 +86,8 @@ class MirroringSaver(Saver):
     ) -> None:
         """The mirror's errors come after the save, so that they never cost the first tier a step."""
         self._answer_at_exit()
-        super().save(step, state, metrics, blocking, save_options)
+        with self._right_of_way.saving():
+            super().save(step, state, metrics, blocking, save_options)
         self._uploader.raise_error()
         if outage := self._uploader.outage:
             seconds = time.monotonic() - self._uploader.outage_began
@@ -219,7 +220,9 @@ class MirroringSaver(Saver):
             try:
                 if (orders := meeting.agree(None, begin) if meeting else begin()) is None:
                     return False
-                shared = send_shards(orders, self.directory, self.mirror.directory, rank, size)
+                shared = send_shards(
+                    orders, self.directory, self.mirror.directory, rank, size, self._right_of_way.give_way
+                )
                 meeting.conclude(shared, lambda hear: finish(hear())) if meeting else finish([shared])
             except BaseException as error:
                 if upload and (meeting is None or meeting.has_heard_everyone):

@@ -153,7 +153,9 @@ def _contents(reader: Reader) -> dict[int, Hashable]:
     return contents
 
 
-def send_shards(orders: Orders, first_tier: Location, mirror: Location, rank: int, size: int) -> list[int]:
+def send_shards(
+    orders: Orders, first_tier: Location, mirror: Location, rank: int, size: int, pause: Callable[[], object]
+) -> list[int]:
     """Copies this rank's shards, and gives the numbers of those that the mirror's store has copied by itself."""
     shards = orders["shards"]
     numbers = [number for number in range(len(shards)) if number * size // len(shards) == rank]
@@ -168,7 +170,14 @@ def send_shards(orders: Orders, first_tier: Location, mirror: Location, rank: in
                 shared.append(number)
                 continue
             check = checks[number]
-            fs.duplicate(source.data_files[number], mirror.child(name), durable=True, like=like, on_chunk=check.add)
+            fs.duplicate(
+                source.data_files[number],
+                mirror.child(name),
+                durable=True,
+                like=like,
+                on_chunk=check.add,
+                on_bytes=lambda _: pause(),
+            )
             check.finish()
     fs.sync_dir(mirror)
     return shared

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from filesystems.errors import CancelledError, Code, OpError
 from filesystems.internal import Location, logger
@@ -15,9 +15,36 @@ from ...distributed.rendezvous import Meeting
 
 _log = logger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
+_SHORTEST_TURN, _LONGEST_YIELD = 0.2, 5.0
 _LONGEST_FAREWELL = 1.0  # seconds for which `stop` lets the thread tell the other ranks
 # By codes, and not by classes, since only a code passes between ranks. ABORTED is a lost lease, or a pruned step.
 _PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED, Code.INTERNAL, Code.UNKNOWN)
+
+
+class RightOfWay:
+    """Lets a save go before an upload, since the two share the disk and the cores, and only the save stops training.
+
+    An upload waits no longer than it has worked, so saves that never stop can at most halve its pace.
+    """
+
+    def __init__(self) -> None:
+        self._is_free = threading.Event()
+        self._is_free.set()
+        self._working_since = time.monotonic()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        self._is_free.clear()
+        try:
+            yield
+        finally:
+            self._is_free.set()
+
+    def give_way(self) -> None:
+        """For an upload to call between its chunks."""
+        if not self._is_free.is_set() and (worked := time.monotonic() - self._working_since) > _SHORTEST_TURN:
+            self._is_free.wait(min(worked, _LONGEST_YIELD))
+            self._working_since = time.monotonic()
 
 
 class Uploader:
