@@ -70,20 +70,27 @@ def pin(index: RunIndex, number: int) -> None:
         _edit_notes(index, [number], change)
 
 
-def copy_notes(source: Run, target: Run, index: RunIndex) -> None:
-    """Gives the commits that both runs have the source's pins and added metrics. `index` is the target's."""
+def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
+    """Gives the commits that both runs have the source's pins and added metrics. False if they had them all.
+
+    `index` is the target's.
+    """
     noted = source.pinned.union(number for number, _ in source.notes.metrics)
 
     def commits_in(run: Run) -> set[run_metadata.Commit]:
         steps = [step for step in run.steps if step.number in noted]
         return {(step.number, details.sequence) for step, details in run.details(steps).items()}
 
+    has_changed = False
     for number, sequence in commits_in(source) & commits_in(target):
         if number in source.pinned - target.pinned:
             pin(index, number)
+            has_changed = True
         added, known = (run.notes.metrics.get((number, sequence), {}) for run in (source, target))
         if any(repr(value) != repr(known.get(name)) for name, value in added.items()):  # NaN is not NaN
             add_metrics(index, number, added)
+            has_changed = True
+    return has_changed
 
 
 def _release_as_found(lock_file: fs.LockFile) -> None:

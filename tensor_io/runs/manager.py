@@ -322,7 +322,7 @@ class CheckpointManager(Closing):
                 raise run_metadata.pinned_error(self._directory, number)
             for index in reversed(indexes):  # or after a crash between the two, a restore would bring it back
                 editing.delete(index, number)
-        self._saver.note_edit()
+        self._saver.note_edit(deleted=number)
 
     def _tiers_with(self, number: int) -> list[RunIndex]:
         """Those that have this step or its pin, or else the first."""

@@ -49,6 +49,8 @@ class Saver:
         extras: what each step stores besides its own.
     """
 
+    prunes_patches = False  # whether it may replace a published version, and so lose the patches that need it
+
     def __init__(
         self, directory: Location, options: Options, format: WritableFormat, group: Group | None, dedupe: bool
     ) -> None:
@@ -91,8 +93,8 @@ class Saver:
     def wait_for_mirror(self) -> None:
         """Waits until the run's mirror, if it has one, lacks nothing."""
 
-    def note_edit(self) -> None:
-        """Says that a step has been pinned, given metrics or deleted, which the mirror must learn."""
+    def note_edit(self, deleted: int | None = None) -> None:
+        """Says that a step has been pinned, given metrics or `deleted`, which the mirror must learn."""
 
     def close(self) -> None:
         """Frees what it keeps between saves."""
@@ -183,6 +185,8 @@ class Saver:
     ) -> Extras:
         """What a step stores of its run. The commit asks while it has the step's lock, and before the record."""
         require_free(run, number, options.overwrite)
+        if not self.prunes_patches:
+            run.require_unneeded(number)
         pointer.unlist(run, name, options.durable)
         more: dict[str, Any] = {"policy": sequencing.remembered_options(run) | self.options}
         if pointer.is_someone_elses(run):

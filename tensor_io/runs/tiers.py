@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, SupportsIndex
 
-from filesystems.errors import DataLossError, NotFoundError
+from filesystems import internal as fs
+from filesystems.errors import DataLossError, FailedPreconditionError, NotFoundError
 
 from ..core.notices import warn
 from ..storage.run_index import latest, state_file
@@ -31,6 +32,9 @@ def resumable(run: Run) -> list[Step]:
         if run.state and (elsewhere := state_file.latest_elsewhere(run.directory, run.state)):
             raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
         latest.require_latest(run, None)
+        is_unlisted = not (run.listing.files or run.directory.backend.guarantees.writable)
+        if is_unlisted and fs.find(pointer := run.directory.child(state_file.NAME)):
+            raise FailedPreconditionError(f"its server lists no files, so no step can be found: load {pointer} instead")
         outcome = "there is no step to restore"
         signs = latest.strangers_after(run, None) + latest.checkpoint_at(run.directory)
     for sign in signs:
@@ -72,7 +76,8 @@ def rollback_in(run: Run) -> str | None:
     """Text that tells a rollback by hand from any other in that run; None if it is not rolled back."""
     if len(latest.up_to_chosen(run)) == len(run.steps):
         return None
-    return f"{run.named} {run.recent[run.steps[-1]].sequence}"
+    edited = fs.find(run.directory.child(state_file.NAME))
+    return f"{run.named} {edited and (edited.mtime_nsec or edited.version)}"
 
 
 def has_ended(rollback: str | None, first_tier: Run) -> bool:

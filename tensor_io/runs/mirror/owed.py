@@ -78,3 +78,24 @@ def owed(first_tier: Run, mirror: MirrorState, started_at: int, damaged: Contain
         for step, details in first_tier.details(wanted).items()
         if (details.sequence or 0) > mirror.sequences.get(step.number, 0) and details.sequence not in damaged
     ]
+
+
+def with_unsent_metrics(first_tier: Run, mirror: MirrorState) -> list[Step]:
+    """The steps that the mirror has, but not with all the metrics that have been added to them here."""
+    unsent = set()
+    for (number, sequence), added in first_tier.notes.metrics.items():
+        known = mirror.metrics.get(number, {})
+        differs = any(repr(value) != repr(known.get(name)) for name, value in added.items())  # NaN is not NaN
+        if differs and mirror.sequences.get(number) == sequence:
+            unsent.add(number)
+    return [step for step in first_tier.steps if step.number in unsent]
+
+
+def unannounced(first_tier: Run, mirror: Run) -> Step | None:
+    """The mirror's last step, if an upload has committed it, and then failed before the `checkpoint` file named it."""
+    if not mirror.steps or (last := mirror.steps[-1]).name == mirror.named:
+        return None
+    sequence, rollback = mirror.recent[last].sequence, tiers.rollback_in(mirror)
+    own = next((each for each in first_tier.recent.values() if sequence and each.sequence == sequence), None)
+    is_rejected = rollback and last.name in mirror.listed and not (own and own.after_rollback == rollback)
+    return last if own and not is_rejected else None

@@ -28,14 +28,14 @@ from ...formats.extras import Extras
 from ...read.verifying import verify
 from ...storage.run_index import latest, pointer, sequencing
 from ...storage.run_index.scanning import RunIndex
-from ...storage.run_index.steps import Run, Step
+from ...storage.run_index.steps import Run, Step, number_in
 from ...write.options import SaveOptions, StepKeywords
 from ...write.plan import Plan
 from .. import editing, tiers
 from ..pruning import prune
 from ..retention import Options
 from ..saver import Metrics, Saver, require_free
-from .owed import MirrorState, owed
+from .owed import MirrorState, owed, unannounced, with_unsent_metrics
 from .upload import Orders, Upload, open_step, send_shards
 from .uploader import RightOfWay, Uploader
 
@@ -77,6 +77,9 @@ class MirroringSaver(Saver):
         self.uploading, self._right_of_way = threading.Lock(), RightOfWay()
         self._uploader = Uploader(self._upload_one, self.mirror.directory, self.group)
         self._in_flight: Step | None = None
+        # The number and the sequence of the step that is being saved, and of the last that was. Only rank 0 has them.
+        self._placed: tuple[int, int] | None = None
+        self._last_saved: tuple[int, int] | None = None
         self._may_owe = False  # it has been used since the last `wait`, so an exit must see to the mirror
 
     # The first tier
@@ -100,6 +103,7 @@ class MirroringSaver(Saver):
 
     def _write(self, plan: Plan, meeting: Meeting | None) -> None:
         super()._write(plan, meeting)
+        self._last_saved = self._placed
         self._uploader.request()
 
     def place_in_run(
@@ -110,6 +114,7 @@ class MirroringSaver(Saver):
         seen = self._seen or MirrorState({})
         called_at = max(called_at, max(seen.sequences.values(), default=0) + 1)
         extras = super().place_in_run(run, name, number, metrics, called_at, options)
+        self._placed = number, extras["run"]["sequence"]
         if seen.rollback:
             extras["run"]["after_rollback"] = seen.rollback
         return extras
@@ -135,6 +140,7 @@ class MirroringSaver(Saver):
         expired = super()._expired(run, just_saved)
         is_retention_known = self._seen or (self._has_looked and self.mirror.options)
         spared = {*self._owed(run), self._in_flight, *([] if is_retention_known else run.steps[-MOST_OWED:])}
+        spared.update(with_unsent_metrics(run, self._seen) if self._seen else ())
         self._has_spared = not spared.isdisjoint(expired)
         return [step for step in expired if step not in spared]
 
@@ -177,18 +183,24 @@ class MirroringSaver(Saver):
             self._has_looked = True
         return [first_tier, mirror]
 
-    def _copy_notes(self) -> Run:
-        """Brings the mirror's pins and added metrics up to date. Gives the scan of the first tier."""
+    def _copy_notes(self) -> list[Run]:
+        """Brings the mirror's pins and added metrics up to date. Gives the scans of both tiers."""
         first_tier, mirror = self._look(self._uploaders_index)
-        editing.copy_notes(first_tier, mirror, self.mirror.index)
-        return first_tier
+        has_changed = editing.copy_notes(first_tier, mirror, self.mirror.index)
+        return self._look(self._uploaders_index) if has_changed else [first_tier, mirror]
 
     def _choose(self) -> tuple[Step, int | None] | None:
         """The next step to upload, and its sequence. One that the mirror has refused lets the others go first."""
         if not self._seen and fs.is_same(self.directory, self.mirror.directory, must_know=False):
             raise InvalidArgumentError("the mirror is the run's own directory")
-        first_tier = self._copy_notes()
-        steps = sorted(self._owed(first_tier), key=lambda step: step == self._last_refused)
+        first_tier, mirror = self._copy_notes()
+        if last := unannounced(first_tier, mirror):
+            self.mirror.announce_and_prune(last.name, durable=True)
+            first_tier, mirror = self._look(self._uploaders_index)
+        steps = self._owed(first_tier)
+        if self._seen and self._seen.rollback:  # an upload ends it, so the first must not be a step that it rejects
+            steps.reverse()
+        steps.sort(key=lambda step: step == self._last_refused)
         self._in_flight = next(iter(steps), None)
         self._prune_spared()
         return (steps[0], first_tier.known[steps[0]].sequence) if steps else None
@@ -242,9 +254,11 @@ class MirroringSaver(Saver):
             if isinstance(error, DataLossError | NotFoundError) and not verify(step.location):
                 self._damaged.add(sequence)
 
-    def note_edit(self) -> None:
+    def note_edit(self, deleted: int | None = None) -> None:
         """A group's threads work only together, so there the mirror learns of it at the next save or `wait`."""
         self._answer_at_exit()
+        if self._last_saved and self._last_saved[0] == deleted:
+            self._last_saved = None
         if self.group is None:
             self._uploader.request()
 
@@ -268,10 +282,23 @@ class MirroringSaver(Saver):
         return not (self.group and self.group.rank)
 
     def _catch_up(self) -> None:
-        if self._is_leader and self.index.scan().steps:
+        if self._is_leader and (self._last_saved or self.index.scan().steps):
             while self._upload_one(None):
                 pass
             self._uploader.outage = None
+            self._require_last_saved()
+
+    def _require_last_saved(self) -> None:
+        """Gives DATA_LOSS, once, if the last step was lost here before its upload. A deleted one is named no more."""
+        last_saved, self._last_saved = self._last_saved, None
+        if last_saved is None or self._seen is None or self._seen.rollback:
+            return
+        (number, sequence), run = last_saved, self.index.scan()
+        has_arrived = sequence <= max(self._seen.sequences.values(), default=0)
+        is_latest = run.named is None or number_in(run.named) == number
+        if is_latest and not has_arrived and sequence not in self._damaged:
+            cause = f"step {number} was damaged or lost in {self.directory} before it could be uploaded"
+            raise described(DataLossError(cause), "upload to", self.mirror.directory)
 
     def close(self) -> None:
         self._uploader.stop()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from filesystems import internal as fs
-from filesystems.errors import ReplacedError
+from filesystems.errors import FailedPreconditionError, ReplacedError
 from filesystems.internal import Location, described
 
 from ... import formats
@@ -52,6 +52,8 @@ class Upload:
 
     def __init__(self, source: Reader, mirror: Saver, opened: contextlib.ExitStack) -> None:
         self._source, self._mirror, self._opened = source, mirror, opened
+        if source.format not in formats.WRITABLE:
+            raise FailedPreconditionError(f"{source.location} is a {source.format}: copy its whole directory with sync")
         self._format = formats.WRITABLE[source.format]
         self._plan = Plan(mirror.directory.child(source.location.name), self._format, SaveOptions())
         self._plan.run, self._plan.has_seen_directory = mirror.directory, mirror.index.has_seen_files

@@ -109,6 +109,8 @@ class _PatchFormat(BundleFormat):
 class _PatchSaver(Saver):
     """Saves with `dedupe`, for the digests that it stores, and for tied weights. No shard is shared."""
 
+    prunes_patches = True
+
     def __init__(self, directory: Location, group: Group | None, full_every: int, keep: int) -> None:
         super().__init__(directory, {}, formats.DEFAULT, group, dedupe=True)
         self._full_every, self._retention = full_every, Retention(max_to_keep=keep)

@@ -1,5 +1,6 @@
 """A run in two tiers: what reaches the mirror, what a restore takes, and what an outage does."""
 
+import contextlib
 import multiprocessing
 import pickle
 import shutil
@@ -248,6 +249,49 @@ def test_a_save_ends_a_rollback_in_the_mirror_before_it_gets_there(link):
     with CheckpointManager("near", mirror=FAR) as run:
         assert run.restore()[0] == 10
     assert run.mirror.latest_step() == 10
+
+
+def test_a_rollback_in_the_mirror_ends_only_in_a_new_step_whichever_request_fails(link):
+    with CheckpointManager("near", mirror=CheckpointManager(FAR, keep_every=1)) as run:
+        save_all(run, [1, 2], durable=False)
+    save_all(CheckpointManager("near"), [3], durable=False)
+    write(f"{FAR}/checkpoint", read(f"{FAR}/checkpoint").replace(b"ckpt-2", b"ckpt-1", 1))
+    store = link.store
+    for failing in range(1, 200, 3):
+        shutil.copytree("near", disk := f"disk{failing}")
+        far = store.after_reboot()
+        with contextlib.suppress(errors.UnavailableError), CheckpointManager(disk, mirror=FAR) as run:
+            assert run.restore()[0] == 1
+            last = far.calls + failing
+            far.fault = lambda number, _, last=last: errors.UnavailableError("injected") if number >= last else None
+            save_all(run, [11], durable=False)
+        far.fault = lambda number, _: None
+        assert CheckpointManager(FAR).latest_step() in (1, 11)
+        CheckpointManager(disk, mirror=FAR).close()
+        assert CheckpointManager(FAR).latest_step() == 11
+        if far.calls < last:
+            break
+
+
+def test_a_step_stays_until_the_mirror_has_its_added_metrics(link):
+    with CheckpointManager("near", max_to_keep=1, mirror=CheckpointManager(FAR, max_to_keep=1, best_metric="l")) as run:
+        for step, loss in enumerate([9, 1, 4]):
+            run.save(step, state_at(step))
+            run.wait()
+            CheckpointManager("near").add_metrics(step, {"l": loss})
+        save_all(run, [3])
+    assert (run.mirror.steps(), run.steps()) == ([1, 3], [3])
+
+
+@pytest.mark.parametrize("harm", [lambda: flip_bit("near/ckpt-2.index", 3), lambda: shutil.rmtree("near")])
+def test_a_step_that_is_lost_before_its_upload_is_an_error(link, harm):
+    run = CheckpointManager("near", mirror=FAR)
+    link.error = errors.UnavailableError
+    save_all(run, [1, 2])
+    harm()
+    link.error = None
+    with pytest.raises(errors.DataLossError, match="step 2 was damaged or lost"):
+        run.close()
 
 
 def test_wait_uploads_what_another_process_has_left():

@@ -22,6 +22,7 @@ from tests.support.checkpoints import assert_same, on_ranks, sample
 from tests.support.command import error_line, report, tensorenv
 from tests.support.helpers import flip_bit
 from tests.support.internals import differences
+from tests.support.proxy import Answer, Server, ranged
 from tests.support.simulated import SimulatedStore, serve
 from tests.support.stores import on
 
@@ -232,6 +233,8 @@ def test_nothing_parts_a_patch_from_what_it_needs():
         lambda: tensor_io.copy("weights", "alone"),
         lambda: tensor_io.remove("weights/ckpt-1"),
         lambda: run.delete(0),
+        lambda: run.save(1, {}),
+        lambda: CheckpointManager("weights", mirror="far").wait(),
         lambda: tensor_io.save("weights/ckpt-0", {}),
         lambda: tensor_io.copy("whole", "weights/ckpt-1", overwrite=True),
         lambda: tensor_io.convert("weights/ckpt-0", "weights/ckpt-0", dtype="float16"),
@@ -319,6 +322,14 @@ def test_a_follower_takes_a_step_that_is_rewritten_in_place():
     (follower := Follower("run", into=(served := {"w": np.zeros(3)}))).poll()
     tensor_io.convert("run/ckpt-1", "run/ckpt-1", transform=lambda name, array: array * 2)
     assert follower.poll() == 1 and served["w"].tolist() == [2, 2, 2]
+
+
+def test_a_server_that_lists_nothing_is_not_taken_for_an_empty_run():
+    def answer(message):
+        return ranged(message, b"text", {}) if message.path.endswith("/checkpoint") else Answer(404, {}, b"")
+
+    with Server(answer) as server, pytest.raises(errors.FailedPreconditionError, match="lists no files"):
+        Follower(f"http://127.0.0.1:{server.port}/weights", into={}).poll()
 
 
 def test_a_trainer_that_has_gone_back_publishes_its_steps_again():
