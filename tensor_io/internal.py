@@ -2,8 +2,8 @@
 
 from .core import dtypes
 from .core.dtypes import STRING, Array, DType
-from .formats import wire
-from .formats.wire import Message
+from .formats.shared import wire
+from .formats.shared.wire import Message
 from .frameworks.base import ALIGNMENT, aligned_empty, as_numpy
 from .tools import raw_bundles
 

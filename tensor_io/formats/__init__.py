@@ -8,14 +8,16 @@ from typing import Literal, TypeAlias
 from filesystems.errors import DataLossError, InvalidArgumentError, OpError
 from filesystems.internal import RandomAccessFile, described
 
-from . import foreign, sets
-from .base import START_BYTES, Format, WritableFormat
-from .reader import Reader
+from .others import sets
+from .shared import file_types
+from .shared.base import START_BYTES, Format, WritableFormat
+from .shared.reader import Reader
 
 # The first to recognise a file gets it, so those with the weakest signs come last.
 _MODULES = (
-    "bundle", "saved_model", "dcp", "gguf", "npy", "pytorch", "pt2", "keras", "safetensors", "archives", "npz", "v1",
-    "orbax", "flax", "onnx", "pickled",
+    "bundle", "others.saved_model", "others.dcp", "others.gguf", "others.npy", "others.pytorch", "others.pt2",
+    "others.keras", "safetensors", "others.archives", "npz", "others.v1", "others.orbax", "others.flax", "others.onnx",
+    "others.pickled",
 )  # fmt: skip
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{module}").FORMAT for module in _MODULES]
 WRITABLE = {each.name: each for each in FORMATS if isinstance(each, WritableFormat)}
@@ -34,7 +36,7 @@ def by_content(file: RandomAccessFile) -> Format | None:
 
 def is_known(file: RandomAccessFile) -> bool:
     """Whether we can tell what it is, even if we cannot read it."""
-    return bool(foreign.identify(bytes(file.read(0, 16))) or by_content(file))
+    return bool(file_types.identify(bytes(file.read(0, 16))) or by_content(file))
 
 
 def whole_of(shard: str) -> str | None:
@@ -49,7 +51,7 @@ def named(name: str) -> WritableFormat:
 
 def for_writing(name: str, format: str | None) -> WritableFormat:
     read_only = {each.suffix: each.name for each in FORMATS if each.suffix and each.name not in WRITABLE}
-    for suffix, owner in (read_only | foreign.SUFFIXES).items():
+    for suffix, owner in (read_only | file_types.SUFFIXES).items():
         if name.lower().endswith(suffix):
             raise InvalidArgumentError(
                 f"{suffix} means a {owner} file, which this would not be: end the name in .safetensors or .npz, "
@@ -70,14 +72,14 @@ def why_misleading(name: str) -> str | None:
 
     suffix = "." + name.lower().rpartition(".")[2]
     known = [each.suffix for each in FORMATS if each.suffix]
-    if suffix not in foreign.LOOK_ALIKES and not difflib.get_close_matches(suffix, known, cutoff=0.8):
+    if suffix not in file_types.LOOK_ALIKES and not difflib.get_close_matches(suffix, known, cutoff=0.8):
         return None
     files = f"{name}{DEFAULT.record_suffix} and {DEFAULT.shard_name(name, 0, 1, 1)}"
     return f"{suffix} names no format, so this is a TensorFlow bundle, in files such as {files}"
 
 
 def _refusal(file: RandomAccessFile) -> OpError:
-    name, kind = file.location.name, foreign.identify(bytes(file.read(0, 16)))
+    name, kind = file.location.name, file_types.identify(bytes(file.read(0, 16)))
     if kind:
         return (DataLossError if by_suffix(name) else InvalidArgumentError)(f"it is {kind}")
     if not file.size:
@@ -91,7 +93,7 @@ def _open(file: RandomAccessFile, record_of: Format | None, native_only: bool) -
     if record_of:
         try:
             return record_of.open_record(file)
-        except foreign.OtherShardsError:
+        except file_types.OtherShardsError:
             if native_only:
                 raise
         return sets.open_set(file)
@@ -103,7 +105,7 @@ def _open(file: RandomAccessFile, record_of: Format | None, native_only: bool) -
         reader = format.open_file(file)
         reader.name_as_saved()
         return reader
-    except foreign.NotACheckpointError:
+    except file_types.NotACheckpointError:
         raise _refusal(file) from None
 
 
@@ -115,7 +117,7 @@ def open_record(file: RandomAccessFile, format: Format | None, *, native_only: b
             reader.refuse_valueless()
             return reader
         except DataLossError as error:
-            if placeholder := foreign.placeholder_in(file):
+            if placeholder := file_types.placeholder_in(file):
                 raise DataLossError(placeholder) from error
             raise
     except BaseException as error:

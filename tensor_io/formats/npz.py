@@ -20,13 +20,13 @@ from ..core import limits
 from ..core.checksum import ZIP
 from ..core.dtypes import Array, DType
 from ..core.tensors import Tensor, chunks
-from . import blocks
-from .base import Create, WritableFormat
-from .extras import Extras, decode_extras, encode_extras
-from .npy import MAGIC, ArrayHeader, parse_header, read_header_bytes
-from .other_members import OtherMember, member_url, role_of_file
-from .reader import OTHER_FILE, RUN_BYTES, Decoder, Extent, Reader, Spec
-from .zip_members import Member, MemberStream, encode_field, find_field, find_member, list_entries
+from .others.npy import MAGIC, ArrayHeader, parse_header, read_header_bytes
+from .shared import blocks
+from .shared.base import Create, WritableFormat
+from .shared.extras import Extras, decode_extras, encode_extras
+from .shared.other_members import OtherMember, member_url, role_of_file
+from .shared.reader import OTHER_FILE, RUN_BYTES, Decoder, Extent, Reader, Spec
+from .shared.zip_members import Member, MemberStream, encode_field, find_field, find_member, list_entries
 
 _EXTRAS_MEMBER = "__tensorenv__.json"
 _BLOCK_CRCS_FIELD = 0x6574  # "te"; an extra field of a member, since NumPy would list one more member as an array

@@ -34,8 +34,8 @@ from filesystems.internal import (
 
 from ..core import limits
 from ..core.pickling import PickledWithPaths
-from ..formats.reader import read_whole
-from ..formats.trees import file_below
+from ..formats.shared.reader import read_whole
+from ..formats.shared.trees import file_below
 from ..storage.journal import lock_name
 
 __all__ = ["StorageReader", "StorageWriter"]

@@ -20,8 +20,8 @@ from ..core import boxes, dtypes
 from ..core.boxes import Box
 from ..core.columns import columns
 from ..core.dtypes import Array, DType
-from ..formats.blocks import BLOCK_BYTES
-from ..formats.reader import Extent, Piece, Reader
+from ..formats.shared.blocks import BLOCK_BYTES
+from ..formats.shared.reader import Extent, Piece, Reader
 from .ranges import ExtentCursor, Task, read_to_host, require_crc
 from .spans import Span, interleaved_reads, read_spans, require_enclosure, spans_of, stored_shape, verified_reads
 

@@ -19,9 +19,9 @@ from ..core.columns import columns
 from ..core.dtypes import DType
 from ..core.notices import some, warn
 from ..core.structure import Ref, Tree, Typed
-from ..formats import object_graph
-from ..formats.extras import with_types
-from ..formats.reader import MAY_BE_LEFT_OUT, Reader, Spec
+from ..formats.bundle import object_graph
+from ..formats.shared.extras import with_types
+from ..formats.shared.reader import MAY_BE_LEFT_OUT, Reader, Spec
 from ..frameworks import adapters, hugging_face
 from ..frameworks.base import Framework
 from ..storage.resolve import open_reader, warn_of_notes

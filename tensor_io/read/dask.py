@@ -16,7 +16,7 @@ from filesystems.internal import Location, described
 from ..core import boxes
 from ..core.boxes import Box
 from ..core.dtypes import Array
-from ..formats.reader import Piece, Reader
+from ..formats.shared.reader import Piece, Reader
 from ..frameworks.base import as_numpy
 from ..storage.resolve import open_reader, version_without_time
 from . import assembly

@@ -19,8 +19,8 @@ import numpy as np
 from filesystems.internal import Meter, as_bytes, parallel
 
 from ..core.dtypes import Array
-from ..formats.blocks import running_crcs
-from ..formats.reader import Extent, Reader
+from ..formats.shared.blocks import running_crcs
+from ..formats.shared.reader import Extent, Reader
 from ..frameworks.base import DeviceSink
 
 Task: TypeAlias = Callable[[], object]

@@ -20,11 +20,12 @@ from .. import formats
 from ..core import boxes, dtypes
 from ..core.dtypes import Array
 from ..core.limits import LimitError
-from ..formats import model_folder, safetensors
-from ..formats.blocks import LARGEST_UNDIVIDED
-from ..formats.extras import Extras, why_no_file_names
-from ..formats.reader import Extent, Piece, Reader, Spec
-from ..formats.safetensors_header import read_header
+from ..formats import safetensors
+from ..formats.safetensors.header import read_header
+from ..formats.shared import model_folder
+from ..formats.shared.blocks import LARGEST_UNDIVIDED
+from ..formats.shared.extras import Extras, why_no_file_names
+from ..formats.shared.reader import Extent, Piece, Reader, Spec
 from . import assembly, streaming
 
 

@@ -13,7 +13,7 @@ from filesystems.internal import Meter, Progress, reporting
 from ..core import boxes, casting
 from ..core.boxes import Shape
 from ..core.dtypes import Array, DType
-from ..formats.reader import Spec
+from ..formats.shared.reader import Spec
 from ..frameworks.base import Framework, Slot
 from . import assembly
 from .assembly import Request

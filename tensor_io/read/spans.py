@@ -19,7 +19,7 @@ from filesystems.internal import Meter, as_bytes
 from ..core import boxes
 from ..core.boxes import Box, Shape
 from ..core.dtypes import Array
-from ..formats.reader import Extent, Piece, Reader
+from ..formats.shared.reader import Extent, Piece, Reader
 from .ranges import Task, merge, read_exactly
 
 # A longer stretch is split, so that threads can share it. Two neighbours may both fetch the block in which they meet,

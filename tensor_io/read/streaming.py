@@ -12,7 +12,7 @@ from filesystems.internal import SILENT, Meter, Spool, as_bytes, reporting
 from ..core import boxes
 from ..core.boxes import Box
 from ..core.dtypes import Array
-from ..formats.reader import Piece, Reader
+from ..formats.shared.reader import Piece, Reader
 from .assembly import (
     Cursor,
     Request,

@@ -15,7 +15,7 @@ from filesystems.internal import (
     rereading,
 )
 
-from ..formats.messages import decode_name, encode_name
+from ..formats.bundle.messages import decode_name, encode_name
 from ..storage.run_index import state_file
 from ..storage.run_index.latest import latest_in
 from . import checkpoint

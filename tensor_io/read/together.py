@@ -13,7 +13,7 @@ from filesystems.internal import parallel
 
 from ..core import ranks
 from ..distributed.group import Group, place_in
-from ..formats.reader import Reader
+from ..formats.shared.reader import Reader
 from ..storage.resolve import version_without_time
 
 Agree: TypeAlias = Callable[[Any, Callable[[list[Any]], Any]], Any]  # (mine, decide): what one decides from everyone's

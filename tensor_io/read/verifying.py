@@ -12,7 +12,7 @@ from filesystems.errors import DataLossError, NotFoundError, OpError, Unimplemen
 from filesystems.internal import Location, Meter, PathArg, Progress, locate_expanded, rereading
 
 from ..core.limits import LimitError
-from ..formats.reader import Reader
+from ..formats.shared.reader import Reader
 from ..storage.resolve import open_reader
 from . import streaming, values
 from .catalog import Catalog

@@ -23,8 +23,8 @@ from filesystems.internal import Location, Lock, require_type, rereading
 from ..core.staging import Staging
 from ..distributed.group import Group
 from ..distributed.rendezvous import Meeting
-from ..formats.base import WritableFormat
-from ..formats.extras import Extras
+from ..formats.shared.base import WritableFormat
+from ..formats.shared.extras import Extras
 from ..storage.run_index import pointer, run_metadata, sequencing
 from ..storage.run_index.scanning import RunIndex
 from ..storage.run_index.steps import Run, Step, step_name

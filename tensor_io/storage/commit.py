@@ -54,8 +54,8 @@ from filesystems.internal import (
 )
 
 from ..core.notices import some, warn
-from ..formats.base import Create, WritableFormat
-from ..formats.extras import Extras
+from ..formats.shared.base import Create, WritableFormat
+from ..formats.shared.extras import Extras
 from . import journal, refusals
 from .generations import ShardNames
 from .inventory import Inventory

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from filesystems.errors import InvalidArgumentError
 
 from ..core import limits
-from ..formats.base import WritableFormat
+from ..formats.shared.base import WritableFormat
 from .inventory import Inventory
 
 

@@ -13,7 +13,7 @@ from filesystems.internal import FileStat, Listing, Location, RandomAccessFile, 
 
 from .. import formats
 from ..core import limits
-from ..formats.base import WritableFormat
+from ..formats.shared.base import WritableFormat
 from . import journal, records
 from .journal import Journal
 

@@ -16,8 +16,8 @@ from filesystems.errors import DataLossError
 from filesystems.internal import ABSENT, ANY, Condition, Location, StagedFile, claimed_name, hidden_name, new_token
 
 from ..core import limits
-from ..formats.extras import parse_json
-from ..formats.reader import read_whole
+from ..formats.shared.extras import parse_json
+from ..formats.shared.reader import read_whole
 
 # No request lands later than this: S3 and Azure refuse one that was signed over 15 minutes before.
 LONGEST_DELAY = 3600

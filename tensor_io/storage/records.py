@@ -9,8 +9,8 @@ from filesystems.errors import PermissionDeniedError
 from filesystems.internal import Location, RandomAccessFile
 
 from .. import formats
-from ..formats.base import Format
-from ..formats.reader import Reader
+from ..formats.shared.base import Format
+from ..formats.shared.reader import Reader
 
 
 def candidates(name: str) -> dict[str, Format | None]:

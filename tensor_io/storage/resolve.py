@@ -22,9 +22,9 @@ from filesystems.internal import (
 
 from .. import formats
 from ..core.notices import warn
-from ..formats import model_folder
-from ..formats.base import Format
-from ..formats.reader import Reader
+from ..formats.shared import model_folder
+from ..formats.shared.base import Format
+from ..formats.shared.reader import Reader
 from . import records
 from .run_index import state_file
 from .run_index.latest import latest_in

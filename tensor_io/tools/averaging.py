@@ -28,9 +28,9 @@ from ..core.dtypes import Array, DType
 from ..core.names import last_words, parent_of
 from ..core.notices import some
 from ..core.tensors import Tensor
-from ..formats.object_graph import GRAPH_NAME
-from ..formats.other_members import Role
-from ..formats.reader import Reader
+from ..formats.bundle.object_graph import GRAPH_NAME
+from ..formats.shared.other_members import Role
+from ..formats.shared.reader import Reader
 from ..read import assembly, streaming, values, views
 from ..read.catalog import Catalog, Names, listed
 from ..storage.resolve import on_one_commit

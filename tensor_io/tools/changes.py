@@ -16,7 +16,7 @@ from ..core import casting, dtypes, quantized
 from ..core.dtypes import Array, DType
 from ..core.structure import Ref
 from ..core.tensors import BLOCK_BYTES, Tensor, chunks, in_blocks, materialize
-from ..formats.base import WritableFormat
+from ..formats.shared.base import WritableFormat
 from ..frameworks import adapters
 from ..frameworks.base import as_numpy
 from ..read.catalog import Catalog

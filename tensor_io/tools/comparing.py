@@ -16,11 +16,11 @@ from filesystems.internal import Meter, Progress, format_size, reporting
 from ..core import kinds, structure
 from ..core.structure import Path, Tree, Typed
 from ..core.tensors import BLOCK_BYTES
-from ..formats import keras
 from ..formats.bundle.reader import BundleReader
-from ..formats.other_members import Role
-from ..formats.reader import Extent, Reader
-from ..formats.region import Region
+from ..formats.others import keras
+from ..formats.shared.other_members import Role
+from ..formats.shared.reader import Extent, Reader
+from ..formats.shared.region import Region
 from ..read.catalog import Catalog, Names
 from ..read.ranges import read_exactly
 from ..read.streaming import Streams

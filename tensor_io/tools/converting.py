@@ -16,13 +16,13 @@ from ..core import casting, kinds, structure
 from ..core.notices import some, warn
 from ..core.structure import Ref, Tree
 from ..core.tensors import Tensor
-from ..formats import model_folder
-from ..formats.base import WritableFormat
-from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
-from ..formats.object_graph import GRAPH_NAME
-from ..formats.other_members import Role
-from ..formats.reader import MAY_BE_LEFT_OUT, Reader, Spec
-from ..formats.safetensors_header import is_ours
+from ..formats.bundle.object_graph import GRAPH_NAME
+from ..formats.safetensors.header import is_ours
+from ..formats.shared import model_folder
+from ..formats.shared.base import WritableFormat
+from ..formats.shared.extras import FORMAT_VERSION, Extras, extras_of_tree
+from ..formats.shared.other_members import Role
+from ..formats.shared.reader import MAY_BE_LEFT_OUT, Reader, Spec
 from ..frameworks import hugging_face
 from ..read import assembly, views
 from ..read.catalog import Catalog, Names, listed

@@ -23,7 +23,7 @@ from filesystems.internal import (
 )
 
 from .. import formats
-from ..formats.reader import Reader
+from ..formats.shared.reader import Reader
 from ..storage import pins, records
 from ..storage.generations import ShardNames
 from ..storage.inventory import Inventory

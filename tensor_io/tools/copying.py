@@ -30,9 +30,9 @@ from filesystems.internal import (
 )
 
 from .. import formats
-from ..formats import shard_names
 from ..formats.bundle.patch import NEEDS_ITS_CHAIN, PatchReader
-from ..formats.reader import Reader
+from ..formats.shared import shard_names
+from ..formats.shared.reader import Reader
 from ..storage import pins, records
 from ..storage.commit import Commit, prune
 from ..storage.resolve import open_reader

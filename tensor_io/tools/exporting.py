@@ -15,8 +15,8 @@ from ..core import casting
 from ..core.dtypes import DType
 from ..core.notices import some, warn
 from ..core.tensors import Tensor
-from ..formats import model_folder
-from ..formats.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODEL
+from ..formats.shared import model_folder
+from ..formats.shared.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODEL
 from ..frameworks import hugging_face
 from ..read import views
 from ..read.views import Rename

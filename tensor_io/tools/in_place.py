@@ -13,8 +13,8 @@ from .. import formats
 from ..core import kinds, structure
 from ..core.notices import some
 from ..core.structure import Ref, Tree, Typed, join
-from ..formats.extras import Extras
-from ..formats.reader import Reader
+from ..formats.shared.extras import Extras
+from ..formats.shared.reader import Reader
 from ..read import views
 from ..read.catalog import Catalog, Names
 from ..storage import records

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..core import kinds, structure
 from ..core.structure import Path, Tree, Typed, bare, child
-from ..formats import keras
+from ..formats.others import keras
 from ..read.catalog import Catalog
 
 _OF_KERAS = ("vocabulary", "vocabularies", "bin_boundaries")

@@ -27,12 +27,12 @@ from ..core import boxes
 from ..core.boxes import Cut, Shape
 from ..core.dtypes import Array, DType
 from ..core.tensors import Tensor
-from ..formats.base import Entry
 from ..formats.bundle import FORMAT as BUNDLE
 from ..formats.bundle.index import INDEX_SUFFIX, encode_index
 from ..formats.bundle.reader import BundleReader
 from ..formats.bundle.writer import write_tensors
-from ..formats.extras import FORMAT_VERSION
+from ..formats.shared.base import Entry
+from ..formats.shared.extras import FORMAT_VERSION
 from ..read import assembly
 from ..read.catalog import Catalog
 from ..storage.commit import Commit, prune

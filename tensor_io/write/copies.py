@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..formats.base import WritableFormat
-from ..formats.reader import Reader
+from ..formats.shared.base import WritableFormat
+from ..formats.shared.reader import Reader
 from ..storage.commit import Commit, Encode
 
 

@@ -17,7 +17,7 @@ from filesystems.internal import Location, described, staging_name
 
 from ..core import boxes
 from ..core.tensors import Tensor, split_into_shards
-from ..formats.base import Entry
+from ..formats.shared.base import Entry
 from ..storage.commit import Commit
 from .plan import Plan
 from .shards import ShardWriter, require_visible

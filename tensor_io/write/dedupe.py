@@ -18,8 +18,8 @@ from filesystems.internal import FileStat, Location, as_bytes, available_cores, 
 from ..core.dtypes import Array
 from ..core.notices import warn
 from ..core.tensors import S, Sized, Tensor, chunks, split_into_shards
-from ..formats.digests import OF_TENSORS, new_hash, stored_in
-from ..formats.reader import Reader
+from ..formats.shared.digests import OF_TENSORS, new_hash, stored_in
+from ..formats.shared.reader import Reader
 from ..read import streaming
 from ..storage import records
 from ..storage.commit import Commit

@@ -21,9 +21,9 @@ from ..core.holders import Fit, Holder
 from ..core.staging import DeviceData
 from ..core.structure import Path, Ref, Tree, Typed
 from ..core.tensors import BLOCK_BYTES, Data, Tensor, in_blocks
-from ..formats import object_graph
-from ..formats.base import WritableFormat
-from ..formats.extras import FORMAT_VERSION, Extras, extras_of_tree
+from ..formats.bundle import object_graph
+from ..formats.shared.base import WritableFormat
+from ..formats.shared.extras import FORMAT_VERSION, Extras, extras_of_tree
 from ..frameworks import adapters, attributes, hugging_face, objects
 from ..frameworks.base import Fetcher, Part
 

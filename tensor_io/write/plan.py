@@ -23,8 +23,8 @@ from filesystems.internal import (
 from .. import formats
 from ..core.notices import warn
 from ..core.tensors import Tensor, split_into_shards
-from ..formats.base import Create, WritableFormat
-from ..formats.extras import Extras
+from ..formats.shared.base import Create, WritableFormat
+from ..formats.shared.extras import Extras
 from ..storage import pins, records
 from ..storage.commit import Commit, Encode
 from ..storage.run_index.joining import Joining

@@ -10,8 +10,8 @@ from filesystems.errors import FailedPreconditionError
 from filesystems.internal import ABSENT, SILENT, Location, Meter, StagedFile, described, parallel
 
 from ..core.tensors import Tensor
-from ..formats.base import WritableFormat
-from ..formats.extras import Extras
+from ..formats.shared.base import WritableFormat
+from ..formats.shared.extras import Extras
 
 
 class _LeftOpen(StagedFile):

@@ -30,9 +30,10 @@ from ..core.dtypes import Array
 from ..core.limits import LimitError
 from ..core.structure import Ref
 from ..core.tensors import BLOCK_BYTES, Tensor
-from ..formats import model_folder, safetensors
-from ..formats.extras import FORMAT_VERSION, why_no_file_names
-from ..formats.reader import Extent, Spec
+from ..formats import safetensors
+from ..formats.shared import model_folder
+from ..formats.shared.extras import FORMAT_VERSION, why_no_file_names
+from ..formats.shared.reader import Extent, Spec
 from .options import Files
 from .plan import Plan
 

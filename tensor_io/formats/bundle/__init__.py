@@ -10,13 +10,13 @@ from filesystems.internal import Meter, RandomAccessFile
 from ...core import limits
 from ...core.dtypes import DType
 from ...core.tensors import Tensor
-from ..base import Create, Entry, WritableFormat, require_encodable
-from ..extras import Extras
-from ..reader import Reader, read_whole
-from ..table import Table
+from ..shared.base import Create, Entry, WritableFormat, require_encodable
+from ..shared.extras import Extras
+from ..shared.reader import Reader, read_whole
 from .index import INDEX_SUFFIX, PATCH_KEY, SHARD_SUFFIX, decode_header, encode_index, shard_name
 from .patch import PatchReader
 from .reader import BundleReader
+from .table import Table
 from .writer import shard_size, write_tensors
 
 _SHARD = re.compile(f"(.+){SHARD_SUFFIX}", re.S)

@@ -15,12 +15,13 @@ from ...core.boxes import Shape
 from ...core.checksum import mask, unmask
 from ...core.columns import columns
 from ...core.dtypes import Array, DType
-from .. import messages, wire
-from ..base import Entry
-from ..extras import Extras, decode_extras, encode_extras
-from ..reader import Spec, raw_spec
-from ..table import encode_table
-from ..wire import Message
+from ..shared import wire
+from ..shared.base import Entry
+from ..shared.extras import Extras, decode_extras, encode_extras
+from ..shared.reader import Spec, raw_spec
+from ..shared.wire import Message
+from . import messages
+from .table import encode_table
 
 INDEX_SUFFIX = ".index"
 SHARD_SUFFIX = r"\.data-\d{5}-of-\d{5}"

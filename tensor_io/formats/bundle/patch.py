@@ -22,10 +22,10 @@ from filesystems.internal import FileStat, RandomAccessFile, described, parallel
 from ...core import boxes
 from ...core.boxes import Box
 from ...core.dtypes import Array
-from .. import digests
-from ..decoding import stored_runs
-from ..extras import Extras
-from ..reader import Decoder, Extent, Piece, Reader
+from ..shared import digests
+from ..shared.decoding import stored_runs
+from ..shared.extras import Extras
+from ..shared.reader import Decoder, Extent, Piece, Reader
 from . import differences
 from .index import INDEX_SUFFIX, PATCH_KEY
 from .reader import BundleReader

@@ -16,12 +16,12 @@ from ...core import boxes, limits
 from ...core.boxes import Box, Cut
 from ...core.columns import rows_of
 from ...core.dtypes import STRING, VARIANT, Array
-from .. import messages
-from ..base import Entry
-from ..reader import Decoder, Extent, Piece, Reader, Spec
-from ..table import Table
+from ..shared.base import Entry
+from ..shared.reader import Decoder, Extent, Piece, Reader, Spec
+from . import messages
 from .index import INDEX_SUFFIX, PATCH_KEY, Columns, decode_entries, decode_header, encode_index
 from .strings import check_variants, decode_strings
+from .table import Table
 
 
 class _Stored(NamedTuple):

@@ -11,7 +11,7 @@ from filesystems.errors import DataLossError
 
 from ...core.checksum import crc32c, mask
 from ...core.dtypes import Array
-from .. import wire
+from ..shared import wire
 
 
 def _stamp(crc: int) -> bytes:

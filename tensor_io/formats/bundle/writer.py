@@ -10,8 +10,8 @@ from filesystems.internal import Meter, StagedFile
 from ...core.columns import columns, rows_of
 from ...core.dtypes import STRING
 from ...core.tensors import Tensor, chunks
-from ..base import Entry
-from ..blocks import write_checksummed
+from ..shared.base import Entry
+from ..shared.blocks import write_checksummed
 from .strings import encode_strings
 
 

@@ -21,10 +21,10 @@ import torch
 
 from filesystems.internal import RandomAccessFile
 
-from ...formats import zip_members
-from ...formats.pickles import StandIn, Unpickling, fields_of, name_of
-from ...formats.pytorch.numpy_values import raw_bytes, scalar_in
-from ...formats.region import Region
+from ...formats.others.pickles import StandIn, Unpickling, fields_of, name_of
+from ...formats.others.pytorch.numpy_values import raw_bytes, scalar_in
+from ...formats.shared import zip_members
+from ...formats.shared.region import Region
 
 _MOST_VALUES = 1_000_000  # in one hyperparameter. A pickle may repeat its own parts without end
 _PICKLES_BEFORE_THE_STATE = 3  # in torch's older format

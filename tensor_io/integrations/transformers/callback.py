@@ -14,7 +14,7 @@ from filesystems.errors import DataLossError, FailedPreconditionError, InvalidAr
 from filesystems.internal import Location, PathArg, described, locate_expanded
 
 from ...core.notices import warn
-from ...formats.model_folder import is_own_weights
+from ...formats.shared.model_folder import is_own_weights
 from ...runs.manager import REMEMBERED, CheckpointManager
 from ...storage.run_index.steps import number_in
 from ...tools.models.files import below

@@ -16,8 +16,8 @@ from filesystems.errors import FailedPreconditionError, InvalidArgumentError, Un
 from filesystems.internal import Location, PathArg, locate_expanded, reporting, rereading
 
 from ...core.notices import some
-from ...formats.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
-from ...formats.safetensors_header import CODES
+from ...formats.safetensors.header import CODES
+from ...formats.shared.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from ...frameworks import adapters as frameworks
 from ...read import assembly
 from ...read.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ from ...core import boxes, casting
 from ...core.dtypes import Array
 from ...core.tensors import BLOCK_BYTES
 from ...formats.bundle.patch import PatchReader
-from ...formats.reader import Reader
+from ...formats.shared.reader import Reader
 from .. import slots, streaming
 from ..catalog import Catalog
 from ..slots import Filling

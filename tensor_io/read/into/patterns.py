@@ -14,8 +14,8 @@ from filesystems.errors import InvalidArgumentError
 from ...core import kinds, limits, structure
 from ...core.holders import Fit
 from ...core.structure import ABSENT, Tree, Typed, bare
-from ...formats.extras import types_in
-from ...formats.reader import Spec
+from ...formats.shared.extras import types_in
+from ...formats.shared.reader import Spec
 from ...frameworks import adapters, attributes, objects
 from ...frameworks.base import Framework
 from ...frameworks.per_rank import PerRank

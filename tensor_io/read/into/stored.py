@@ -9,8 +9,8 @@ from typing import Any
 
 from ...core import kinds, structure
 from ...core.structure import ABSENT, Path, Ref, Tree, Typed
-from ...formats import keras
-from ...formats.object_graph import GRAPH_NAME
+from ...formats.bundle.object_graph import GRAPH_NAME
+from ...formats.others import keras
 from ..catalog import Catalog, Names
 
 _INT = re.compile(r"0|-?[1-9][0-9]{0,30}")

@@ -13,7 +13,7 @@ from filesystems.internal import as_bytes
 
 from ...core import casting
 from ...core.dtypes import Array
-from ...formats import digests
+from ...formats.shared import digests
 from ...frameworks.numpy import byte_bounds
 from .. import assembly
 from ..catalog import Catalog

@@ -23,8 +23,8 @@ from filesystems.internal import Location, Lock, described, logger, reporting, r
 from ...core.notices import warn
 from ...distributed.group import Group
 from ...distributed.rendezvous import Meeting
-from ...formats.base import WritableFormat
-from ...formats.extras import Extras
+from ...formats.shared.base import WritableFormat
+from ...formats.shared.extras import Extras
 from ...read.verifying import verify
 from ...storage.run_index import latest, pointer, sequencing
 from ...storage.run_index.scanning import RunIndex

@@ -18,10 +18,10 @@ from filesystems.internal import Location, described
 
 from ... import formats
 from ...core.tensors import Tensor
-from ...formats import digests
 from ...formats.bundle.patch import sequence_in
-from ...formats.extras import Extras
-from ...formats.reader import Extent, Reader
+from ...formats.shared import digests
+from ...formats.shared.extras import Extras
+from ...formats.shared.reader import Extent, Reader
 from ...read import streaming
 from ...read.ranges import require_crc
 from ...storage import records

@@ -26,11 +26,11 @@ from ...core import boxes, dtypes
 from ...core.boxes import Box, Overlap
 from ...core.dtypes import Array
 from ...core.tensors import Tensor, chunks, copies_into, in_blocks
-from ...formats import digests
 from ...formats.bundle import differences
 from ...formats.bundle.differences import Changes
 from ...formats.bundle.patch import Link, PatchReader, Stored
-from ...formats.reader import Reader
+from ...formats.shared import digests
+from ...formats.shared.reader import Reader
 from ...read import assembly, slots
 from ...read.ranges import read_to_host
 from ...read.slots import Filling

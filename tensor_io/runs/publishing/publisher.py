@@ -28,11 +28,11 @@ from ... import formats
 from ...core.tensors import Tensor
 from ...distributed.group import Group, GroupArg, as_group
 from ...distributed.rendezvous import Meeting
-from ...formats.base import Create, Entry
 from ...formats.bundle import BundleFormat
 from ...formats.bundle.index import PATCH_KEY
 from ...formats.bundle.patch import Link
-from ...formats.extras import Extras
+from ...formats.shared.base import Create, Entry
+from ...formats.shared.extras import Extras
 from ...storage.run_index.steps import Run, Step
 from ...write import saving
 from ...write.options import Files, SaveOptions

@@ -7,7 +7,7 @@ import contextlib
 from filesystems.errors import PermissionDeniedError
 from filesystems.internal import Location, rereading
 
-from ...formats.extras import Extras
+from ...formats.shared.extras import Extras
 from . import latest, pointer, sequencing, state_file
 from .scanning import RunIndex
 from .steps import STEM, Run, number_in, stem_of

@@ -10,8 +10,8 @@ from filesystems.errors import DataLossError, FailedPreconditionError, Unimpleme
 from filesystems.internal import Location, reporting, rereading
 
 from ...core import limits, structure
-from ...formats.extras import parse_json
-from ...formats.reader import read_whole
+from ...formats.shared.extras import parse_json
+from ...formats.shared.reader import read_whole
 
 NAME = "tensorenv-run.json"
 _VERSION = 1

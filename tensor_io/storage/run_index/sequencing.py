@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core import structure
 from ...core.notices import warn
-from ...formats.extras import Extras
+from ...formats.shared.extras import Extras
 from .steps import Run, Step
 
 

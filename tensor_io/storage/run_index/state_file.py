@@ -16,7 +16,7 @@ from filesystems.internal import Location, RandomAccessFile, rereading
 
 from ... import formats
 from ...core import limits
-from ...formats.reader import read_whole
+from ...formats.shared.reader import read_whole
 from .. import records
 
 NAME = "checkpoint"

@@ -25,7 +25,7 @@ from ...core import structure
 from ...core.limits import LimitError
 from ...core.notices import some
 from ...formats.bundle.patch import Link, chain_in
-from ...formats.reader import Reader
+from ...formats.shared.reader import Reader
 from .. import records
 from . import state_file
 from .run_metadata import Notes

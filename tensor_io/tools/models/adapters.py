@@ -20,7 +20,7 @@ from filesystems.errors import FailedPreconditionError, InvalidArgumentError, Un
 
 from ...core.boxes import Shape
 from ...core.notices import some
-from ...formats.model_folder import ADAPTER_CONFIG
+from ...formats.shared.model_folder import ADAPTER_CONFIG
 from . import configs, ties
 from .configs import Config
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError
 
-from ...formats import model_folder
-from ...formats.model_folder import ADAPTER_CONFIG, ADAPTERS
+from ...formats.shared import model_folder
+from ...formats.shared.model_folder import ADAPTER_CONFIG, ADAPTERS
 from ...frameworks import hugging_face
 from ...read.catalog import Catalog
 from ..analysis import differ_in_bytes

@@ -12,8 +12,8 @@ from filesystems import internal as fs
 from filesystems.errors import FailedPreconditionError
 from filesystems.internal import Location, locate_expanded
 
-from ...formats import model_folder
-from ...formats.model_folder import CONFIG
+from ...formats.shared import model_folder
+from ...formats.shared.model_folder import CONFIG
 from .configs import Config
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from filesystems import internal as fs
 from filesystems.internal import Location, RandomAccessFile, StagedFile, as_bytes, if_allowed
 
-from ...formats import model_folder
-from ...formats.extras import why_no_file_names
-from ...formats.folder import Folder
+from ...formats.shared import model_folder
+from ...formats.shared.extras import why_no_file_names
+from ...formats.shared.folder import Folder
 from ...read.side_files import SideFiles
 
 # Configurations, vocabularies, templates, a model's own code, and its card. A directory of the Hub's also has the same

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from ...formats.model_folder import has_tokenizer, is_of_tokenizer
+from ...formats.shared.model_folder import has_tokenizer, is_of_tokenizer
 from . import configs
 from .files import File
 

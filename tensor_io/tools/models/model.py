@@ -13,8 +13,8 @@ from filesystems.internal import Location
 
 from ...core.boxes import Shape
 from ...core.notices import some
-from ...formats.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, has_tokenizer
-from ...formats.reader import Spec
+from ...formats.shared.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, has_tokenizer
+from ...formats.shared.reader import Spec
 from ...frameworks import hugging_face
 from ...read.catalog import Catalog
 from . import adapters, configs

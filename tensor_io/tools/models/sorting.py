@@ -10,7 +10,7 @@ from typing import Any
 from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError
 
-from ...formats.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
+from ...formats.shared.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from ...frameworks import hugging_face
 from . import adapters, configs, ties
 from .bases import local_base

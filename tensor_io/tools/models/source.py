@@ -14,8 +14,8 @@ from filesystems.internal import Location, PathArg, locate_expanded
 from ...core import structure
 from ...core.boxes import Shape
 from ...core.notices import some
-from ...formats import model_folder
-from ...formats.model_folder import ADAPTER_CONFIG, ADAPTERS, CONFIG, MODELS
+from ...formats.shared import model_folder
+from ...formats.shared.model_folder import ADAPTER_CONFIG, ADAPTERS, CONFIG, MODELS
 from ...read import views
 from ...read.catalog import Catalog
 from ...read.views import Rename

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from filesystems.internal import Location
 
-from ...formats import model_folder
-from ...formats.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, MODEL
+from ...formats.shared import model_folder
+from ...formats.shared.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, MODEL
 from ...read.catalog import Catalog
 from ...write.options import SaveOptions
 from ...write.plan import plan_for

@@ -14,8 +14,8 @@ from filesystems.errors import DataLossError, FailedPreconditionError, InvalidAr
 from filesystems.internal import Location
 
 from ...core.notices import some
-from ...formats import model_folder
-from ...formats.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODEL, MODELS, TEMPLATES
+from ...formats.shared import model_folder
+from ...formats.shared.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODEL, MODELS, TEMPLATES
 from ...frameworks import hugging_face
 from ...read.catalog import Catalog
 from . import configs, inputs

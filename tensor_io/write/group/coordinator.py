@@ -13,9 +13,9 @@ from filesystems.internal import Location
 from ...core import dtypes
 from ...core.tensors import split_into_shards
 from ...distributed.rendezvous import Hear
-from ...formats.base import Create, Entry
-from ...formats.extras import Extras
 from ...formats.safetensors import WrittenShard
+from ...formats.shared.base import Create, Entry
+from ...formats.shared.extras import Extras
 from ...storage.commit import Commit
 from ..dedupe import Reuse
 from ..plan import Plan

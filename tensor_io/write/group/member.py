@@ -14,7 +14,7 @@ from ...core.tensors import Tensor
 from ...distributed.collectives import Collectives
 from ...distributed.group import Group, process_group_of
 from ...distributed.rendezvous import Hear, Meeting
-from ...formats.extras import Extras
+from ...formats.shared.extras import Extras
 from .. import dedupe
 from ..plan import Plan
 from ..shards import ShardWriter

@@ -17,7 +17,7 @@ from filesystems.errors import InvalidArgumentError
 
 from ...core import structure
 from ...core.structure import Ref, Tree
-from ...formats.extras import Extras, with_types
+from ...formats.shared.extras import Extras, with_types
 from ..plan import Plan
 from .pieces import Offer
 

@@ -15,8 +15,8 @@ from filesystems.internal import FileStat, Location, RandomAccessFile
 from ...core.checksum import crc32c
 from ...core.notices import warn
 from ...core.tensors import BLOCK_BYTES
-from ...formats.digests import OF_PIECES, label, stored_in
-from ...formats.reader import Extent, Reader
+from ...formats.shared.digests import OF_PIECES, label, stored_in
+from ...formats.shared.reader import Extent, Reader
 from .. import dedupe
 from ..plan import Plan
 from .pieces import Piece

@@ -10,7 +10,7 @@ from filesystems.errors import InvalidArgumentError
 
 from ...core import kinds, structure
 from ...core.structure import Path, Ref, Tree, Typed, bare
-from ...formats.extras import FORMAT_VERSION, Extras, extras_of_tree, types_in, why_no_file_names
+from ...formats.shared.extras import FORMAT_VERSION, Extras, extras_of_tree, types_in, why_no_file_names
 from .pieces import WAYS_TO_DIFFER
 from .reports import Report
 

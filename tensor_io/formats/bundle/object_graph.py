@@ -1,0 +1,70 @@
+"""TensorFlow's object graph, by which `tf.train.Checkpoint` matches tensors to variables, and its keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from filesystems.errors import InvalidArgumentError
+
+from ..shared import wire
+from .messages import encode_name
+
+GRAPH_NAME = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_ATTRIBUTES = "/.ATTRIBUTES/"
+_VALUE = "VARIABLE_VALUE"
+_SLOT = "/.OPTIMIZER_SLOT/"
+
+
+def key_for(path: Sequence[str]) -> str:
+    return "/".join(part.replace(".", "..").replace("/", ".S") for part in path) + _ATTRIBUTES + _VALUE
+
+
+def encode_graph(paths: Iterable[Sequence[str]]) -> bytes:
+    nodes: list[dict[str, int]] = [{}]
+    keys: dict[int, str] = {}
+    for path in paths:
+        at = 0
+        for part in path:
+            if part not in nodes[at]:
+                nodes[at][part] = len(nodes)
+                nodes.append({})
+            at = nodes[at][part]
+        if at in keys:
+            raise InvalidArgumentError(f"two tensors would be the same variable, {'/'.join(path)!r}")
+        keys[at] = key_for(path)
+
+    def encode_node(number: int) -> bytes:
+        children = (
+            wire.number_field(1, to) + wire.bytes_field(2, encode_name(name)) for name, to in nodes[number].items()
+        )
+        encoded = b"".join(wire.bytes_field(1, child) for child in children)
+        if number in keys:
+            encoded += wire.bytes_field(
+                2, wire.bytes_field(1, _VALUE.encode()) + wire.bytes_field(3, encode_name(keys[number]))
+            )
+        return encoded
+
+    return b"".join(wire.bytes_field(1, encode_node(number)) for number in range(len(nodes)))
+
+
+def _plain(key: str) -> str:
+    path, marker, attribute = key.rpartition(_ATTRIBUTES)
+    if not marker:
+        return key
+    variable, _, slot = path.partition(_SLOT)
+    name = re.sub(
+        r"\.([.S])", lambda escape: "/" if escape[1] == "S" else ".", f"{slot}/{variable}" if slot else variable
+    )
+    return name if attribute == _VALUE else f"{name}/{attribute}"
+
+
+def plain_names(keys: Iterable[str], optimizer_slots: bool) -> dict[str, str]:
+    """The stored key for each plain name. A key whose plain name is taken keeps its own."""
+    kept = [key for key in keys if key != GRAPH_NAME and (optimizer_slots or _SLOT not in key)]
+    stored = set(kept)
+    names: dict[str, str] = {}
+    for key in kept:
+        name = _plain(key)
+        names[key if name in names or name in stored else name] = key
+    return names

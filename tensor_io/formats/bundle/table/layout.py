@@ -1,0 +1,55 @@
+"""A table's footer, and the trailer after each block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from filesystems.errors import DataLossError
+
+from ....core import limits
+from ....core.checksum import crc32c, mask
+from ...shared.wire import read_varint, varint
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+FOOTER_BYTES = 48
+TRAILER_BYTES = 5
+_PLAIN, _SNAPPY = 0, 1
+
+
+def encode_handle(offset: int, size: int) -> bytes:
+    return varint(offset) + varint(size)
+
+
+def decode_handle(data: Any, at: int = 0) -> tuple[int, int, int]:
+    """A block's offset and size, and where the handle ends."""
+    offset, at = read_varint(data, at)
+    size, at = read_varint(data, at)
+    return offset, size, at
+
+
+def encode_footer(metaindex: bytes, index: bytes) -> bytes:
+    return (metaindex + index).ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
+
+
+def seal(block: bytes) -> bytes:
+    typed = block + bytes([_PLAIN])
+    return typed + int(mask(crc32c(typed))).to_bytes(4, "little")
+
+
+def unseal(sealed: Any) -> bytes:
+    view = memoryview(sealed)
+    if len(view) < TRAILER_BYTES or mask(crc32c(view[:-4])) != int.from_bytes(view[-4:], "little"):
+        raise DataLossError("a block's checksum does not match")
+    stored, kind = view[:-TRAILER_BYTES], view[-TRAILER_BYTES]
+    if kind == _PLAIN:
+        return bytes(stored)
+    if kind != _SNAPPY:
+        raise DataLossError(f"a block has unknown compression {kind}")
+    if (size := read_varint(stored, 0)[0]) > limits.SNAPPY_RATIO * len(stored):
+        raise DataLossError(f"a compressed block of {len(stored)} bytes claims to hold {size}")
+    import cramjam
+
+    try:
+        return bytes(cramjam.snappy.decompress_raw(stored))
+    except cramjam.DecompressionError as error:
+        raise DataLossError(f"a block does not decompress: {error}") from error

@@ -1,0 +1,132 @@
+"""Walks a protobuf in its file, hopping over the large fields."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from filesystems.errors import DataLossError
+
+from ....core.dtypes import Array
+from ...shared import wire
+from ...shared.region import Region
+
+_SMALL_FIELD = 256
+_FEWEST_IN_A_RUN = 16  # more than a shape is likely to have
+_LONGEST_RUN = 1 << 20
+_WIDTHS = {wire.FIXED32: 4, wire.FIXED64: 8}
+
+
+class Span(NamedTuple):
+    """Where a field's bytes are. A list of numbers that is not packed comes in runs, each number after its tag."""
+
+    start: int
+    size: int
+    run_of: int | None = None  # the wire type, for a run
+
+
+def _varint(region: Region) -> int:
+    at = region.position
+    value, size = wire.read_varint(region.read(10), 0)
+    region.seek(at + size)
+    return value
+
+
+@functools.cache
+def _run_pattern(tag: int) -> re.Pattern[bytes]:
+    value = rb"[\x80-\xff]{0,9}+[\x00-\x7f]" if tag & 7 == wire.VARINT else b".{%d}" % _WIDTHS[tag & 7]
+    return re.compile(rb"(?:\x%02x%b)++" % (tag, value), re.S)
+
+
+def _without_tags(run: bytes, kind: int) -> bytes:
+    data = np.frombuffer(run, np.uint8)
+    tags = np.flatnonzero(data < 0x80)[::2] if kind == wire.VARINT else slice(None, None, 1 + _WIDTHS[kind])
+    return np.delete(data, tags).tobytes()
+
+
+def fields(region: Region, message: Span) -> Iterator[tuple[int, Span]]:
+    """Where each field's bytes are. The caller may read elsewhere in between."""
+    at, end = message.start, message.start + message.size
+    last_tag, repeats, first_at = 0, 0, at
+    while at < end:
+        region.seek(at)
+        field, kind = divmod(tag := _varint(region), 8)
+        if not field or kind not in (wire.VARINT, wire.FIXED64, wire.BYTES, wire.FIXED32):
+            raise DataLossError(f"its protobuf is malformed at byte {at}")
+        start = region.position
+        last_tag, repeats, first_at = (tag, repeats + 1, first_at) if tag == last_tag else (tag, 0, at)
+        if repeats >= _FEWEST_IN_A_RUN and kind != wire.BYTES and tag < 0x80:
+            # Looking ahead only as far as the list has come fetches little of what follows it.
+            region.seek(at)
+            if run := _run_pattern(tag).match(region.read(min(end - at, at - first_at, _LONGEST_RUN))):
+                yield field, Span(at, run.end(), kind)
+                at += run.end()
+                continue
+            region.seek(start)
+        if kind == wire.VARINT:
+            _varint(region)
+        elif kind == wire.BYTES:
+            start = region.skip(_varint(region))
+        else:
+            region.skip(_WIDTHS[kind])
+        if (at := region.position) > end:
+            raise DataLossError(f"its protobuf is malformed at byte {start}")
+        yield field, Span(start, at - start)
+
+
+def count_varints(varints: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(varints, np.uint8) < 0x80))
+
+
+def unpacked(varints: bytes) -> Array:
+    return wire.read_packed(varints, count_varints(varints))[0]
+
+
+class Message:
+    """Numbers stay encoded, so that a repeated field reads the same whether or not it was packed."""
+
+    def __init__(self, region: Region, span: Span) -> None:
+        self._region, self.span = region, span
+        self._spans: dict[int, list[Span]] = {}
+        self._small: dict[Span, bytes] = {}  # taken in passing, so that no window is fetched twice
+        for field, each in fields(region, span):
+            self._spans.setdefault(field, []).append(each)
+            if each.size <= _SMALL_FIELD:
+                self._small[each] = self._read(region, each)
+
+    def _read(self, region: Region, span: Span) -> bytes:
+        if span in self._small:
+            return self._small[span]
+        region.seek(span.start)
+        data = region.take(span.size)
+        return data if span.run_of is None else _without_tags(data, span.run_of)
+
+    def spans(self, field: int) -> list[Span]:
+        return self._spans.get(field, [])
+
+    def all(self, field: int, region: Region | None = None) -> list[bytes]:
+        """A thread needs a `region` of its own."""
+        return [self._read(region or self._region, span) for span in self.spans(field)]
+
+    def texts(self, field: int) -> list[str]:
+        return [each.decode(errors="surrogateescape") for each in self.all(field)]
+
+    def text(self, field: int) -> str:
+        return (self.texts(field) or [""])[-1]
+
+    def numbers(self, field: int) -> list[int]:
+        values: list[int] = unpacked(b"".join(self.all(field))).astype(np.int64).tolist()
+        return values
+
+    def number(self, field: int) -> int:
+        return wire.read_varint((self.all(field) or [b"\0"])[-1], 0)[0]
+
+    def messages(self, field: int) -> list[Message]:
+        return [Message(self._region, span) for span in self.spans(field)]
+
+    def properties(self, field: int) -> dict[str, str]:
+        return {entry.text(1): entry.text(2) for entry in self.messages(field)}

@@ -1,0 +1,52 @@
+"""The hashes that a checkpoint with `dedupe` stores of its tensors, by which a later one knows what has changed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core import boxes
+from ...core.boxes import Box, Cut, Shape
+from ...core.dtypes import DType
+from .reader import Reader
+
+OF_TENSORS = "xxh3_128"  # by name, from a save by one process
+OF_PIECES = "xxh3_128_of_pieces"  # by `label`, from a group's
+
+
+def new_hash(dtype: DType, shape: Shape) -> Any:
+    """A hash that awaits the bytes of a tensor of this type and shape, or of one of its pieces."""
+    import xxhash
+
+    return xxhash.xxh3_128(f"{dtype} {shape}".encode())
+
+
+def label(name: str, cut: Cut | None) -> str:
+    """Tells the pieces of one tensor apart."""
+    return f"{name}@{';'.join(f'{start},{length}' for start, length in cut or ())}"
+
+
+def stored_in(reader: Reader, kind: str) -> dict[str, str]:
+    """The checkpoint's digests of one kind; empty if it has none."""
+    stored = reader.extras.get("digests")
+    digests = stored.get(kind) if isinstance(stored, dict) else None
+    return digests if isinstance(digests, dict) else {}
+
+
+def of_piece(reader: Reader, name: str, box: Box) -> str | None:
+    """The digest of one of a tensor's stored pieces, if there is one."""
+    shape, name = reader.specs[name].shape, reader.extras.get("ties", {}).get(name, name)
+    cut = None if box == boxes.whole(shape) else boxes.to_cut(box, shape)
+    return stored_in(reader, OF_PIECES).get(label(name, cut)) or (
+        None if cut else stored_in(reader, OF_TENSORS).get(name)
+    )
+
+
+def of_tensor(reader: Reader, name: str) -> tuple[str | None, ...] | None:
+    """Those of all its pieces, which are equal only for tensors with equal values. None unless each has one."""
+    found = tuple(of_piece(reader, name, piece.box) for piece in reader.pieces_of(name))
+    return found if found and all(found) else None
+
+
+def are_of_bytes(reader: Reader) -> bool:
+    """Whether `new_hash` gives them. A group makes the digest of a safetensors tensor from those of its slices."""
+    return reader.format != "safetensors" or not stored_in(reader, OF_PIECES)
