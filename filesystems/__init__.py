@@ -4,14 +4,14 @@ from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
 from .core.exports import publish_classes
 from .operations.as_local import as_local
-from .operations.atomic import atomic_write
 from .operations.cache import cached
-from .operations.opening import open
-from .operations.options import configure
-from .operations.registry import register
-from .operations.scanning import DirEntry, scandir
-from .operations.signing import signed_url
-from .operations.sync import SyncReport, sync
+from .operations.opening.atomic import atomic_write
+from .operations.opening.open_file import open
+from .operations.sync.passes import SyncReport, sync
+from .operations.trees.scandir import DirEntry, scandir
+from .operations.urls.options import configure
+from .operations.urls.registry import register
+from .operations.urls.signing import signed_url
 from .path import Path
 
 __version__ = "0.2.0"

@@ -27,9 +27,13 @@ from .errors import (
     OpError,
     UnimplementedError,
 )
-from .operations import basic, globbing, moving, removal, transfer, trees
-from .operations.gfile_object import GFile
-from .operations.registry import locate, registered_schemes
+from .operations import basic
+from .operations.copying import renaming as moving
+from .operations.copying import transfer
+from .operations.opening.gfile_object import GFile
+from .operations.trees import globbing, removal
+from .operations.trees import walking as trees
+from .operations.urls.registry import locate, registered_schemes
 from .stores.local.disk import LOCAL
 from .stores.local.platforms import SYNTAX
 

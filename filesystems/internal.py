@@ -52,23 +52,23 @@ from .operations.basic import (
     missing_directories,
     stat,
 )
-from .operations.comparing import have_same_bytes
-from .operations.copier import remove_if_empty, undoing
-from .operations.globbing import glob
-from .operations.grouping import Records, checkpoints_among, older_layouts
-from .operations.guarding import Guards
+from .operations.copying.comparing import have_same_bytes
+from .operations.copying.copier import remove_if_empty, undoing
+from .operations.copying.grouping import Records, checkpoints_among, older_layouts
+from .operations.copying.guarding import Guards
+from .operations.copying.pins import pinned_among, require_no_pins, require_pins_kept
+from .operations.copying.renaming import remove_moved, rename
+from .operations.copying.replacing import clear_journals
+from .operations.copying.transfer import FileCopy, copy_file, duplicate, take_back
 from .operations.identity import is_inside, is_same, may_overlap
 from .operations.layouts import claimed_name
-from .operations.moving import remove_moved, rename
-from .operations.options import OPTIONS_VARIABLE, configure_from_text
-from .operations.pins import pinned_among, require_no_pins, require_pins_kept
-from .operations.places import require_meant, why_misplaced
-from .operations.registry import locate, locate_expanded, pinning_locator, url_with_options
-from .operations.removal import TreeRemoval
-from .operations.replacing import clear_journals
 from .operations.self_test import Trial, expect, trials_for
-from .operations.transfer import FileCopy, copy_file, duplicate, take_back
-from .operations.trees import Tree, always, flat_listings, never, scan, with_stats
+from .operations.trees.globbing import glob
+from .operations.trees.removal import TreeRemoval
+from .operations.trees.walking import Tree, always, flat_listings, never, scan, with_stats
+from .operations.urls.options import OPTIONS_VARIABLE, configure_from_text
+from .operations.urls.places import require_meant, why_misplaced
+from .operations.urls.registry import locate, locate_expanded, pinning_locator, url_with_options
 from .streams.raw import Sink, Source
 from .streams.reading import RandomAccessFile, has_file_above, memory_region, open_if_file, open_unread, read_bytes
 from .streams.spool import Spool

@@ -18,11 +18,14 @@ from .core.failures import described, reporting
 from .core.location import Location
 from .core.paths import LOCAL_SCHEMES, PathArg, as_text, split_chain, split_scheme
 from .errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, OpError, UnimplementedError
-from .operations import basic, globbing, identity, moving, opening, trees
-from .operations.copying import copy_as_pathlib_does
-from .operations.opening import BinaryMode, TextMode
-from .operations.pure_paths import PurePath
-from .operations.registry import locate_as_system_does
+from .operations import basic, identity
+from .operations.copying import renaming
+from .operations.copying.path_copy import copy_as_pathlib_does
+from .operations.opening import open_file
+from .operations.opening.open_file import BinaryMode, TextMode
+from .operations.trees import globbing, walking
+from .operations.urls.pure_paths import PurePath
+from .operations.urls.registry import locate_as_system_does
 from .stores.local.disk import LOCAL
 
 _STARS_END_IN_FILES = sys.version_info >= (3, 13)  # before, pathlib gives only directories for a last `**`
@@ -235,7 +238,7 @@ class Path(PurePath):
             raise described(_PatternError(f"{text!r} is no relative pattern"), "glob", location)
         parts = [_compile(name, syntax.ignores_case, case_sensitive) for name in written.parts]
         only_directories = text.endswith(syntax.separators)
-        follows = trees.always if recurse_symlinks else trees.never
+        follows = walking.always if recurse_symlinks else walking.never
         search = globbing.Search(syntax, follows, self._locate_found, is_strict=True)
         top = self._address()
         found = search.expand(top, parts, only_directories)
@@ -254,8 +257,8 @@ class Path(PurePath):
     def walk(
         self, top_down: bool = True, on_error: Callable[[OpError], object] | None = None, follow_symlinks: bool = False
     ) -> Iterator[tuple[Self, list[str], list[str]]]:
-        follows = trees.always if follow_symlinks else trees.never
-        for url, directories, files in trees.walk(self._location, self._address(), top_down, on_error, follows):
+        follows = walking.always if follow_symlinks else walking.never
+        for url, directories, files in walking.walk(self._location, self._address(), top_down, on_error, follows):
             yield self._found(url), directories, files
 
     def _address(self) -> str:
@@ -306,7 +309,7 @@ class Path(PurePath):
         newline: str | None = None,
     ) -> IO[Any]:
         """Opens it with `filesystems.open`, so that text is UTF-8 by default."""
-        return opening.open(self, mode, buffering, encoding, errors, newline)
+        return open_file.open(self, mode, buffering, encoding, errors, newline)
 
     def read_bytes(self) -> bytes:
         with self.open("rb", buffering=0) as file, reporting("read", self._location):
@@ -389,7 +392,7 @@ class Path(PurePath):
 
     def replace(self, target: PathArg) -> Self:
         """Gives it another name, also on another store, in place of any file there."""
-        moving.rename(self._location, locate_as_system_does(target), overwrite=True, directories=True)
+        renaming.rename(self._location, locate_as_system_does(target), overwrite=True, directories=True)
         return type(self)(target)
 
     rename = replace

@@ -20,10 +20,13 @@ from . import gfile
 from .core.backend import WriteMode
 from .core.location import Location
 from .errors import Code, FailedPreconditionError, OpError, UnimplementedError
-from .operations import basic, globbing, moving, transfer
-from .operations.atomic import atomic_write
-from .operations.registry import locate
-from .operations.removal import TreeRemoval
+from .operations import basic
+from .operations.copying import renaming as moving
+from .operations.copying import transfer
+from .operations.opening.atomic import atomic_write
+from .operations.trees import globbing
+from .operations.trees.removal import TreeRemoval
+from .operations.urls.registry import locate
 from .streams.reading import RandomAccessFile, memory_region
 from .streams.writing import WritableFile
 

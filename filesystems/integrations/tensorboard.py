@@ -9,8 +9,8 @@ from typing import Any
 from .. import errors, gfile
 from ..core.backend import FileStat
 from ..core.paths import LOCAL_SCHEMES, PathArg
-from ..operations.atomic import atomic_write
-from ..operations.gfile_object import GFile
+from ..operations.opening.atomic import atomic_write
+from ..operations.opening.gfile_object import GFile
 
 __all__ = ["register"]
 

@@ -26,9 +26,12 @@ from ..errors import (
 )
 from ..native import building
 from ..native.serving import Server
-from ..operations import basic, globbing, moving, transfer
-from ..operations.registry import locate
-from ..operations.removal import TreeRemoval
+from ..operations import basic
+from ..operations.copying import renaming as moving
+from ..operations.copying import transfer
+from ..operations.trees import globbing
+from ..operations.trees.removal import TreeRemoval
+from ..operations.urls.registry import locate
 from ..streams.ahead import ReadAhead
 from ..streams.reading import RandomAccessFile, memory_region
 from ..streams.writing import WritableFile

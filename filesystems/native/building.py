@@ -15,9 +15,10 @@ from ..core.failures import reporting
 from ..core.locks import LockFile
 from ..core.logs import logger
 from ..errors import FailedPreconditionError, UnimplementedError
-from ..operations import basic, transfer
-from ..operations.registry import locate
-from ..operations.settings import user_cache
+from ..operations import basic
+from ..operations.copying import transfer
+from ..operations.urls.registry import locate
+from ..operations.urls.user_cache import user_cache
 
 _log = logger(__name__)
 _HERE = Path(__file__).parent

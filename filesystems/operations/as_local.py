@@ -17,12 +17,13 @@ from ..core.paths import PathArg, staging_name
 from ..errors import InvalidArgumentError, NotFoundError, OpError
 from ..stores.local.disk import LOCAL
 from ..streams.writing import WritableFile
-from . import basic, trees
+from . import basic
 from .cache import cached
-from .copier import copy_many
-from .grouping import checkpoints_among
-from .registry import locate, locate_as_system_does
-from .transfer import FileCopy, check_target
+from .copying.copier import copy_many
+from .copying.grouping import checkpoints_among
+from .copying.transfer import FileCopy, check_target
+from .trees import walking
+from .urls.registry import locate, locate_as_system_does
 
 _NO_LIMIT = 1 << 62
 
@@ -91,7 +92,7 @@ def _for_writing(location: Location) -> Iterator[str]:
 
 def _deliver(directory: Location, target: Location) -> None:
     """A library may add a suffix to the name, or put further files beside it, so all that it made goes."""
-    made, top = trees.scan(directory), target.parent
+    made, top = walking.scan(directory), target.parent
     if not (made.files or made.directories):
         raise described(NotFoundError("the block has made nothing under its local name"), "write", target)
     for name in made.directories:

@@ -24,15 +24,16 @@ from ..errors import InvalidArgumentError, OpError, ReplacedError, ResourceExhau
 from ..stores.local.disk import LOCAL
 from ..streams.reading import read_bytes
 from ..streams.writing import StagedFile
-from . import basic, layouts, trees
-from .copier import copy_many
+from . import basic, layouts
+from .copying.copier import copy_many
+from .copying.transfer import FileCopy
+from .copying.versions import FileVersion, Snapshot, see_all, wait_out
 from .layouts import Kind
-from .places import require_meant
-from .registry import digest_of, locate_expanded
-from .removal import TreeRemoval
-from .settings import user_cache
-from .transfer import FileCopy
-from .versions import FileVersion, Snapshot, see_all, wait_out
+from .trees import walking
+from .trees.removal import TreeRemoval
+from .urls.places import require_meant
+from .urls.registry import digest_of, locate_expanded
+from .urls.user_cache import user_cache
 
 _log = logger(__name__)
 _SIZE_VARIABLE = "TENSORENV_CACHE_SIZE"
@@ -67,7 +68,7 @@ class _Wanted(NamedTuple):
     def require_current(self) -> None:
         """Gives a `ReplacedError` if the store no longer has these very versions."""
         if self.name:
-            stats = trees.with_stats(self.top, Listing(list(self.files), ()))
+            stats = walking.with_stats(self.top, Listing(list(self.files), ()))
             now = see_all(self.top, stats)
         else:
             now = self.directory(self.top).files
@@ -95,7 +96,7 @@ class _Entry:
         self.lock_file = LockFile(cache.child(f".{name}.lock"))
 
     def content(self) -> dict[str, list[int]]:
-        return {name: list(found[:2]) for name, found in trees.scan(self.directory).files.items()}
+        return {name: list(found[:2]) for name, found in walking.scan(self.directory).files.items()}
 
     def use(self) -> bool:
         """False unless every file is as it was downloaded."""

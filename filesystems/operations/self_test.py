@@ -15,7 +15,8 @@ from ..core.locks import BusyError, LockFile
 from ..errors import AbortedError, AlreadyExistsError, FailedPreconditionError
 from ..streams.reading import RandomAccessFile, read_bytes
 from ..streams.writing import StagedFile, WritableFile
-from . import basic, moving, transfer
+from . import basic
+from .copying import renaming, transfer
 
 _TWO_PARTS = 17 << 20
 _ONLY_A_CHECK = "so there is only a check: keep to one writer for each path"
@@ -128,7 +129,7 @@ def _append(file: Location) -> None:
 def _copy_and_rename(file: Location) -> None:
     _write(file, b"moved")
     transfer.copy_file(file, copy := file.plus("-copy"), overwrite=False)
-    moving.rename(copy, moved := file.plus("-moved"), overwrite=False)
+    renaming.rename(copy, moved := file.plus("-moved"), overwrite=False)
     expect(read_bytes(moved) == b"moved" and not checks.find(copy), "the file did not move")
 
 

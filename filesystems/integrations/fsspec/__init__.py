@@ -12,8 +12,8 @@ from ...core.failures import described, require_type
 from ...core.paths import LOCAL_SCHEMES, PathArg, as_text, split_chain, split_scheme
 from ...core.redaction import without_credentials
 from ...errors import InvalidArgumentError, UnimplementedError
-from ...operations.options import protocol_of
-from ...operations.registry import is_known_scheme
+from ...operations.urls.options import protocol_of
+from ...operations.urls.registry import is_known_scheme
 from ...stores import drivers
 from . import arrow, spawning
 from .bulk import FileSystem

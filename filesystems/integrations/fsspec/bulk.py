@@ -17,7 +17,9 @@ from ...core.failures import described
 from ...core.paths import as_text, is_path
 from ...core.redaction import without_credentials
 from ...errors import InvalidArgumentError, IsDirectoryError, UnimplementedError
-from ...operations import basic, moving, removal, transfer, trees
+from ...operations import basic
+from ...operations.copying import renaming, transfer
+from ...operations.trees import removal, walking
 from ...streams.reading import RandomAccessFile
 from .listing import ALL_WILDCARDS, ONLY_STAR, Listings, as_list, is_directory
 from .single import Info, may_overwrite, read_range, require_only_hints
@@ -38,7 +40,7 @@ def _pairs(
     targets: Any,
     recursive: bool,
     maxdepth: int | None,
-    follows: trees.Follows = trees.always,
+    follows: walking.Follows = walking.always,
     may_lack: bool = False,
     wildcards: str = ALL_WILDCARDS,
 ) -> list[_Pair]:
@@ -291,7 +293,7 @@ class FileSystem(Listings):
 
     def _rename(self, source: str, target: str, **options: Any) -> None:
         old, new = self._locate(source), self._locate(target)
-        self._with_parents(target, lambda: moving.rename(old, new, directories=True))
+        self._with_parents(target, lambda: renaming.rename(old, new, directories=True))
 
     def _moves(self, sources: Any, targets: Any, recursive: bool, maxdepth: int | None) -> list[_Pair]:
         if is_path(sources) and not self._pattern_in(self._strip_protocol(sources), ONLY_STAR):
@@ -299,7 +301,7 @@ class FileSystem(Listings):
             if is_path(targets) and self._tidy(sources).rstrip("/") in _above(self._tidy(targets) + "/"):
                 cause = "a directory cannot move into itself"
                 raise described(InvalidArgumentError(cause), "rename", self._locate(sources))
-        return _pairs(self, sources, self, targets, recursive, maxdepth, trees.never, wildcards=ONLY_STAR)
+        return _pairs(self, sources, self, targets, recursive, maxdepth, walking.never, wildcards=ONLY_STAR)
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
         """Removes only what it has moved. A directory that is named moves with all that it holds."""
@@ -339,7 +341,7 @@ class FileSystem(Listings):
         whole_trees = recursive and maxdepth is None
         found: dict[str, Info] = {}
         for matches in self._for_paths(
-            lambda name: self._matches(name, recursive and not whole_trees, maxdepth, ONLY_STAR, trees.never), names
+            lambda name: self._matches(name, recursive and not whole_trees, maxdepth, ONLY_STAR, walking.never), names
         ):
             found |= matches
         if names and not found:

@@ -15,7 +15,8 @@ from ...core.backend import DIRECTORY, FileStat, Listing
 from ...core.failures import described, reporting
 from ...core.paths import as_text
 from ...errors import InvalidArgumentError, NotFoundError, OpError
-from ...operations import basic, trees
+from ...operations import basic
+from ...operations.trees import walking
 from .single import Info, SinglePaths, info_of, joined, require_only_hints
 
 _LINK = FileStat(0, 0, False)  # one that is not followed
@@ -41,7 +42,7 @@ def _require_depth(maxdepth: int | None) -> None:
 
 
 def _raise_unless_missing(error: OpError) -> None:
-    if not trees.is_passed_over(error):
+    if not walking.is_passed_over(error):
         raise error
 
 
@@ -49,12 +50,14 @@ def _raise(error: OpError) -> None:
     raise error
 
 
-def _refuse_unnamed(directory: trees.Directory, listing: Listing, maxdepth: int | None, prefix: str) -> None:
+def _refuse_unnamed(directory: walking.Directory, listing: Listing, maxdepth: int | None, prefix: str) -> None:
     """For keys such as `d//a`, if they would have been among the results."""
-    keys = trees.unnamed_in(directory.location, listing)
+    keys = walking.unnamed_in(directory.location, listing)
     in_reach = (key for key in keys if maxdepth is None or directory.level + key.count("/") <= maxdepth)
     with reporting("list", directory.location):
-        trees.refuse_unnamed(directory.location, (key for key in in_reach if directory.name_of(key).startswith(prefix)))
+        walking.refuse_unnamed(
+            directory.location, (key for key in in_reach if directory.name_of(key).startswith(prefix))
+        )
 
 
 def is_directory(info: Info) -> bool:
@@ -78,13 +81,13 @@ class Listings(SinglePaths):
         _require_depth(maxdepth)
         top = self._locate(name)
         if prefix and maxdepth is None:
-            how["known"] = trees.whole_tree(top, "", prefix.partition("/")[0])
-        for directory, listing, below in trees.descend(top, depth=maxdepth, on_error=on_error, **how):
+            how["known"] = walking.whole_tree(top, "", prefix.partition("/")[0])
+        for directory, listing, below in walking.descend(top, depth=maxdepth, on_error=on_error, **how):
             try:
                 _refuse_unnamed(directory, listing, maxdepth, prefix)
             except OpError as error:
                 on_error(error)
-            here, stats = joined(name, directory.name), trees.with_stats(directory.location, listing)
+            here, stats = joined(name, directory.name), walking.with_stats(directory.location, listing)
             directories = {each: info_of(joined(here, each), DIRECTORY) for each in sorted(listing.directories)}
             files = {
                 each: info_of(joined(here, each), _LINK if stats[each].is_directory else stats[each])
@@ -125,7 +128,7 @@ class Listings(SinglePaths):
         withdirs: bool = False,
         detail: bool = False,
         prefix: str | None = "",
-        follows: trees.Follows = trees.always,
+        follows: walking.Follows = walking.always,
         _for_glob: bool = False,
         **options: Any,
     ) -> Any:
@@ -190,7 +193,7 @@ class Listings(SinglePaths):
             top, rest = top + first + slash, after
         return None
 
-    def _glob(self, pattern: _Pattern, maxdepth: int | None, follows: trees.Follows) -> dict[str, Info]:
+    def _glob(self, pattern: _Pattern, maxdepth: int | None, follows: walking.Follows) -> dict[str, Info]:
         """As fsspec's `glob`, which could keep `top` literal only by listing all that is beside it."""
         before, any_depth, _ = pattern.rest.partition("**")
         depth = (maxdepth and before.count("/") + maxdepth) if any_depth else before.count("/") + 1
@@ -202,13 +205,18 @@ class Listings(SinglePaths):
             name: info for name, info in found.items() if regex.match(name + ending if is_directory(info) else name)
         }
 
-    def _literal(self, name: str, follows: trees.Follows) -> dict[str, Info]:
+    def _literal(self, name: str, follows: walking.Follows) -> dict[str, Info]:
         location = self._locate(name)
         found = _LINK if not follows(name) and basic.is_link(location) else basic.find(location)
         return {name: info_of(name, found)} if found else {}
 
     def _matches(
-        self, path: Any, recursive: bool, maxdepth: int | None, wildcards: str, follows: trees.Follows = trees.always
+        self,
+        path: Any,
+        recursive: bool,
+        maxdepth: int | None,
+        wildcards: str,
+        follows: walking.Follows = walking.always,
     ) -> dict[str, Info]:
         """All that exists of what a path or a pattern stands for."""
         _require_depth(maxdepth)

@@ -29,11 +29,13 @@ from ...errors import (
     NotFoundError,
     UnimplementedError,
 )
-from ...operations import basic, identity, opening, trees
-from ...operations.atomic import AtomicBinaryMode, atomic_write
-from ...operations.options import Options, for_worker, received
-from ...operations.registry import locate, locate_as_system_does
-from ...operations.signing import signed_url
+from ...operations import basic, identity
+from ...operations.opening import open_file
+from ...operations.opening.atomic import AtomicBinaryMode, atomic_write
+from ...operations.trees import walking
+from ...operations.urls.options import Options, for_worker, received
+from ...operations.urls.registry import locate, locate_as_system_does
+from ...operations.urls.signing import signed_url
 from ...stores.drivers import StandIn
 from ...stores.objects.store import ObjectStore
 from ...stores.spellings import without_blanks
@@ -230,7 +232,7 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
         except NotADirectoryError:
             entries = [("", self._stat(path))]
         else:
-            files = trees.with_stats(location, listing) if detail else dict.fromkeys(listing.files, DIRECTORY)
+            files = walking.with_stats(location, listing) if detail else dict.fromkeys(listing.files, DIRECTORY)
             entries = [*files.items(), *((each, DIRECTORY) for each in listing.directories)]
         if not detail:
             return sorted({joined(name, each) for each, _ in entries})
@@ -324,11 +326,11 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
             cause = f"mode {mode!r} changes a file in place, which cannot wait for a commit: write it whole"
             raise described(UnimplementedError(cause), "open", locate(url))
         if mode.startswith("a"):
-            file = self._with_parents(path, lambda: opening.open(url, mode))
+            file = self._with_parents(path, lambda: open_file.open(url, mode))
             if "+" not in mode and (location := locate(url)).is_remote:
                 file.seek = functools.partial(_refuse_seek, location)  # type: ignore[method-assign]
             return file
-        return opening.open(url, mode)
+        return open_file.open(url, mode)
 
     def _require_not_held(self, path: Any) -> None:
         """A library that reads back what it has written would get the old file, and go on with that."""

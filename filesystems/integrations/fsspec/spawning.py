@@ -12,7 +12,7 @@ import importlib
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ...operations.options import Options, for_new_process, inherit, protocol_of
+from ...operations.urls.options import Options, for_new_process, inherit, protocol_of
 
 _PACKAGES = ("multiprocessing", "multiprocess")  # the second is the copy that datasets uses
 _ENTRY = "tensorenv_fsspec"

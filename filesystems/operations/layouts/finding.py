@@ -13,7 +13,8 @@ from ...core.backend import FileStat, Listing
 from ...core.location import Location
 from ...errors import DataLossError
 from ...streams.reading import RandomAccessFile
-from .. import basic, trees
+from .. import basic
+from ..trees import walking
 from . import names, records
 
 
@@ -42,7 +43,7 @@ def shards_beside(record: Location, copy: Location | None = None, *, with_needs:
         return {}
     prefix = commonpath(list(shards)).partition("/")[0] if shards else ""
     listing = _listing(directory, prefix) if len(shards) > 1 else Listing((), ())
-    found = trees.with_stats(directory, listing._replace(files=[name for name in listing.files if name in shards]))
+    found = walking.with_stats(directory, listing._replace(files=[name for name in listing.files if name in shards]))
     unlisted = [name for name in shards if name not in found and (shards[name] or not listing.files)]
     stats = parallel.mapped(basic.find, list(map(directory.child, unlisted)), parallel.for_requests(directory))
     found |= {name: stat for name, stat in zip(unlisted, stats, strict=True) if stat}

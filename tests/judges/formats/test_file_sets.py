@@ -641,7 +641,7 @@ def test_the_next_copy_clears_up_after_one_that_left_a_bridge(tmp_path, monkeypa
     (tmp_path / "old").mkdir()
     name, _ = saved(target := tmp_path / "old/d", "torch", 1), saved(tmp_path / "d", "torch", 2)
     with monkeypatch.context() as patch:
-        patch.setattr(filesystems.operations.transfer, "duplicate", interrupt)
+        patch.setattr(filesystems.operations.copying.transfer, "duplicate", interrupt)
         in_this_process("cp", "-rf", tmp_path / "d", target.parent, code=130)
     assert value_of(target / name) == 2 and names(target) != names(tmp_path / "d")
     in_this_process("cp", "-rf", tmp_path / "d", target.parent)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from ..core import checks
-from ..core.backend import FileStat
-from ..core.conditions import ABSENT, Condition, if_allowed, is_same_file, version_in
-from ..core.failures import described, reporting
-from ..core.location import Location
-from ..core.paths import staging_name
-from ..errors import AlreadyExistsError, IsDirectoryError, ReplacedError, UnseenError
-from ..streams.reading import RandomAccessFile
-from ..streams.writing import StagedFile
-from . import basic, identity
+from ...core import checks
+from ...core.backend import FileStat
+from ...core.conditions import ABSENT, Condition, if_allowed, is_same_file, version_in
+from ...core.failures import described, reporting
+from ...core.location import Location
+from ...core.paths import staging_name
+from ...errors import AlreadyExistsError, IsDirectoryError, ReplacedError, UnseenError
+from ...streams.reading import RandomAccessFile
+from ...streams.writing import StagedFile
+from .. import basic, identity
 from .comparing import Fingerprint
 
 OnBytes = Callable[[int], object]

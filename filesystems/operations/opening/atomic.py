@@ -8,20 +8,20 @@ import sys
 from collections.abc import Hashable
 from typing import IO, Any, BinaryIO, Literal, Self, TextIO, TypeAlias, overload
 
-from ..core import checks, fsync
-from ..core.backend import FileStat
-from ..core.conditions import ANY, Condition, DiskVersion, if_allowed
-from ..core.failures import described, reporting
-from ..core.location import Location
-from ..core.locks import LockFile
-from ..core.paths import PathArg, hidden_name
-from ..errors import AbortedError, InvalidArgumentError, UnimplementedError
-from ..streams import layers
-from ..streams.drafts import staged_draft
-from ..streams.duplex import StagedDuplex
-from ..streams.writing import StagedFile
-from .opening import Layering, Mode, name_for
-from .registry import locate_as_system_does
+from ...core import checks, fsync
+from ...core.backend import FileStat
+from ...core.conditions import ANY, Condition, DiskVersion, if_allowed
+from ...core.failures import described, reporting
+from ...core.location import Location
+from ...core.locks import LockFile
+from ...core.paths import PathArg, hidden_name
+from ...errors import AbortedError, InvalidArgumentError, UnimplementedError
+from ...streams import layers
+from ...streams.drafts import staged_draft
+from ...streams.duplex import StagedDuplex
+from ...streams.writing import StagedFile
+from ..urls.registry import locate_as_system_does
+from .open_file import Layering, Mode, name_for
 
 AtomicTextMode: TypeAlias = Literal["w", "wt", "w+", "w+t", "wt+", "x", "xt", "x+", "x+t", "xt+"]
 AtomicBinaryMode: TypeAlias = Literal["wb", "w+b", "wb+", "xb", "x+b", "xb+"]

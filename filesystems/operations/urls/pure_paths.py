@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from ..core.failures import described
-from ..core.paths import (
+from ...core.failures import described
+from ...core.paths import (
     LOCAL_SCHEMES,
     OwnPath,
     PathArg,
@@ -27,9 +27,9 @@ from ..core.paths import (
     split_scheme,
     with_options,
 )
-from ..core.redaction import without_credentials, without_login
-from ..errors import InvalidArgumentError
-from ..stores.local.platforms import SYNTAX
+from ...core.redaction import without_credentials, without_login
+from ...errors import InvalidArgumentError
+from ...stores.local.platforms import SYNTAX
 from .options import Options, for_worker, received
 from .registry import locate, split_root
 

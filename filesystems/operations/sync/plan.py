@@ -7,19 +7,20 @@ import functools
 import re
 from collections.abc import Container, Iterable
 
-from ..core import parallel
-from ..core.conditions import as_seen
-from ..core.progress import Meter
-from ..errors import DataLossError, FailedPreconditionError, ReplacedError
-from ..streams.reading import RandomAccessFile, read_bytes
-from . import basic, layouts, pins
-from .comparing import Memo, have_same_bytes
-from .grouping import Checkpoint, Records, checkpoints_among, older_layouts
-from .guarding import Guards
-from .layouts import Place, Stage
-from .live import LiveSource, require_current
-from .transfer import FileCopy
-from .versions import Snapshot
+from ...core import parallel
+from ...core.conditions import as_seen
+from ...core.progress import Meter
+from ...errors import DataLossError, FailedPreconditionError, ReplacedError
+from ...streams.reading import RandomAccessFile, read_bytes
+from .. import basic, layouts
+from ..copying import pins
+from ..copying.comparing import Memo, have_same_bytes
+from ..copying.grouping import Checkpoint, Records, checkpoints_among, older_layouts
+from ..copying.guarding import Guards
+from ..copying.transfer import FileCopy
+from ..copying.versions import Snapshot
+from ..layouts import Place, Stage
+from .source import LiveSource, require_current
 
 _TEXT = re.compile(rb"[ -~\s]{5}")  # as no checkpoint begins
 

@@ -6,16 +6,17 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ..core import parallel
-from ..core.backend import FileStat
-from ..core.conditions import ABSENT
-from ..core.failures import described
-from ..core.location import Location
-from ..core.progress import SILENT, Meter
-from ..errors import FailedPreconditionError, OpError, ReplacedError
-from . import basic, identity, layouts, transfer
+from ...core import parallel
+from ...core.backend import FileStat
+from ...core.conditions import ABSENT
+from ...core.failures import described
+from ...core.location import Location
+from ...core.progress import SILENT, Meter
+from ...errors import FailedPreconditionError, OpError, ReplacedError
+from .. import basic, identity, layouts
+from ..layouts import Stage
+from . import transfer
 from .grouping import Checkpoint
-from .layouts import Stage
 from .replacing import Arrival, OnCopied, sync_parents
 from .transfer import FileCopy
 

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..core import parallel
-from ..core.backend import Listing
-from ..core.location import Location
-from ..core.paths import (
+from ...core import parallel
+from ...core.backend import Listing
+from ...core.location import Location
+from ...core.paths import (
     LOCAL_SCHEMES,
     SLASHES,
     Syntax,
@@ -22,10 +22,11 @@ from ..core.paths import (
     split_scheme,
     with_options,
 )
-from ..errors import OpError
-from ..stores.local.platforms import SYNTAX
-from . import basic, trees
-from .registry import locate, split_root
+from ...errors import OpError
+from ...stores.local.platforms import SYNTAX
+from .. import basic
+from ..urls.registry import locate, split_root
+from . import walking
 
 T = TypeVar("T")
 Locator = Callable[[str], Location]
@@ -91,7 +92,7 @@ def _compile(part: str, syntax: Syntax) -> Part:
 
 
 def glob(
-    pattern: str, recursive: bool = False, follows: trees.Follows = trees.always, locator: Locator = locate
+    pattern: str, recursive: bool = False, follows: walking.Follows = walking.always, locator: Locator = locate
 ) -> list[str]:
     """The paths that match, spelled as the pattern spells them. `locator` may hold the search to one commit."""
     pattern = as_text(pattern)
@@ -102,7 +103,7 @@ def glob(
     return found if scheme else [SYNTAX.spelled_like(pattern, path) for path in found]
 
 
-def _glob(pattern: str, syntax: Syntax, recursive: bool, follows: trees.Follows, locator: Locator) -> list[str]:
+def _glob(pattern: str, syntax: Syntax, recursive: bool, follows: walking.Follows, locator: Locator) -> list[str]:
     root, rest = split_root(pattern)
     parts = [ANY_DEPTH if recursive and part == "**" else _compile(part, syntax) for part in rest.split("/") if part]
     if not root and parts and parts[0].regex:
@@ -119,7 +120,11 @@ class Search:
     """Matches a pattern one part at a time. With ANY_DEPTH, a store that can gives all directories in one listing."""
 
     def __init__(
-        self, syntax: Syntax, follows: trees.Follows = trees.always, locator: Locator = locate, is_strict: bool = False
+        self,
+        syntax: Syntax,
+        follows: walking.Follows = walking.always,
+        locator: Locator = locate,
+        is_strict: bool = False,
     ) -> None:
         self._is_strict = is_strict  # `a/..` needs a directory `a`
         self._locate = locator
@@ -160,21 +165,21 @@ class Search:
     def _list_at_once(self, url: str, prefix: str) -> bool:
         """False if that has shown that nothing is there."""
         try:
-            listings = trees.flat_listings(self._locate(url), prefix)
+            listings = walking.flat_listings(self._locate(url), prefix)
         except FileNotFoundError:
             return False
         self._is_flat = bool(listings)
-        self._known = trees.by_url(url, listings or {})
+        self._known = walking.by_url(url, listings or {})
         return listings != {}
 
     def _directories_from(self, top: str) -> list[str]:
         location, urls = self._locate(top), []
 
         def on_error(error: OpError) -> None:
-            if not (trees.is_passed_over(error) or _is_private(error, location)):
+            if not (walking.is_passed_over(error) or _is_private(error, location)):
                 raise error
 
-        walked = trees.descend(location, top, follows=self._follows, on_error=on_error, known=self._known)
+        walked = walking.descend(location, top, follows=self._follows, on_error=on_error, known=self._known)
         for directory, listing, below in walked:
             below.sort()
             self._known.setdefault(directory.url, listing)

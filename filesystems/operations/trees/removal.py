@@ -7,12 +7,13 @@ import contextlib
 import threading
 from collections.abc import Container, Iterable
 
-from ..core import checks, parallel
-from ..core.backend import FileStat
-from ..core.failures import FailsWith, reporting
-from ..core.location import Location
-from ..errors import NotEmptyError, NotFoundError, OpError
-from . import basic, trees
+from ...core import checks, parallel
+from ...core.backend import FileStat
+from ...core.failures import FailsWith, reporting
+from ...core.location import Location
+from ...errors import NotEmptyError, NotFoundError, OpError
+from .. import basic
+from . import walking
 
 _BATCH = 1000  # files, as many as S3 deletes in one request
 
@@ -68,13 +69,13 @@ class TreeRemoval:
         levels[-1] = [] if top.path == "/" else [top]  # a bucket is emptied, never deleted
         batch: dict[Location, FileStat | None] = {}
         listed: set[str] = set()
-        for directory, listing, below in trees.descend(top, on_error=self._note_unless_gone):
+        for directory, listing, below in walking.descend(top, on_error=self._note_unless_gone):
             place, stats, links = directory.location, listing.stats or {}, set(listing.links)
             below[:] = [name for name in below if name not in links]
             for name in below:
                 levels[directory.name_of(name).count("/")].append(place.child(name))
             files = {place.child(name): stats.get(name) for name in (*listing.files, *links)}
-            files |= {place.untidy_child(name): stat for name, stat in trees.unnamed_in(place, listing).items()}
+            files |= {place.untidy_child(name): stat for name, stat in walking.unnamed_in(place, listing).items()}
             listed.update(file.path for file in files)
             batch |= files
             if len(batch) >= _BATCH:
@@ -124,7 +125,7 @@ class TreeRemoval:
             self._note(error)
 
     def _note_unless_gone(self, error: OpError) -> None:
-        if not trees.is_passed_over(error):
+        if not walking.is_passed_over(error):
             self._note(error)
 
     def _note(self, error: OpError) -> None:

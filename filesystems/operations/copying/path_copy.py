@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 
-from ..core import checks
-from ..core.failures import reporting
-from ..core.location import Location
-from ..core.progress import SILENT
-from ..errors import InvalidArgumentError, UnimplementedError
-from ..stores.local.disk import LOCAL
-from . import basic, copier, identity, transfer, trees
+from ...core import checks
+from ...core.failures import reporting
+from ...core.location import Location
+from ...core.progress import SILENT
+from ...errors import InvalidArgumentError, UnimplementedError
+from ...stores.local.disk import LOCAL
+from .. import basic, identity
+from ..trees import walking
+from . import copier, transfer
 from .transfer import FileCopy
 
 
@@ -44,7 +46,7 @@ def _copy_tree(source: Location, target: Location, follows_links: bool) -> list[
         checks.require_directory(target.parent)
     if identity.may_overlap(source, target) and identity.is_inside(target, source):
         raise InvalidArgumentError("a directory cannot be copied into itself")
-    tree = trees.scan(source, trees.always if follows_links else trees.never)
+    tree = walking.scan(source, walking.always if follows_links else walking.never)
     names = [] if follows_links else [name for name in tree.files if basic.is_link(source.child(name))]
     links = {source.child(name): target.child(name) for name in names}
     _require_linkable(links)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 
-from ..core import checks, fsync, parallel
-from ..core.backend import FileStat
-from ..core.conditions import if_allowed
-from ..core.failures import reporting
-from ..core.location import Location
-from ..core.locks import LEASE_SECONDS, LockFile
-from ..core.logs import logger
-from ..core.progress import SILENT
-from ..errors import (
+from ...core import checks, fsync, parallel
+from ...core.backend import FileStat
+from ...core.conditions import if_allowed
+from ...core.failures import reporting
+from ...core.location import Location
+from ...core.locks import LEASE_SECONDS, LockFile
+from ...core.logs import logger
+from ...core.progress import SILENT
+from ...errors import (
     AbortedError,
     AlreadyExistsError,
     FailedPreconditionError,
@@ -22,7 +22,9 @@ from ..errors import (
     NotEmptyError,
     PermissionDeniedError,
 )
-from . import basic, copier, identity, layouts, removal, transfer, trees
+from .. import basic, identity, layouts
+from ..trees import removal, walking
+from . import copier, transfer
 from .transfer import FileCopy
 
 _log = logger(__name__)
@@ -109,18 +111,18 @@ def _rename_directory(source: Location, target: Location, existing: FileStat | N
         _move_tree_by_copy(source, target, existing is not None)
 
 
-def _scan_for_move(source: Location, target: Location) -> trees.Tree:
+def _scan_for_move(source: Location, target: Location) -> walking.Tree:
     """Keys such as `d//a` can move only within their store. Something on the way might resolve dots, so those stay."""
-    tree = trees.scan(source, trees.never, with_unnamed=True)
+    tree = walking.scan(source, walking.never, with_unnamed=True)
     if tree.links:
         raise FailedPreconditionError(f"{source.child(tree.links[0])} is a link, which cannot move between stores")
-    for name in filter(trees.is_unnamed, tree.files):
+    for name in filter(walking.is_unnamed, tree.files):
         if source.backend is not target.backend or not {".", ".."}.isdisjoint(name.split("/")):
-            trees.refuse_unnamed(source, [name])
+            walking.refuse_unnamed(source, [name])
     return tree
 
 
-def _scan_between_saves(source: Location, target: Location) -> trees.Tree:
+def _scan_between_saves(source: Location, target: Location) -> walking.Tree:
     """Waits for each save that has a journal in the tree, since its shards would move and its record stay."""
     waited_for: set[str] = set()  # a journal that is still there afterwards is a crashed writer's
     for _ in range(_MOST_WAITS):
@@ -146,7 +148,7 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
     directories = {"": source} | {name: source.child(name) for name in tree.directories}
     copies = {}
     for name, seen in tree.files.items():
-        old, new = (top.untidy_child(name) if trees.is_unnamed(name) else top.child(name) for top in (source, target))
+        old, new = (top.untidy_child(name) if walking.is_unnamed(name) else top.child(name) for top in (source, target))
         is_marker = name.endswith("/") or not name  # one that holds bytes replaces the new directory's own
         copies[name] = _for_move(old, new, seen, overwrite=is_marker)
 
@@ -159,7 +161,7 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
     try:
         with copier.undoing(target, tree.directories if target_exists else list(directories), make_directory) as copy:
             copy(copies, (), SILENT)
-            now = trees.scan(source, trees.never, with_unnamed=True).files
+            now = walking.scan(source, walking.never, with_unnamed=True).files
             if changed := [name for name, seen in tree.files.items() if now.get(name, seen) != seen]:
                 raise AbortedError(f"{copies[changed[0]].source} changed meanwhile, so nothing has moved")
     except copier.LetterCaseError as error:

@@ -9,11 +9,11 @@ import posixpath
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
-from ..core import parallel
-from ..core.location import Location
-from ..errors import DataLossError, ReplacedError
-from ..streams.reading import RandomAccessFile
-from . import layouts
+from ...core import parallel
+from ...core.location import Location
+from ...errors import DataLossError, ReplacedError
+from ...streams.reading import RandomAccessFile
+from .. import layouts
 from .transfer import FileCopy
 
 

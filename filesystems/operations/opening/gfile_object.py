@@ -9,22 +9,22 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any, Self
 
-from ..core.backend import as_bytes
-from ..core.conditions import is_same_file
-from ..core.failures import described, reporting, require_type
-from ..core.paths import PathArg, as_text
-from ..core.redaction import without_credentials
-from ..errors import ClosedFileError, InvalidArgumentError, OutOfRangeError, WrongModeError
-from ..streams import layers
-from ..streams.drafts import Appending, open_draft
-from ..streams.duplex import Duplex
-from ..streams.raw import Source
-from ..streams.reading import RandomAccessFile, open_unread
-from ..streams.text import PythonText, TextReader, check_encoding, check_text_options
-from ..streams.writing import WritableFile
-from . import basic
-from .opening import Mode
-from .registry import locate
+from ...core.backend import as_bytes
+from ...core.conditions import is_same_file
+from ...core.failures import described, reporting, require_type
+from ...core.paths import PathArg, as_text
+from ...core.redaction import without_credentials
+from ...errors import ClosedFileError, InvalidArgumentError, OutOfRangeError, WrongModeError
+from ...streams import layers
+from ...streams.drafts import Appending, open_draft
+from ...streams.duplex import Duplex
+from ...streams.raw import Source
+from ...streams.reading import RandomAccessFile, open_unread
+from ...streams.text import PythonText, TextReader, check_encoding, check_text_options
+from ...streams.writing import WritableFile
+from .. import basic
+from ..urls.registry import locate
+from .open_file import Mode
 
 _WRITE_BUFFER = 1 << 18
 _READ_BUFFER = 1 << 13  # Source reads further ahead when that pays

@@ -9,21 +9,21 @@ import os
 import warnings
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, SupportsIndex, TextIO, TypeAlias, overload
 
-from ..core import checks
-from ..core.backend import WriteMode
-from ..core.failures import reporting, require_type
-from ..core.location import Location
-from ..core.paths import PathArg, as_text, fspath
-from ..errors import InvalidArgumentError, IsDirectoryError, UnknownCodecError
-from ..stores.local.disk import LOCAL
-from ..stores.local.platforms import system
-from ..streams import layers, log_handlers
-from ..streams.drafts import open_draft
-from ..streams.duplex import Duplex
-from ..streams.raw import RawFile, Source
-from ..streams.reading import RandomAccessFile
-from ..streams.text import check_text_options
-from .registry import locate_as_system_does
+from ...core import checks
+from ...core.backend import WriteMode
+from ...core.failures import reporting, require_type
+from ...core.location import Location
+from ...core.paths import PathArg, as_text, fspath
+from ...errors import InvalidArgumentError, IsDirectoryError, UnknownCodecError
+from ...stores.local.disk import LOCAL
+from ...stores.local.platforms import system
+from ...streams import layers, log_handlers
+from ...streams.drafts import open_draft
+from ...streams.duplex import Duplex
+from ...streams.raw import RawFile, Source
+from ...streams.reading import RandomAccessFile
+from ...streams.text import check_text_options
+from ..urls.registry import locate_as_system_does
 
 TextMode: TypeAlias = Literal[
     "r", "rt", "r+", "r+t", "rt+", "w", "wt", "w+", "w+t", "wt+",

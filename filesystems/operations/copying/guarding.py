@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..core.failures import reporting
-from ..core.location import Location
-from .layouts import directories_above
+from ...core.failures import reporting
+from ...core.location import Location
+from ..layouts import directories_above
 
 
 class Guards:

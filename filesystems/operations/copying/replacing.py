@@ -20,17 +20,18 @@ import json
 import threading
 from collections.abc import Callable, Container, Iterable
 
-from ..core import fsync, parallel
-from ..core.backend import FileStat
-from ..core.conditions import ABSENT, ANY, Condition, version_in
-from ..core.failures import reporting
-from ..core.location import Location
-from ..core.paths import staging_name
-from ..core.progress import Meter
-from ..errors import DataLossError, OpError
-from ..streams.reading import RandomAccessFile, read_bytes
-from ..streams.writing import StagedFile
-from . import basic, layouts, transfer
+from ...core import fsync, parallel
+from ...core.backend import FileStat
+from ...core.conditions import ABSENT, ANY, Condition, version_in
+from ...core.failures import reporting
+from ...core.location import Location
+from ...core.paths import staging_name
+from ...core.progress import Meter
+from ...errors import DataLossError, OpError
+from ...streams.reading import RandomAccessFile, read_bytes
+from ...streams.writing import StagedFile
+from .. import basic, layouts
+from . import transfer
 from .comparing import Fingerprint
 from .grouping import Checkpoint
 from .transfer import FileCopy

@@ -9,13 +9,13 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ..core import parallel
-from ..core.backend import UNNAMED, FileStat, Listing, listing_of_keys
-from ..core.failures import described, reporting
-from ..core.location import Location
-from ..core.paths import child_url
-from ..errors import FailedPreconditionError, NotFoundError, OpError
-from . import basic
+from ...core import parallel
+from ...core.backend import UNNAMED, FileStat, Listing, listing_of_keys
+from ...core.failures import described, reporting
+from ...core.location import Location
+from ...core.paths import child_url
+from ...errors import FailedPreconditionError, NotFoundError, OpError
+from .. import basic
 
 WalkRow = tuple[str, list[str], list[str]]
 # Is asked of each link to a directory, by its name within the top. One that is not followed counts as a file.

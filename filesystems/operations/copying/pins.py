@@ -8,12 +8,13 @@ import json
 import posixpath
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 
-from ..core.failures import described
-from ..core.location import Location
-from ..errors import DataLossError, FailedPreconditionError, OpError
-from ..streams.reading import RandomAccessFile, read_bytes
-from . import layouts, trees
-from .layouts import PIN_FILE
+from ...core.failures import described
+from ...core.location import Location
+from ...errors import DataLossError, FailedPreconditionError, OpError
+from ...streams.reading import RandomAccessFile, read_bytes
+from .. import layouts
+from ..layouts import PIN_FILE
+from ..trees import walking
 
 
 def _numbers_in(content: bytes, file: Location) -> set[int]:
@@ -53,13 +54,13 @@ def _refusal(run: Location, number: int, fate: str) -> FailedPreconditionError:
 
 
 def _raise_unless_passed_over(error: OpError) -> None:
-    if not trees.is_passed_over(error):
+    if not walking.is_passed_over(error):
         raise error
 
 
 def require_no_pins(top: Location) -> None:
     """For a directory that is about to be removed or moved, with every run at any depth in it."""
-    for directory, listing, _ in trees.descend(top, follows=trees.never, on_error=_raise_unless_passed_over):
+    for directory, listing, _ in walking.descend(top, follows=walking.never, on_error=_raise_unless_passed_over):
         if PIN_FILE in listing.files:
             for step in sorted(_pinned_steps(directory.location.child(PIN_FILE), listing.files)):
                 raise _refusal(directory.location, step.number, "go")

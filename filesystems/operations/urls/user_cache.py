@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..core.location import Location
+from ...core.location import Location
 from .registry import locate_expanded
 
 

@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..core import parallel
-from ..core.backend import FileStat, Stamp
-from ..core.failures import reporting
-from ..core.location import Location
-from ..errors import ReplacedError
-from ..streams.reading import RandomAccessFile
-from . import basic, layouts, trees
+from ...core import parallel
+from ...core.backend import FileStat, Stamp
+from ...core.failures import reporting
+from ...core.location import Location
+from ...errors import ReplacedError
+from ...streams.reading import RandomAccessFile
+from .. import basic, layouts
+from ..trees import walking
 
 _END_BYTES = 64 << 10
 
@@ -33,7 +34,7 @@ class FileVersion(NamedTuple):
     @property
     def is_file(self) -> bool:
         """As opposed to a link that leads nowhere, or to a directory."""
-        return self.stat is not trees.DANGLING and not self.stat.is_directory
+        return self.stat is not walking.DANGLING and not self.stat.is_directory
 
     def is_like(self, other: FileVersion | None) -> bool:
         return other is not None and (self.proof or self.stat) == (other.proof or other.stat)
@@ -57,7 +58,7 @@ def _with_ends(file: Location, stamp: Stamp) -> Stamp | None:
 
 def see(file: Location, found: FileStat | None) -> FileVersion | None:
     """The version of the file that has this stat. None if it has gone."""
-    if found is None or found is trees.DANGLING or found.is_directory:
+    if found is None or found is walking.DANGLING or found.is_directory:
         return found and FileVersion(found, None)
     with reporting("stat", file), contextlib.suppress(FileNotFoundError):
         stamp = file.backend.stamp(file.path, found)
@@ -88,8 +89,8 @@ class Snapshot:
     scaffolding: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, top: Location, follows: trees.Follows = trees.always) -> Snapshot:
-        tree = trees.scan(top, follows)
+    def of(cls, top: Location, follows: walking.Follows = walking.always) -> Snapshot:
+        tree = walking.scan(top, follows)
         scaffolding = [name for name, found in tree.files.items() if layouts.is_scaffolding(name, found.length)]
         for name in scaffolding:
             del tree.files[name]
@@ -98,5 +99,5 @@ class Snapshot:
     def require_no_dangling_link(self) -> None:
         """What it led to may only be unmounted."""
         for name, seen in self.files.items():
-            if seen.stat is trees.DANGLING:
+            if seen.stat is walking.DANGLING:
                 basic.stat(self.top.child(name))

@@ -9,10 +9,10 @@ import contextlib
 import os
 import re
 
-from ..core import checks
-from ..core.location import Location
-from ..core.paths import PathArg, as_text
-from ..errors import InvalidArgumentError
+from ...core import checks
+from ...core.location import Location
+from ...core.paths import PathArg, as_text
+from ...errors import InvalidArgumentError
 from .registry import is_known_scheme, locate_expanded
 
 # Ordinary names have a $ too: the share c$, Office's ~$report.docx, Java's A$1.class and A$B.class.

@@ -7,16 +7,17 @@ import os
 from collections.abc import Iterator
 from typing import NoReturn, Self
 
-from ..core.backend import DIRECTORY, FileStat
-from ..core.failures import reporting
-from ..core.lifecycle import Closing
-from ..core.location import Location
-from ..core.paths import OwnPath, PathArg, as_text, child_url
-from ..core.redaction import without_credentials
-from ..errors import OpError
-from ..stores.local.disk import LOCAL
-from . import basic, trees
-from .registry import locate
+from ...core.backend import DIRECTORY, FileStat
+from ...core.failures import reporting
+from ...core.lifecycle import Closing
+from ...core.location import Location
+from ...core.paths import OwnPath, PathArg, as_text, child_url
+from ...core.redaction import without_credentials
+from ...errors import OpError
+from ...stores.local.disk import LOCAL
+from .. import basic
+from ..urls.registry import locate
+from . import walking
 
 
 class DirEntry(OwnPath):
@@ -28,7 +29,7 @@ class DirEntry(OwnPath):
     __slots__ = ("_is_directory", "_is_link", "_location", "_stat", "name", "path")
 
     def __init__(
-        self, directory: trees.Directory, name: str, is_directory: bool, is_link: bool | None, stat: FileStat | None
+        self, directory: walking.Directory, name: str, is_directory: bool, is_link: bool | None, stat: FileStat | None
     ) -> None:
         self.name = name
         self.path = child_url(directory.url, name, directory.location.syntax)
@@ -100,18 +101,18 @@ def _levels(top: Location, spelling: str, recursive: bool) -> Iterator[list[DirE
     has_listed_top = False
 
     def raise_unless_gone(error: OpError) -> None:
-        if not (has_listed_top and trees.is_passed_over(error)):
+        if not (has_listed_top and walking.is_passed_over(error)):
             raise error
 
     depth = None if recursive else 1
-    walked = trees.descend(top, spelling, follows=trees.never, on_error=raise_unless_gone, depth=depth)
+    walked = walking.descend(top, spelling, follows=walking.never, on_error=raise_unless_gone, depth=depth)
     # Only a real directory has a time of its own, which no listing brings.
     of_directory = None if top.backend.guarantees.real_directories else DIRECTORY
     for directory, listing, below in walked:
         has_listed_top = True
         if recursive:
             with reporting("list", directory.location):
-                trees.refuse_unnamed(directory.location, trees.unnamed_in(directory.location, listing))
+                walking.refuse_unnamed(directory.location, walking.unnamed_in(directory.location, listing))
         below.sort()
         stats, links = listing.stats or {}, set(listing.links)  # the walker has put those among the files
         entries = [DirEntry(directory, name, True, False, of_directory) for name in listing.directories]

@@ -8,15 +8,15 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..core import parallel
-from ..core.location import Location
-from ..errors import OpError, ReplacedError
-from ..streams.reading import RandomAccessFile, read_bytes
-from . import basic, layouts
-from .comparing import Fingerprint
-from .layouts import Stage
-from .transfer import FileCopy
-from .versions import FileVersion, Snapshot
+from ...core import parallel
+from ...core.location import Location
+from ...errors import OpError, ReplacedError
+from ...streams.reading import RandomAccessFile, read_bytes
+from .. import basic, layouts
+from ..copying.comparing import Fingerprint
+from ..copying.transfer import FileCopy
+from ..copying.versions import FileVersion, Snapshot
+from ..layouts import Stage
 
 _FINE_TICK = 0.1
 _LATEST = re.compile(rb'model_checkpoint_path: *"(?:.*[/\\])?([^"/\\]+)"')

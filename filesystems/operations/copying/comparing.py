@@ -9,15 +9,16 @@ import threading
 import zlib
 from collections.abc import Container, Iterator
 
-from ..core.backend import Buffer, WriteMode
-from ..core.location import Location
-from ..core.logs import logger
-from ..errors import OpError
-from ..streams.reading import RandomAccessFile, read_bytes
-from ..streams.writing import StagedFile, WritableFile
-from . import basic, trees
-from .registry import digest_of
-from .settings import user_cache
+from ...core.backend import Buffer, WriteMode
+from ...core.location import Location
+from ...core.logs import logger
+from ...errors import OpError
+from ...streams.reading import RandomAccessFile, read_bytes
+from ...streams.writing import StagedFile, WritableFile
+from .. import basic
+from ..trees import walking
+from ..urls.registry import digest_of
+from ..urls.user_cache import user_cache
 from .versions import FileVersion
 
 _log = logger(__name__)
@@ -115,6 +116,6 @@ class Memo:
                 file.append(b"".join(self._line(name) for name in self._equal if name in names))
             directory = self._location.parent
             if len((listing := basic.list_dir(directory)).files) > _MOST_MEMOS:
-                memos = trees.with_stats(directory, listing)
+                memos = walking.with_stats(directory, listing)
                 for name in sorted(memos, key=lambda name: memos[name].mtime_nsec)[: -_MOST_MEMOS // 2]:
                     basic.discard(directory.child(name))

@@ -6,15 +6,15 @@ import contextlib
 import dataclasses
 import posixpath
 
-from ..core import fsync, parallel
-from ..core.backend import FileStat, Stamp
-from ..core.failures import reporting
-from ..core.location import Location
-from ..core.logs import logger
-from ..core.paths import PathArg, staged_for
-from ..core.progress import Meter, Progress, require_progress
-from ..core.rereading import rereading
-from ..errors import (
+from ...core import fsync, parallel
+from ...core.backend import FileStat, Stamp
+from ...core.failures import reporting
+from ...core.location import Location
+from ...core.logs import logger
+from ...core.paths import PathArg, staged_for
+from ...core.progress import Meter, Progress, require_progress
+from ...core.rereading import rereading
+from ...errors import (
     AbortedError,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -22,18 +22,20 @@ from ..errors import (
     OpError,
     ReplacedError,
 )
-from . import basic, identity, layouts, replacing, trees
-from .comparing import Memo
-from .copier import copy_many
-from .grouping import Checkpoint
-from .layouts import Stage
-from .live import LiveSource
-from .places import require_meant
-from .registry import locate_expanded
-from .removal import TreeRemoval
-from .sync_plan import Plan, is_below
-from .transfer import FileCopy
-from .versions import FileVersion, Snapshot, see, wait_out
+from .. import basic, identity, layouts
+from ..copying import replacing
+from ..copying.comparing import Memo
+from ..copying.copier import copy_many
+from ..copying.grouping import Checkpoint
+from ..copying.transfer import FileCopy
+from ..copying.versions import FileVersion, Snapshot, see, wait_out
+from ..layouts import Stage
+from ..trees import walking
+from ..trees.removal import TreeRemoval
+from ..urls.places import require_meant
+from ..urls.registry import locate_expanded
+from .plan import Plan, is_below
+from .source import LiveSource
 
 _log = logger(__name__)
 _PASSES = 4
@@ -171,7 +173,7 @@ class _Mirror:
         """Whether it exists. No link there is followed: it may lead into the source, or to an older version."""
         top = self._target.top
         try:
-            self._target = Snapshot.of(top, trees.never)
+            self._target = Snapshot.of(top, walking.never)
         except FileNotFoundError as error:
             if isinstance(error, MissingBucketError) or error.filename != str(top):
                 raise

@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ..core import lifecycle
-from ..core.backend import Backend
-from ..core.commits import BackendWithCommits, PinnedBackend
-from ..core.failures import described, reporting, require_type
-from ..core.location import Location
-from ..core.paths import (
+from ...core import lifecycle
+from ...core.backend import Backend
+from ...core.commits import BackendWithCommits, PinnedBackend
+from ...core.failures import described, reporting, require_type
+from ...core.location import Location
+from ...core.paths import (
     LOCAL_SCHEMES,
     PathArg,
     as_text,
@@ -29,11 +29,11 @@ from ..core.paths import (
     tidy,
     with_options,
 )
-from ..core.redaction import is_secret_option, remember_secrets, without_credentials
-from ..errors import InvalidArgumentError
-from ..stores.local.disk import LOCAL
-from ..stores.local.platforms import SYNTAX
-from ..stores.switches import switches_in
+from ...core.redaction import is_secret_option, remember_secrets, without_credentials
+from ...errors import InvalidArgumentError
+from ...stores.local.disk import LOCAL
+from ...stores.local.platforms import SYNTAX
+from ...stores.switches import switches_in
 from .options import ALIASES, OWN_OPTIONS, Options, configure_if_unset, fixed_to, options_for, protocol_of
 
 _WEB = ("http", "https")
@@ -145,7 +145,7 @@ def _lost_scheme(path: str) -> str:
 
 def _locate(url: str) -> Location:
     if chain := split_chain(url):
-        from ..stores.chained import locate_chained
+        from ...stores.chained import locate_chained
 
         with reporting("open", without_credentials(url)):
             return locate_chained(chain, locate, options_for)
@@ -191,7 +191,7 @@ def _connect(protocol: str, authority: str, options: Options) -> Backend:
 
 
 def _create(origin: _Origin) -> Backend:
-    from ..stores import create
+    from ...stores import create
 
     with reporting("open", without_credentials(f"{origin.protocol}://{origin.authority}")):
         backend = create(*origin)

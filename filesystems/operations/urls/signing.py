@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from typing import SupportsIndex, get_args
 
-from ..core.backend import SignedMethod
-from ..core.failures import reporting
-from ..core.paths import PathArg
-from ..errors import InvalidArgumentError, WrongTypeError
+from ...core.backend import SignedMethod
+from ...core.failures import reporting
+from ...core.paths import PathArg
+from ...errors import InvalidArgumentError, WrongTypeError
 from .registry import locate
 
 
