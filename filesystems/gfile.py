@@ -28,11 +28,9 @@ from .errors import (
     UnimplementedError,
 )
 from .operations import basic
-from .operations.copying import renaming as moving
-from .operations.copying import transfer
+from .operations.copying import renaming, transfer
 from .operations.opening.gfile_object import GFile
-from .operations.trees import globbing, removal
-from .operations.trees import walking as trees
+from .operations.trees import globbing, removal, walking
 from .operations.urls.registry import locate, registered_schemes
 from .stores.local.disk import LOCAL
 from .stores.local.platforms import SYNTAX
@@ -137,7 +135,7 @@ def copy(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
 
 def rename(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
     """Moves a file or a directory, between any two stores. The source goes only once the target is complete."""
-    moving.rename(locate(src), locate(dst), overwrite=overwrite, directories=True)
+    renaming.rename(locate(src), locate(dst), overwrite=overwrite, directories=True)
 
 
 def glob(pattern: PathArg | Iterable[PathArg], *, recursive: bool = False) -> list[str]:
@@ -150,7 +148,7 @@ def walk(
     top: PathArg, topdown: bool = True, onerror: Callable[[OpError], object] | None = None
 ) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yields (directory, subdirectory names, file names), as `os.walk` does when it follows links."""
-    return trees.walk(locate(top), as_text(top), topdown, onerror)
+    return walking.walk(locate(top), as_text(top), topdown, onerror)
 
 
 def join(path: PathArg, *paths: PathArg) -> Any:

@@ -21,8 +21,7 @@ from .core.backend import WriteMode
 from .core.location import Location
 from .errors import Code, FailedPreconditionError, OpError, UnimplementedError
 from .operations import basic
-from .operations.copying import renaming as moving
-from .operations.copying import transfer
+from .operations.copying import renaming, transfer
 from .operations.opening.atomic import atomic_write
 from .operations.trees import globbing
 from .operations.trees.removal import TreeRemoval
@@ -54,8 +53,8 @@ _TABLE: dict[str, tuple[Callable[[Location, Location], object], tuple[Code, ...]
     "delete_file": (lambda path, _: basic.delete_file(path), (_NF, _NF, _FP, _OK, _FP)),
     "delete_dir": (lambda path, _: basic.delete_dir(path), (_NF, _NF, _FP, _FP, _FP)),
     "delete_recursively": (lambda path, _: TreeRemoval().run(path), (_NF, _NF, _FP, _OK, _OK)),
-    "rename_source": (lambda path, other: moving.rename(path, other), (_NF, _NF, _FP, _OK, _FP)),
-    "rename_target": (lambda path, other: moving.rename(other, path), (_OK, _NF, _FP, _OK, _FP)),
+    "rename_source": (lambda path, other: renaming.rename(path, other), (_NF, _NF, _FP, _OK, _FP)),
+    "rename_target": (lambda path, other: renaming.rename(other, path), (_OK, _NF, _FP, _OK, _FP)),
     "copy_source": (lambda path, other: transfer.copy_file(path, other), (_NF, _NF, _FP, _OK, _FP)),
     "copy_target": (lambda path, other: transfer.copy_file(other, path), (_OK, _NF, _FP, _OK, _FP)),
     "stat": (lambda path, _: basic.stat(path), (_NF, _NF, _FP, _OK, _OK)),
@@ -178,7 +177,7 @@ class StatusSuite:
 
     def test_rename_checks_its_target_first(self, writable: str) -> None:
         with pytest.raises(FailedPreconditionError, match="target path is a directory"):
-            moving.rename(locate(gfile.join(writable, "missing")), locate(gfile.join(writable, "directory")))
+            renaming.rename(locate(gfile.join(writable, "missing")), locate(gfile.join(writable, "directory")))
 
     def test_a_made_directory_exists_while_empty(self, writable: str) -> None:
         made = gfile.join(writable, "made")

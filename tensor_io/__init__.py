@@ -18,10 +18,10 @@ from .runs.manager import CheckpointManager
 from .runs.publishing.follower import Follower
 from .runs.publishing.publisher import Publisher
 from .runs.stopping import StopSignal
-from .tools.averaging import average
-from .tools.converting import ConvertReport, convert
+from .tools.average import average
+from .tools.convert import ConvertReport, convert
 from .tools.copying import copy
-from .tools.exporting import export
+from .tools.export import export
 from .tools.removing import exists, remove
 from .write.saving import save
 

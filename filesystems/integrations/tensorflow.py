@@ -27,8 +27,7 @@ from ..errors import (
 from ..native import building
 from ..native.serving import Server
 from ..operations import basic
-from ..operations.copying import renaming as moving
-from ..operations.copying import transfer
+from ..operations.copying import renaming, transfer
 from ..operations.trees import globbing
 from ..operations.trees.removal import TreeRemoval
 from ..operations.urls.registry import locate
@@ -174,7 +173,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "delete_file": lambda path: basic.delete_file(locate(path)),
     "delete_dir": lambda path: basic.delete_dir(locate(path)),
     "delete_recursively": lambda path: TreeRemoval().run_counting(locate(path)),
-    "rename_file": lambda source, target: moving.rename(locate(source), locate(target)),
+    "rename_file": lambda source, target: renaming.rename(locate(source), locate(target)),
     "copy_file": lambda source, target: transfer.copy_file(locate(source), locate(target)),
     "path_exists": lambda path: basic.stat(locate(path)),
     "stat": lambda path: basic.stat(locate(path)),

@@ -17,7 +17,7 @@ from filesystems.errors import Code, OpError, StoreWarning
 
 from ..core.limits import LimitError
 from ..core.notices import CheckpointWarning
-from . import checking, converting, files, inspecting, linking, listing, options, stores
+from . import c_config, check, convert, diff, files, inspect, listing, options, verify
 from .output import say
 
 DIFFERS_OR_DAMAGED = 1
@@ -26,9 +26,9 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 _COMMANDS = (
-    *(inspecting.inspect, checking.diff, checking.verify, converting.convert, converting.export),
+    *(inspect.inspect, diff.diff, verify.verify, convert.convert, convert.export),
     *(listing.ls, listing.du, listing.cat, files.cp, files.mv, files.rm, files.sync),
-    *(stores.check, linking.c_config),
+    *(check.check, c_config.c_config),
 )
 _CREDENTIALS = "check the permissions and credentials (-o KEY=VALUE)"
 _NEXT_STEP = {

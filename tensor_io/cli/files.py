@@ -11,8 +11,8 @@ import filesystems
 from filesystems import internal as fs
 from filesystems.internal import FileStat, Location, format_size, layouts, locate
 
-from ..tools import chores, copying, removing, selecting
-from ..tools.selecting import Item, Kind, Selection
+from ..tools import copying, cp_mv_rm, removing
+from ..tools.selection import Item, Kind, Selection, foreign, is_pattern, select, select_with_pointers
 from . import options, output
 from .output import Cell, plural, say
 
@@ -30,7 +30,7 @@ def _named_alone(location: Location, found: FileStat) -> Item:
     if found.is_directory:
         return Item(Kind.DIRECTORY, location)
     is_own_name = layouts.checkpoint_of(location.name) == location.name
-    return (is_own_name and selecting.foreign(location, found)) or Item(Kind.FILE, location, found=found)
+    return (is_own_name and foreign(location, found)) or Item(Kind.FILE, location, found=found)
 
 
 @click.command()
@@ -57,8 +57,8 @@ def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> No
         dotted = [text for text in source if os.path.basename(text.rstrip("/")) == "."]
         if dotted and source[1:]:
             raise click.UsageError(f"{dotted[0]} stands for a directory's contents: copy it by itself")
-        if source[1:] or (not found and selecting.is_pattern(source[0]) and not removing.exists(source[0])):
-            selection = selecting.select_with_pointers(source, "copy", follow_links=True)
+        if source[1:] or (not found and is_pattern(source[0]) and not removing.exists(source[0])):
+            selection = select_with_pointers(source, "copy", follow_links=True)
         elif found and found.is_directory and recursive and dotted:
             fs.require_meant(target)
             return copying.copy_tree(location, locate(target).absolute(), force, bar)  # its contents, as POSIX has it
@@ -68,7 +68,7 @@ def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> No
             return copying.copy(source[0], target, force, progress=bar)
         if not recursive:
             _require_no_directory(selection.items)
-        chores.copy(selection, target, force, bar)
+        cp_mv_rm.copy(selection, target, force, bar)
 
 
 @click.command()
@@ -87,7 +87,7 @@ def mv(source: tuple[str, ...], target: str, force: bool) -> None:
       tensorenv mv 'logs/*.json' old/
     """
     with output.progress_bar("moving") as bar:
-        chores.move(selecting.select_with_pointers(source, "move"), target, force, bar)
+        cp_mv_rm.move(select_with_pointers(source, "move"), target, force, bar)
 
 
 @click.command()
@@ -107,12 +107,12 @@ def rm(paths: tuple[str, ...], recursive: bool, force: bool, dry_run: bool) -> N
       tensorenv rm 'run/ckpt-1??' --dry-run
       tensorenv rm -r gs://bucket/old
     """
-    items = selecting.select(paths, "remove", missing_ok=force).items
+    items = select(paths, "remove", missing_ok=force).items
     if not recursive:
         _require_no_directory(items)
     if not dry_run:
-        return chores.remove(items)
-    chores.require_removable(items)
+        return cp_mv_rm.remove(items)
+    cp_mv_rm.require_removable(items)
     files = {str(file): size for item in items for file, size in item.files()}
     output.table([], [[("remove", "red"), name] for name in sorted(files, key=output.natural_order)])
     say(f"would remove {plural(len(files), 'file')}, {format_size(sum(files.values()))}", "bold")

@@ -11,7 +11,7 @@ from filesystems import gfile
 from filesystems import internal as fs
 from filesystems.internal import FileStat, RandomAccessFile, format_size, locate
 
-from ..tools import selecting
+from ..tools import selection
 from . import options, output
 from .output import Cell, plural
 
@@ -75,7 +75,7 @@ def du(paths: tuple[str, ...], as_json: bool) -> None:
       tensorenv du s3://bucket/run/ckpt-200
       tensorenv du 's3://bucket/runs/*'
     """
-    items = selecting.select(paths or ["."], "measure", follow_links=True).items
+    items = selection.select(paths or ["."], "measure", follow_links=True).items
     wholes = [item._replace(parts=(*item.borrowed, *item.parts)) for item in items]
     sizes = {str(item.location): [size for _, size in item.files()] for item in wholes}
     names = sorted(sizes, key=output.natural_order)

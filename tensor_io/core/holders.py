@@ -17,7 +17,7 @@ class Fit(enum.Enum):
     CLOSED = "as for a dataclass: it has room for nothing else"
 
 
-class Turn(enum.IntEnum):
+class RestoreOrder(enum.IntEnum):
     """When an object is changed in place. An optimizer follows its model's device, and any load may draw numbers."""
 
     MODEL = 0
@@ -68,7 +68,7 @@ ANOTHER_RANKS: Any = object()  # nor here, but the rank that it belongs to must 
 
 class Holder:
     fit = Fit.LOOSE
-    turn: Turn | None = None  # None if `restore` makes a new object
+    order: RestoreOrder | None = None  # None if `restore` makes a new object
     may_differ_in_keys = False  # between the ranks of a group, since each takes back only those that it has
     goes_by_items = False  # its state is a container's items or fields, so any attributes are stored beside that
 

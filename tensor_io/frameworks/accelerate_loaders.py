@@ -18,7 +18,7 @@ from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, Seed
 
 from filesystems.errors import InvalidArgumentError
 
-from ..core.holders import Holder, Turn, UnfitError
+from ..core.holders import Holder, RestoreOrder, UnfitError
 from ..core.structure import Tree
 
 _ORDER = "_order"  # our key in the loader's state
@@ -142,7 +142,7 @@ def _dispatched_position(loader: Any, own: dict[str, Any]) -> dict[str, int]:
 class _LoaderHolder(Holder):
     """After a load, the loader's `iteration` is the epoch to go on with, and iterating gives what is left of that."""
 
-    turn = Turn.USUAL
+    order = RestoreOrder.USUAL
 
     def state(self, value: Any) -> Any:
         if not value.use_stateful_dataloader:

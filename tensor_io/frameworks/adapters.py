@@ -19,6 +19,7 @@ from .base import Framework
 FrameworkName: TypeAlias = Literal["numpy", "torch", "jax", "tensorflow", "dask"]
 _NAMES = get_args(FrameworkName)  # of the modules here, and of the packages that they adapt
 OLDEST = {"torch": "2.5", "jax": "0.4.38", "tensorflow": "2.18", "dask": "2024.12"}  # no install can enforce these
+_MODULES = {"torch": "torch.tensors", "keras": "keras.objects"}  # where that is not the framework's name
 OWN_CLASSES: dict[type, Framework] = {}  # which wrap another framework's array, and so add themselves
 
 
@@ -38,7 +39,7 @@ def _require_recent(package: str) -> None:
 def _adapter(module: str) -> Framework:
     if module in OLDEST:
         _require_recent(module)
-    adapter: Framework = importlib.import_module(f"{__package__}.{module}").ADAPTER
+    adapter: Framework = importlib.import_module(f"{__package__}.{_MODULES.get(module, module)}").ADAPTER
     return adapter
 
 

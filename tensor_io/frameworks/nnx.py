@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..core import structure
-from ..core.holders import Fit, Holder, Turn
+from ..core.holders import Fit, Holder, RestoreOrder
 from ..core.structure import Ref, Tree
 from .pytrees import Node
 
@@ -25,7 +25,7 @@ class _State(Holder):
 
 class _Graph(Holder):
     fit = Fit.CLOSED
-    turn = Turn.MODEL
+    order = RestoreOrder.MODEL
 
     def state(self, value: Any) -> Any:
         return sys.modules["flax.nnx"].state(value).raw_mapping

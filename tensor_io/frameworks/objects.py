@@ -10,17 +10,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core import kinds, structure
-from ..core.holders import Fit, Holder, Turn
+from ..core.holders import Fit, Holder, RestoreOrder
 from ..core.notices import warn
 from ..core.structure import Tree, Typed
 from . import adapters, per_rank, random_state
 
 # The module here that knows a library's objects. With torch as its backend, a Keras layer is torch's too.
-_MODULES = {"keras": "keras", "flax": "nnx", "accelerate": "accelerate_loaders", "torch": "torch_objects"}
+_MODULES = {"keras": "keras.objects", "flax": "nnx", "accelerate": "accelerate_loaders", "torch": "torch.objects"}
 
 
 class _Stateful(Holder):
-    turn = Turn.USUAL
+    order = RestoreOrder.USUAL
 
     def state(self, value: Any) -> Any:
         return value.state_dict()
@@ -34,7 +34,7 @@ class _StatefulContainer(Holder):
     """A dataclass or container with the two methods. If its items are all of it, it goes by them, in place."""
 
     fit = Fit.CLOSED
-    turn = Turn.USUAL
+    order = RestoreOrder.USUAL
 
     def state(self, value: Any) -> Any:
         fields = {name for name, _ in structure.children(value) or ()} if structure.has_fields(value) else set()
@@ -52,7 +52,7 @@ class _StatefulContainer(Holder):
 
 
 class _Random(_Stateful):
-    turn = Turn.LAST
+    order = RestoreOrder.LAST
     may_differ_in_keys = True
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core import ranks
-from ..core.holders import Holder, Turn
+from ..core.holders import Holder, RestoreOrder
 from ..core.notices import warn
 from ..core.structure import Tree
 
@@ -82,7 +82,7 @@ class RandomState:
 
 
 class GeneratorHolder(Holder):
-    turn = Turn.LAST
+    order = RestoreOrder.LAST
 
     def __init__(self, get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> None:
         self._get, self._put = get, put

@@ -136,7 +136,7 @@ def _load_new_tensors(found: Match, device: Any) -> dict[str, Any]:
 
 def _restore(restorings: Sequence[Restoring], options: LoadOptions, path: str) -> None:
     """Gives each object its state, in the order that their holders ask for."""
-    for name, holder, value, state, stored in sorted(restorings, key=lambda each: each.holder.turn or 0):
+    for name, holder, value, state, stored in sorted(restorings, key=lambda each: each.holder.order or 0):
         try:
             holder.restore(value, state, stored)
         except (MemoryError, Warning):

@@ -432,7 +432,7 @@ class _Walk:
             build_state = taken
         else:
             return _keep(value)
-        if holder.turn is None:  # it makes a new object
+        if holder.order is None:  # it makes a new object
             return lambda building: holder.restore(value, build_state(building), node)
         self.for_objects.update(ref.name for ref in self.new_tensors[first_new:])
 

@@ -37,7 +37,7 @@ def is_parameter(array: Any) -> bool:
 def holds_state(attribute: Any, depth: int = 0) -> bool:
     """Whether it has a parameter, or an object such as a module. Any other array may be a derived table."""
     holder = objects.holder_of(attribute)
-    if depth > limits.NESTING or (holder and holder.turn is not None):  # a match refuses the first
+    if depth > limits.NESTING or (holder and holder.order is not None):  # a match refuses the first
         return True
     if adapters.of(attribute):
         return is_parameter(attribute)

@@ -28,7 +28,7 @@ from ...storage import records
 from ...storage.commit import Commit
 from ...write import dedupe
 from ...write.copies import unless_replaced
-from ...write.group import reusing
+from ...write.group import shared_files
 from ...write.options import SaveOptions
 from ...write.plan import Plan, write_alone
 from ...write.shards import require_visible
@@ -114,7 +114,7 @@ class Upload:
             self._base = base = dedupe.open_base(self._mirror.step_to_share(), self._opened)
             if base and base.format == self._source.format:
                 theirs = {content: number for number, content in _contents(base).items()}
-                sources = reusing.Sources(base, reuse)
+                sources = shared_files.Sources(base, reuse)
                 ours = _contents(self._source).items()
                 return {number: sources.of(theirs[content]) for number, content in ours if content in theirs}
         return {}
@@ -168,7 +168,7 @@ def send_shards(
         checks = _checks_of(source, numbers)
         for number in numbers:
             name, to_share = shards[number]
-            if to_share and reusing.share(to_share, mirror.child(name), like, durable=True):
+            if to_share and shared_files.share(to_share, mirror.child(name), like, durable=True):
                 shared.append(number)
                 continue
             check = checks[number]

@@ -115,7 +115,7 @@ def _changes_in_place(value: Any) -> bool:
     if isinstance(value, MutableMapping | list):
         return True
     if holder := objects.holder_of(value):
-        return holder.turn is not None
+        return holder.order is not None
     if framework := adapters.of(value):
         return framework.identity(value) is not None
     items = [] if structure.is_plain(value) else list(structure.children(value) or ())

@@ -11,6 +11,7 @@ from filesystems.internal import Location
 
 from ... import formats
 from ...core.notices import some, warn
+from ...formats.shared import file_types
 from .. import records
 from . import state_file
 from .scanning import RunIndex, list_run
@@ -155,7 +156,7 @@ def unfinished_after(run: Run, step: Step) -> list[str]:
 
 
 def _is_checkpoint_file(name: str) -> bool:
-    return name.lower().endswith(formats.foreign.CHECKPOINTS) or bool(formats.by_suffix(records.checkpoint_name(name)))
+    return name.lower().endswith(file_types.CHECKPOINTS) or bool(formats.by_suffix(records.checkpoint_name(name)))
 
 
 def strangers_after(run: Run, step: Step | None) -> list[str]:

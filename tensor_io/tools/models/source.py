@@ -23,7 +23,7 @@ from ...runs.manager import CheckpointManager
 from ...storage.run_index.latest import latest_in
 from ...storage.run_index.scanning import RunIndex
 from ...storage.run_index.steps import number_in
-from ..converting import require_whole
+from ..convert import require_whole
 from . import files as model_files
 from . import ties
 from .bases import local_base, named_base

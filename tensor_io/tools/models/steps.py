@@ -9,7 +9,7 @@ from ...formats.shared.model_folder import ADAPTER, ADAPTER_CONFIG, CONFIG, MODE
 from ...read.catalog import Catalog
 from ...write.options import SaveOptions
 from ...write.plan import plan_for
-from ..converting import Conversion
+from ..convert import Conversion
 from . import files as model_files
 
 # A step's metrics: which step was the best when it was saved; and for one that was, how many have been, with it.

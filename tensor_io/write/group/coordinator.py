@@ -23,7 +23,7 @@ from ..shards import require_visible
 from . import exchange, pieces, states
 from .pieces import Copies, Piece
 from .reports import Report
-from .reusing import Base, Shared, Unit
+from .shared_files import Base, Shared, Unit
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from ...formats.shared.extras import Extras
 from .. import dedupe
 from ..plan import Plan
 from ..shards import ShardWriter
-from . import reusing
+from . import shared_files
 from .coordinator import Coordinator
 from .exchange import Exchange, OtherRankFailedError
 
@@ -103,7 +103,7 @@ class Member:
 
         def write(order: dict[str, Any], tensors: list[Tensor]) -> None:
             target = beside(order["name"])
-            if order["source"] and reusing.share(order["source"], target, writer.like, durable):
+            if order["source"] and shared_files.share(order["source"], target, writer.like, durable):
                 meter.add(sum(tensor.nbytes for tensor in tensors))
                 return results.append(None)
             written, file = writer.stage(target, tensors, meter, extras)

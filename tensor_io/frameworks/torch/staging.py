@@ -13,10 +13,10 @@ import torch
 
 from filesystems.internal import format_size
 
-from ..core import boxes
-from ..core.dtypes import Array
-from ..core.notices import warn
-from ..core.tensors import BLOCK_BYTES
+from ...core import boxes
+from ...core.dtypes import Array
+from ...core.notices import warn
+from ...core.tensors import BLOCK_BYTES
 
 _PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
 

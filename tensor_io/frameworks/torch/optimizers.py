@@ -13,14 +13,14 @@ import torch
 
 from filesystems.errors import InvalidArgumentError
 
-from ..core import casting, dtypes, kinds, structure
-from ..core.boxes import Shape
-from ..core.dtypes import DType
-from ..core.holders import Holder, Surroundings, Turn, UnfitError
-from ..core.notices import some, warn
-from ..core.structure import Ref, Tree, Typed, bare, child
-from .torch import ADAPTER
-from .torch_stages import stage_for
+from ...core import casting, dtypes, kinds, structure
+from ...core.boxes import Shape
+from ...core.dtypes import DType
+from ...core.holders import Holder, RestoreOrder, Surroundings, UnfitError
+from ...core.notices import some, warn
+from ...core.structure import Ref, Tree, Typed, bare, child
+from .stages import stage_for
+from .tensors import ADAPTER
 
 _WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _FACTORS = ("row_var", "col_var")  # Adafactor's. torch's other optimizers keep only scalars and the parameter's shape
@@ -264,7 +264,7 @@ def _keeping_types(optimizer: Any, following: dict[int, Any]) -> Iterator[None]:
 
 
 class OptimizerHolder(Holder):
-    turn = Turn.USUAL
+    order = RestoreOrder.USUAL
 
     def state(self, value: Any) -> Any:
         return value.state_dict()

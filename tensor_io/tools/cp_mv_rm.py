@@ -23,7 +23,7 @@ from ..core.notices import some, warn
 from ..storage import pins, records
 from ..storage.resolve import open_reader
 from . import copy_checks, copying, removing
-from .selecting import Item, Kind, Selection
+from .selection import Item, Kind, Selection
 
 _MOVE = "move to"
 

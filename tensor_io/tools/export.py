@@ -26,7 +26,7 @@ from ..write.options import SaveOptions, Size
 from ..write.plan import plan_for
 from . import in_place
 from .changes import Cast, quantized_in
-from .converting import Conversion, ConvertReport
+from .convert import Conversion, ConvertReport
 from .models import adapters, configs, inputs, merging, target, ties
 from .models import files as model_files
 from .models.bases import local_base

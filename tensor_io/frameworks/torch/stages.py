@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core import kinds, ranks, structure
-from ..core.holders import UnfitError
-from ..core.structure import ABSENT, Tree, Typed, bare, child
+from ...core import kinds, ranks, structure
+from ...core.holders import UnfitError
+from ...core.structure import ABSENT, Tree, Typed, bare, child
 
 
 def _keys_in(optimizer: Tree) -> set[str]:

@@ -10,13 +10,14 @@ import keras
 
 from filesystems.errors import InvalidArgumentError
 
-from ..core import structure
-from ..core.boxes import Shape
-from ..core.dtypes import Array, DType
-from ..core.holders import SKIPPED, Fit, Holder, Loose, Turn
-from ..core.structure import ABSENT, Tree
-from . import adapters, keras_files, keras_hooks
-from .base import Framework, Part, Slot, Target
+from ...core import structure
+from ...core.boxes import Shape
+from ...core.dtypes import Array, DType
+from ...core.holders import SKIPPED, Fit, Holder, Loose, RestoreOrder
+from ...core.structure import ABSENT, Tree
+from .. import adapters
+from ..base import Framework, Part, Slot, Target
+from . import files, hooks
 
 _UNNAMED = re.compile(r"(keras_)?variable(_\d+)?")
 
@@ -101,7 +102,7 @@ def _vocabulary(layer: Any) -> list[Any]:
 
 def _with_state(value: Any) -> dict[str, Any]:
     """The parts that have state beside variables and vocabularies, by their order."""
-    parts = [part for _, part in _parts(value, "", set()) if keras_hooks.has_state(part)]
+    parts = [part for _, part in _parts(value, "", set()) if hooks.has_state(part)]
     return {str(place): part for place, part in enumerate(parts)}
 
 
@@ -120,7 +121,7 @@ def _build(optimizer: Any, owner: Any) -> None:
 
 class _Variables(Holder):
     fit = Fit.CLOSED
-    turn = Turn.USUAL
+    order = RestoreOrder.USUAL
 
     def _own(self, value: Any, stored: Tree) -> dict[str, Any]:
         slots = structure.child(stored, "optimizers")
@@ -133,13 +134,13 @@ class _Variables(Holder):
 
     def state(self, value: Any) -> Any:
         _require_built(value)
-        extras = {place: keras_hooks.state_of(part) for place, part in _with_state(value).items()}
+        extras = {place: hooks.state_of(part) for place, part in _with_state(value).items()}
         return self._own(value, ABSENT) | ({"extras": extras} if extras else {})
 
     def template(self, value: Any, stored: Tree) -> Any:
         _require_built(value)
-        if keras_files.is_file(stored):
-            file = keras_files.KerasFile(value, stored)
+        if files.is_file(stored):
+            file = files.KerasFile(value, stored)
             for optimizer in file.unbuilt_optimizers():
                 if not optimizer.built:  # as it is by now, if it is within the one before
                     _build(optimizer, value)
@@ -156,17 +157,17 @@ class _Variables(Holder):
             own["vocabularies"] = Loose(own["vocabularies"])
         extras, parts = structure.child(stored, "extras"), _with_state(value)
         if extras is ABSENT:  # earlier releases stored none, so it is missing for a part that needs it
-            parts = {place: part for place, part in parts.items() if keras_hooks.needs_more_than_variables(part)}
+            parts = {place: part for place, part in parts.items() if hooks.needs_more_than_variables(part)}
         if parts:
             own["extras"] = dict.fromkeys(parts, Loose(None))
             for place in parts:
                 assets = structure.child(structure.child(extras, place), "assets")
-                keras_hooks.require_relative(name for name, _ in structure.children(structure.bare(assets)) or ())
+                hooks.require_relative(name for name, _ in structure.children(structure.bare(assets)) or ())
         return own
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
-        if keras_files.is_file(stored):
-            keras_files.KerasFile(value, stored).restore(state)
+        if files.is_file(stored):
+            files.KerasFile(value, stored).restore(state)
         else:
             self._restore_own(value, state)
         for layer in _layers(value):
@@ -178,13 +179,13 @@ class _Variables(Holder):
         idf_weights = {}
         for place, part in _with_state(value).items():
             # `strict` and `names` may leave it out.
-            extras = (state["extras"][place] or {}) if place in state.get("extras", ()) else keras_hooks.state_of(part)
-            keras_hooks.restore(part, extras)
+            extras = (state["extras"][place] or {}) if place in state.get("extras", ()) else hooks.state_of(part)
+            hooks.restore(part, extras)
             idf_weights[id(part)] = extras.get("idf_weights")
         for layer, words in zip(_lookups(value), state.get("vocabularies", ()), strict=True):
             weights = idf_weights.get(id(layer))
             if weights is not None or words != _vocabulary(layer):
-                keras_hooks.set_vocabulary(layer, words, weights)
+                hooks.set_vocabulary(layer, words, weights)
 
 
 def holder_for(cls: type) -> Holder | None:

@@ -36,9 +36,9 @@ from ..read.catalog import Catalog, Names, listed
 from ..storage.resolve import on_one_commit
 from ..write.options import ConversionKeywords, SaveOptions
 from ..write.plan import plan_for
-from . import in_place, meanings
+from . import in_place, row_labels
 from .changes import Change, quantized_in
-from .converting import Conversion, ConvertReport, new_metadata, require_whole, selected
+from .convert import Conversion, ConvertReport, new_metadata, require_whole, selected
 from .models.averages import require_alike_folders
 
 _SOURCES_AT_ONCE = 32  # the sum of any before them waits in a temporary file
@@ -251,7 +251,7 @@ def _mismatches(catalog: Catalog, last: Catalog, names: Names) -> Iterator[str]:
             one, other = (f"{spec.dtype.plain} {list(spec.shape)}" for spec in (catalog.spec(name), last.spec(name)))
             if one != other:
                 yield f"{catalog.path} has {name!r} as {one}, not {other}"
-    yield from meanings.differences(catalog, last, {last.keys[name] for name in wanted if name in last.keys})
+    yield from row_labels.differences(catalog, last, {last.keys[name] for name in wanted if name in last.keys})
 
 
 def average(

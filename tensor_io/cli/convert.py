@@ -16,7 +16,8 @@ from filesystems.internal import locate_expanded
 from .. import formats
 from ..read import views
 from ..read.catalog import Catalog, Names
-from ..tools import converting, exporting
+from ..tools.convert import convert as convert_checkpoint
+from ..tools.export import export as export_model
 from . import options, output
 
 
@@ -102,7 +103,7 @@ def convert(
                 if not views.below(catalog, settings["subtree"]).select(selection):
                     raise click.UsageError(f"{flag} matches no tensor; `tensorenv inspect {catalog.path}` lists them")
     with output.progress_bar("converting") as bar:
-        report = converting.convert(source, target, names=names, overwrite=force, progress=bar, **plain | settings)
+        report = convert_checkpoint(source, target, names=names, overwrite=force, progress=bar, **plain | settings)
     if as_json:
         return output.print_json(dataclasses.asdict(report))
     left_out = f", and left out {len(report.left_out):,} (--json lists them)" if report.left_out else ""
@@ -143,7 +144,7 @@ def export(source: str, directory: str, force: bool, as_json: bool, **settings: 
       tensorenv export run/ckpt-200 model/ --subtree ema --dtype bfloat16
     """
     with output.progress_bar("exporting") as bar:
-        report = exporting.export(source, directory, overwrite=force, progress=bar, **settings)
+        report = export_model(source, directory, overwrite=force, progress=bar, **settings)
     if as_json:
         return output.print_json(dataclasses.asdict(report))
     tensors, files = output.plural(len(report.written), "tensor"), output.plural(len(report.files), "file")

@@ -12,7 +12,7 @@ import numpy as np
 
 from filesystems.errors import InvalidArgumentError
 
-from ..core.dtypes import Array
+from ...core.dtypes import Array
 
 _VARIABLE_HOOKS, _ASSET_HOOKS = ("save_own_variables", "load_own_variables"), ("save_assets", "load_assets")
 

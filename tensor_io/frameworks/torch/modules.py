@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ..core import kinds, structure
-from ..core.holders import Apart, Fit, Holder, Loose, Surroundings, Turn, UnfitError
-from ..core.notices import some, warn
-from ..core.structure import Ref, Tree
-from . import adapters
+from ...core import kinds, structure
+from ...core.holders import Apart, Fit, Holder, Loose, RestoreOrder, Surroundings, UnfitError
+from ...core.notices import some, warn
+from ...core.structure import Ref, Tree
+from .. import adapters
 
 _OBSERVERS = "torch.ao.quantization."  # whose buffers grow to one value for each channel
 _UNSEEN_WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # which no state dict shows
@@ -141,7 +141,7 @@ class ModuleHolder(Holder):
     """
 
     fit = Fit.CLOSED
-    turn = Turn.MODEL
+    order = RestoreOrder.MODEL
     may_differ_in_keys = True
 
     def state(self, value: Any) -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from ..core.holders import Holder
-from .random_state import GeneratorHolder
-from .torch_modules import ModuleHolder
-from .torch_optimizers import OptimizerHolder
+from ...core.holders import Holder
+from ..random_state import GeneratorHolder
+from .modules import ModuleHolder
+from .optimizers import OptimizerHolder
 
 
 def holder_for(cls: type) -> Holder | None:

@@ -15,12 +15,12 @@ import numpy as np
 
 from filesystems.errors import InvalidArgumentError
 
-from ..core import structure
-from ..core.archives import Archive
-from ..core.holders import SKIPPED, Loose
-from ..core.notices import some, warn
-from ..core.structure import Tree
-from . import keras_hooks as hooks
+from ...core import structure
+from ...core.archives import Archive
+from ...core.holders import SKIPPED, Loose
+from ...core.notices import some, warn
+from ...core.structure import Tree
+from . import hooks as hooks
 
 _IN_A_GROUP = re.compile(r"((?:.*?/)??)vars/(.+)")
 _LEGACY = re.compile(r"model_weights/.*|.*:0")

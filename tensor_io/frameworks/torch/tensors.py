@@ -12,12 +12,12 @@ import torch
 
 from filesystems.errors import InvalidArgumentError
 
-from ..core import dtypes, packing
-from ..core.boxes import Box, Shape
-from ..core.dtypes import PACKED_F4, Array, DType
-from ..core.kinds import Kind
-from .base import DeviceSink, Fetcher, Framework, Part, Slot, Target, as_numpy
-from .torch_staging import CudaSource
+from ...core import dtypes, packing
+from ...core.boxes import Box, Shape
+from ...core.dtypes import PACKED_F4, Array, DType
+from ...core.kinds import Kind
+from ..base import DeviceSink, Fetcher, Framework, Part, Slot, Target, as_numpy
+from .staging import CudaSource
 
 # torch's int4 and the like are placeholders without storage rules.
 _TORCH_TYPES = {

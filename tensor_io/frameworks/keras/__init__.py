@@ -1,0 +1,1 @@
+"""Keras: its variables and the `objects` that hold them, and loading its own `files` into those."""

@@ -1,0 +1,1 @@
+"""PyTorch: its `tensors`, and the holders of its `objects`."""
