@@ -317,6 +317,9 @@ class CheckpointManager(Closing):
         """Removes a step that is not pinned, damaged or not, from both tiers."""
         with self._editing("delete a step of"), self._saver.uploading:
             number = check_step(step)
+            if self._mirror and tiers.is_rolled_back([index.scan() for index in self._indexes]):
+                cause = "it is rolled back by hand, and without this step the other tier might no longer show that"
+                raise FailedPreconditionError(f"{cause}: save a step first")
             indexes = self._tiers_with(number)
             if len(indexes) > 1 and number in self._index.scan().pinned:
                 raise run_metadata.pinned_error(self._directory, number)

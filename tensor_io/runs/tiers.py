@@ -85,6 +85,12 @@ def has_ended(rollback: str | None, first_tier: Run) -> bool:
     return rollback is not None and any(each.after_rollback == rollback for each in first_tier.recent.values())
 
 
+def is_rolled_back(tiers: Sequence[Run]) -> bool:
+    """Whether a rollback by hand holds, in either of two tiers."""
+    in_first, in_mirror = map(rollback_in, tiers)
+    return bool(in_first or (in_mirror and not has_ended(in_mirror, tiers[0])))
+
+
 def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:
     """The last commit of that step, in each tier that has it, ordered as by `resumable_in`. NOT_FOUND if none has."""
     if not (having := {tier: run for tier, run in enumerate(tiers) if any(s.number == number for s in run.steps)}):
@@ -115,10 +121,10 @@ def _with_sequences(run: Run, tier: int) -> list[Placed]:
 
     A damaged one goes as late as it may have been, so that a restore names it as passed over.
     """
-    details, placed, sequence = run.details(run.steps), [], 0.0
+    details, placed, last_known = run.details(run.steps), [], 0
     for step in run.steps:
-        sequence = details[step].sequence or sequence
-        placed.append(Placed(step, tier, sequence))
+        last_known = details[step].sequence or last_known
+        placed.append(Placed(step, tier, details[step].sequence or last_known + 0.5))
     sequence = math.inf
     for at, each in reversed(list(enumerate(placed))):
         sequence = sequence if details[each.step].damage else each.sequence

@@ -80,6 +80,14 @@ def owed(first_tier: Run, mirror: MirrorState, started_at: int, damaged: Contain
     ]
 
 
+def beyond_upload(first_tier: Run, mirror: MirrorState) -> list[Step]:
+    """The newest and the pinned steps that the mirror lacks, and that have no sequence to place them there."""
+    steps = without_copies(latest.up_to_chosen(first_tier))
+    wanted = [step for step in steps if step is steps[-1] or step.number in first_tier.pinned]
+    lacking = first_tier.details([step for step in wanted if step.number not in mirror.sequences])
+    return [step for step, details in lacking.items() if not (details.sequence or details.damage)]
+
+
 def with_unsent_metrics(first_tier: Run, mirror: MirrorState) -> list[Step]:
     """The steps that the mirror has, but not with all the metrics that have been added to them here."""
     unsent = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -12,6 +13,7 @@ from filesystems import internal as fs
 from filesystems.errors import (
     CancelledError,
     DataLossError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
     OpError,
@@ -35,7 +37,7 @@ from .. import editing, tiers
 from ..pruning import prune
 from ..retention import Options
 from ..saver import Metrics, Saver, require_free
-from .owed import MirrorState, owed, unannounced, with_unsent_metrics
+from .owed import MirrorState, beyond_upload, owed, unannounced, with_unsent_metrics
 from .upload import Orders, Upload, open_step, send_shards
 from .uploader import RightOfWay, Uploader
 
@@ -189,7 +191,7 @@ class MirroringSaver(Saver):
         has_changed = editing.copy_notes(first_tier, mirror, self.mirror.index)
         return self._look(self._uploaders_index) if has_changed else [first_tier, mirror]
 
-    def _choose(self) -> tuple[Step, int | None] | None:
+    def _choose(self, newest: float) -> tuple[Step, int | None] | None:
         """The next step to upload, and its sequence. One that the mirror has refused lets the others go first."""
         if not self._seen and fs.is_same(self.directory, self.mirror.directory, must_know=False):
             raise InvalidArgumentError("the mirror is the run's own directory")
@@ -197,7 +199,7 @@ class MirroringSaver(Saver):
         if last := unannounced(first_tier, mirror):
             self.mirror.announce_and_prune(last.name, durable=True)
             first_tier, mirror = self._look(self._uploaders_index)
-        steps = self._owed(first_tier)
+        steps = [step for step in self._owed(first_tier) if (first_tier.known[step].sequence or 0) <= newest]
         if self._seen and self._seen.rollback:  # an upload ends it, so the first must not be a step that it rejects
             steps.reverse()
         steps.sort(key=lambda step: step == self._last_refused)
@@ -205,15 +207,18 @@ class MirroringSaver(Saver):
         self._prune_spared()
         return (steps[0], first_tier.known[steps[0]].sequence) if steps else None
 
-    def _upload_one(self, meeting: Meeting | None) -> bool:
-        """Uploads the first step that is owed; False if there is none. Without a `meeting` it sends every shard."""
+    def _upload_one(self, meeting: Meeting | None, newest: float = math.inf) -> bool:
+        """Uploads the first step that is owed, up to the sequence `newest`; False if there is none.
+
+        Without a `meeting`, this process sends every shard.
+        """
         rank, size = (self.group.rank, self.group.size) if self.group and meeting else (0, 1)
         upload: Upload | None = None
         sequence: int | None = None
 
         def begin(_: object = None) -> Orders | None:
             nonlocal upload, sequence
-            if (chosen := rereading(self._choose)) is None:
+            if (chosen := rereading(lambda: self._choose(newest))) is None:
                 return None
             step, sequence = chosen
             upload = Upload(files.enter_context(open_step(step.location, sequence)), self.mirror, files)
@@ -282,11 +287,19 @@ class MirroringSaver(Saver):
         return not (self.group and self.group.rank)
 
     def _catch_up(self) -> None:
-        if self._is_leader and (self._last_saved or self.index.scan().steps):
-            while self._upload_one(None):
-                pass
-            self._uploader.outage = None
-            self._require_last_saved()
+        """Uploads what is owed now. Steps that another process saves meanwhile are left to that one."""
+        if not self._is_leader or not ((run := self.index.scan()).steps or self._last_saved):
+            return
+        newest = max((details.sequence or 0 for details in run.recent.values()), default=0)
+        while rereading(lambda: self._upload_one(None, newest)):
+            pass
+        self._uploader.outage = None
+        self._require_last_saved()
+        seen = self._seen or MirrorState({})
+        for step in rereading(lambda: beyond_upload(self.index.scan(), seen)):
+            cause = f"{step.name} was not saved into the run by a manager, and so is not uploaded"
+            way_on = f"copy it with tensor_io.copy({str(step.location)!r}, {f'{self.mirror.directory}/'!r})"
+            raise described(FailedPreconditionError(f"{cause}: {way_on}"), "upload to", self.mirror.directory)
 
     def _require_last_saved(self) -> None:
         """Gives DATA_LOSS, once, if the last step was lost here before its upload. A deleted one is named no more."""

@@ -232,6 +232,8 @@ def test_a_rollback_by_hand_in_either_tier_holds(tier):
     for _ in range(2):
         with CheckpointManager("near", mirror="far") as run:
             assert run.restore()[0] == 1
+            with pytest.raises(errors.FailedPreconditionError, match="save a step first"):
+                run.delete(3)
     with run:
         run.save(2, state_at(22))
     assert_same(CheckpointManager("new", mirror="far").restore(), (2, state_at(22)))
@@ -292,6 +294,32 @@ def test_a_step_that_is_lost_before_its_upload_is_an_error(link, harm):
     link.error = None
     with pytest.raises(errors.DataLossError, match="step 2 was damaged or lost"):
         run.close()
+
+
+def test_a_step_that_no_manager_has_saved_is_not_passed_over_in_silence():
+    tensor_io.save("near/ckpt-0", state_at(0))
+    with pytest.raises(errors.FailedPreconditionError, match=r"ckpt-0 .* is not uploaded: copy it"):
+        CheckpointManager("near", mirror="far").close()
+    tensor_io.copy("near/ckpt-0", "far/")
+    with CheckpointManager("near", mirror="far") as run:
+        run.pin(0)
+        save_all(run, [1])
+    tensor_io.copy("far/ckpt-0", "far/ckpt-9")
+    assert (run.mirror.pinned_steps(), run.restore()[0]) == ([0], 9)
+
+
+def test_wait_does_not_chase_another_process(link):
+    trainer, open_writer = CheckpointManager("near", max_to_keep=1), link.store.open_writer
+    save_all(trainer, [1])
+
+    def saving_meanwhile(path, mode):
+        if ".data-" in path:
+            save_all(trainer, [trainer.latest_step() + 1])
+        return open_writer(path, mode)
+
+    link.store.open_writer = saving_meanwhile
+    CheckpointManager("near", mirror=FAR).close()
+    assert trainer.steps() == [2]
 
 
 def test_wait_uploads_what_another_process_has_left():
