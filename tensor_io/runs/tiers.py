@@ -60,7 +60,8 @@ def resumable_in(tiers: Sequence[Run]) -> list[Placed]:
                 raise
             losses.append((run, error))
             continue
-        if tier and has_ended(rollback_in(run), tiers[0]):
+        is_over = has_ended(rollback_in(run), tiers[0]) if tier else _has_gone_on_elsewhere(run, tiers[1])
+        if is_over:
             steps = run.steps
         placed += _with_sequences(run, tier)[: len(steps)]
         if len(steps) < len(run.steps):
@@ -69,7 +70,27 @@ def resumable_in(tiers: Sequence[Run]) -> list[Placed]:
         if not placed:
             raise loss
         warn(f"{run.directory}: {'; '.join(latest.lost_after(run, None))}; only the other tier has steps")
-    return _in_order([each for each in placed if each.sequence <= chosen])
+    standing = _in_order([each for each in placed if each.sequence <= chosen])
+    _require_known_order(tiers, standing)
+    return standing
+
+
+def _has_gone_on_elsewhere(first_tier: Run, mirror: Run) -> bool:
+    """Whether another machine has saved a step since the first tier was rolled back, and so has ended that."""
+    if not rollback_in(first_tier) or not (edited := fs.find(first_tier.directory.child(state_file.NAME))):
+        return False
+    own, theirs = (max((each.sequence or 0 for each in run.recent.values()), default=0) for run in (first_tier, mirror))
+    return theirs > max(own, edited.mtime_nsec // 1000)
+
+
+def _require_known_order(tiers: Sequence[Run], standing: list[Placed]) -> None:
+    """Refuses to pass over a tier's last step that has a higher number, and no sequence to show that it is older."""
+    for step, tier, _ in {each.tier: each for each in standing}.values():
+        details, winner = tiers[tier].known[step], standing[-1].step
+        is_in_both = any(other.number == step.number for other in tiers[1 - tier].steps)
+        if step.number > winner.number and not (details.sequence or details.damage or is_in_both):
+            cause = f"no manager has saved {step.location}, so nothing tells if it is later than {winner.location}"
+            raise FailedPreconditionError(f"{cause}: move it out of the run, load it, and save it with the manager")
 
 
 def rollback_in(run: Run) -> str | None:

@@ -46,20 +46,20 @@ class MirrorState:
         return "max_to_keep" in self.options and self.options["max_to_keep"] is None
 
 
-def owed(first_tier: Run, mirror: MirrorState, started_at: int, damaged: Container[int | None]) -> list[Step]:
+def owed(first_tier: Run, mirror: MirrorState, rollback_since: int, damaged: Container[int | None]) -> list[Step]:
     """The steps that the mirror should have and lacks, oldest first.
 
     It should have the newest, the pinned ones, those that it would keep for good, and any that replaces its own.
 
     Args:
-        started_at: when this process began. An upload would end a rollback that a person has made in the mirror, so
-            nothing is owed then until a step has been saved since.
+        rollback_since: the earliest that a person can have made the mirror's rollback, if it has one. An upload would
+            end that, so nothing is owed until a step has been saved since.
         damaged: the sequences of the steps whose upload has found damage.
     """
     steps = without_copies(latest.up_to_chosen(first_tier))
     recent = first_tier.details([step for step in steps if step in first_tier.recent])
     sound = {step: each.sequence for step, each in recent.items() if each.sequence and each.sequence not in damaged}
-    has_saved = any(sequence >= started_at for sequence in sound.values())
+    has_saved = any(sequence >= rollback_since for sequence in sound.values())
     if mirror.rollback and not (has_saved or tiers.has_ended(mirror.rollback, first_tier)):
         return []
     retention = Retention.of(mirror.options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 import weakref
@@ -64,7 +63,7 @@ class MirroringSaver(Saver):
         super().__init__(directory, options, format, group, dedupe)
         self.mirror = mirror
         self._uploaders_index = RunIndex(directory)
-        self._started_at = sequencing.now()
+        self._started_at = self._looked_at = self._rollback_since = sequencing.now()
         self._seen: MirrorState | None = None
         self._has_looked = False  # at the mirror, with or without success
         self._damaged: set[int | None] = set()  # the sequences of steps that can never be uploaded
@@ -77,7 +76,10 @@ class MirroringSaver(Saver):
     def start_idle(self) -> None:
         """Makes all that belongs to one process. A forked child has no upload in flight, and owes the mirror none."""
         self.uploading, self._right_of_way = threading.Lock(), RightOfWay()
-        self._uploader = Uploader(self._upload_one, self.mirror.directory, self.group)
+        self._uploader = Uploader(
+            lambda meeting: self._upload_one(meeting, self._newest_requested), self.mirror.directory, self.group
+        )
+        self._newest_requested = 0  # a sequence. Later steps are another process's, which uploads them itself
         self._in_flight: Step | None = None
         # The number and the sequence of the step that is being saved, and of the last that was. Only rank 0 has them.
         self._placed: tuple[int, int] | None = None
@@ -106,6 +108,7 @@ class MirroringSaver(Saver):
     def _write(self, plan: Plan, meeting: Meeting | None) -> None:
         super()._write(plan, meeting)
         self._last_saved = self._placed
+        self._newest_requested = self._placed[1] if self._placed else 0
         self._uploader.request()
 
     def place_in_run(
@@ -135,7 +138,7 @@ class MirroringSaver(Saver):
             raise ResourceExhaustedError(f"{cause}: call wait() to let it catch up, or have it keep fewer")
 
     def _owed(self, run: Run) -> list[Step]:
-        return owed(run, self._seen or MirrorState(self.mirror.options), self._started_at, self._damaged)
+        return owed(run, self._seen or MirrorState(self.mirror.options), self._rollback_since, self._damaged)
 
     def _expired(self, run: Run, just_saved: str) -> list[Step]:
         """Spares what is owed. Until the mirror's retention is known, any of the last steps may be."""
@@ -177,10 +180,14 @@ class MirroringSaver(Saver):
 
     def _look(self, index: RunIndex, thorough: bool = False) -> list[Run]:
         """Scans both tiers, and notes the mirror's state."""
+        began = sequencing.now()
         try:
             mirror = self.mirror.index.scan(thorough=thorough)
             first_tier = index.scan(thorough=thorough)
-            self._seen = MirrorState.of(mirror, self.mirror.options, first_tier)
+            seen = MirrorState.of(mirror, self.mirror.options, first_tier)
+            if self._seen and self._seen.rollback != seen.rollback:
+                self._rollback_since = self._looked_at
+            self._seen, self._looked_at = seen, began
         finally:
             self._has_looked = True
         return [first_tier, mirror]
@@ -191,7 +198,7 @@ class MirroringSaver(Saver):
         has_changed = editing.copy_notes(first_tier, mirror, self.mirror.index)
         return self._look(self._uploaders_index) if has_changed else [first_tier, mirror]
 
-    def _choose(self, newest: float) -> tuple[Step, int | None] | None:
+    def _choose(self, newest: int) -> tuple[Step, int | None] | None:
         """The next step to upload, and its sequence. One that the mirror has refused lets the others go first."""
         if not self._seen and fs.is_same(self.directory, self.mirror.directory, must_know=False):
             raise InvalidArgumentError("the mirror is the run's own directory")
@@ -207,7 +214,7 @@ class MirroringSaver(Saver):
         self._prune_spared()
         return (steps[0], first_tier.known[steps[0]].sequence) if steps else None
 
-    def _upload_one(self, meeting: Meeting | None, newest: float = math.inf) -> bool:
+    def _upload_one(self, meeting: Meeting | None, newest: int) -> bool:
         """Uploads the first step that is owed, up to the sequence `newest`; False if there is none.
 
         Without a `meeting`, this process sends every shard.
@@ -265,6 +272,7 @@ class MirroringSaver(Saver):
         if self._last_saved and self._last_saved[0] == deleted:
             self._last_saved = None
         if self.group is None:
+            self._newest_requested = _newest_sequence(self.index.scan())
             self._uploader.request()
 
     def wait_for_mirror(self) -> None:
@@ -290,16 +298,24 @@ class MirroringSaver(Saver):
         """Uploads what is owed now. Steps that another process saves meanwhile are left to that one."""
         if not self._is_leader or not ((run := self.index.scan()).steps or self._last_saved):
             return
-        newest = max((details.sequence or 0 for details in run.recent.values()), default=0)
+        newest = _newest_sequence(run)
         while rereading(lambda: self._upload_one(None, newest)):
             pass
         self._uploader.outage = None
         self._require_last_saved()
-        seen = self._seen or MirrorState({})
-        for step in rereading(lambda: beyond_upload(self.index.scan(), seen)):
-            cause = f"{step.name} was not saved into the run by a manager, and so is not uploaded"
+        rereading(self._require_none_beyond_upload)
+
+    def _require_none_beyond_upload(self) -> None:
+        run = self.index.scan()
+        if not (steps := beyond_upload(run, self._seen or MirrorState({}))):
+            return
+        step = steps[-1]
+        cause = f"{step.name} was not saved into the run by a manager, and so is not uploaded"
+        if step == latest.up_to_chosen(run)[-1]:
             way_on = f"copy it with tensor_io.copy({str(step.location)!r}, {f'{self.mirror.directory}/'!r})"
-            raise described(FailedPreconditionError(f"{cause}: {way_on}"), "upload to", self.mirror.directory)
+        else:  # in the mirror, a copy could pass for the latest step
+            way_on = "keep a copy of it outside the run, and unpin it"
+        raise described(FailedPreconditionError(f"{cause}: {way_on}"), "upload to", self.mirror.directory)
 
     def _require_last_saved(self) -> None:
         """Gives DATA_LOSS, once, if the last step was lost here before its upload. A deleted one is named no more."""
@@ -326,6 +342,10 @@ class MirroringSaver(Saver):
                 self.wait_for_mirror()
         finally:
             self._uploader.stop()
+
+
+def _newest_sequence(run: Run) -> int:
+    return max((details.sequence or 0 for details in run.recent.values()), default=0)
 
 
 def _start_all_idle() -> None:

@@ -308,7 +308,42 @@ def test_a_step_that_no_manager_has_saved_is_not_passed_over_in_silence():
     assert (run.mirror.pinned_steps(), run.restore()[0]) == ([0], 9)
 
 
-def test_wait_does_not_chase_another_process(link):
+def test_a_step_made_by_hand_neither_loses_nor_wins_by_a_guess():
+    with CheckpointManager("old", mirror="far") as run:
+        save_all(run, [3])
+    tensor_io.save("near/ckpt-4", state_at(4))
+    run = CheckpointManager("near", mirror="far")
+    with pytest.raises(errors.FailedPreconditionError, match="nothing tells if it is later"):
+        run.restore()
+    run.pin(4)
+    save_all(run, [1])
+    with pytest.raises(errors.FailedPreconditionError, match="outside the run, and unpin it"):
+        run.close()
+    run.unpin(4)
+    run.close()
+    assert run.restore()[0] == run.mirror.restore()[0] == 1
+
+
+def test_only_a_save_ends_a_rollback_but_any_machines_does():
+    def roll_back(tier):
+        Path(tier, "checkpoint").write_bytes(read(f"{tier}/checkpoint").replace(b"ckpt-4", b"ckpt-3", 1))
+
+    with CheckpointManager("near", mirror=CheckpointManager("far", max_to_keep=2)) as run:
+        for step in range(1, 5):
+            save_all(run, [step])
+            run.wait()
+        roll_back("far")
+        run.pin(1)
+    assert run.restore()[0] == 3
+    roll_back("near")
+    with CheckpointManager("other", mirror="far") as other:
+        other.restore()
+        save_all(other, [10])
+    assert run.restore()[0] == 10
+
+
+@pytest.mark.parametrize("has_edited", [False, True])
+def test_wait_does_not_chase_another_process(link, has_edited):
     trainer, open_writer = CheckpointManager("near", max_to_keep=1), link.store.open_writer
     save_all(trainer, [1])
 
@@ -318,8 +353,10 @@ def test_wait_does_not_chase_another_process(link):
         return open_writer(path, mode)
 
     link.store.open_writer = saving_meanwhile
-    CheckpointManager("near", mirror=FAR).close()
-    assert trainer.steps() == [2]
+    with CheckpointManager("near", mirror=FAR) as evaluator:
+        if has_edited:
+            evaluator.add_metrics(1, {"loss": 1})
+    assert trainer.steps() in ([2], [3])  # the thread has one try, and `close` another
 
 
 def test_wait_uploads_what_another_process_has_left():
