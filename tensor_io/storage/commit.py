@@ -1,4 +1,4 @@
-"""How a checkpoint is saved, replaced and removed, so that its name always opens as the old one or the new one.
+"""Saves, replaces and removes a checkpoint, so that its name always opens as the old one or the new one.
 
 A checkpoint is shards, and one small *record* that lists them. Writing the record commits it; a checkpoint of one file
 is its own record. A shard's name holds the *generation* of its save, which rises with each replacement. So no shard
@@ -13,6 +13,10 @@ To save, or to replace:
 5. Write the record, on the condition that the old one is still the version of step 1. This is the commit.
 6. Delete the shards that the old record and the journals list. On a local disk, then restore the usual names.
 7. Delete the journal, and unlock.
+
+For example, the bundle `c` is `c.index` and `c.data-00000-of-00001`. A replacement writes `c.data-00000-of-00002`, then
+a `c.index` that lists it, and only then deletes the old shard. On a local disk it next links the new shard as
+`c.data-00000-of-00001`, the *usual name*, and commits once more.
 
 To remove or prune: steps 1 and 3, then delete the record, then its shards, then step 7.
 `refusals` keeps a save off a pinned step; a removal's caller does that, under the run's lock.
@@ -112,7 +116,7 @@ class Commit:
 
     @property
     def location(self) -> Location:
-        """Spelled as the checkpoint's files are, once the lock is held."""
+        """The checkpoint's path. Once the lock is held, it has the letter case of the checkpoint's files."""
         return self._location
 
     @property
@@ -121,10 +125,14 @@ class Commit:
 
     @property
     def _has_kernel_lock(self) -> bool:
-        """Unlike a lease, it passes on only when all that its last holder did is over, so it names no holder."""
+        """Whether the lock is the kernel's, as on a local disk, and not a lease.
+
+        A kernel's lock passes on only when all that its last holder did is over, so it names no holder.
+        """
         return not self._lock.holder
 
     def run(self, work: Callable[[Commit], T]) -> T:
+        """Calls `work` with this commit while it holds the lock, and gives the result. Errors name the checkpoint."""
         try:
             with self:
                 return work(self)
@@ -151,6 +159,7 @@ class Commit:
         return self
 
     def _lock_and_look(self) -> None:
+        """Takes the lock, notes what is there in `_old`, and clears up after a holder that has crashed."""
         self._lock_file.take(self._wait)
         self._locked_at, self._unanswered_before = time.monotonic(), self._location.backend.unanswered_changes
         self._sync()  # a writer that was killed may have left a record that is visible, but not yet durable
@@ -171,12 +180,12 @@ class Commit:
         self._unsettled = [each for each in self._old.journals if each not in self._settled]
 
     def _is_below_a_file(self) -> bool:
-        """A store without real directories would not refuse that by itself."""
+        """Whether a parent of the path is a file, which a store without real directories would not refuse."""
         is_needed = self._checked and not self._location.backend.guarantees.real_directories
         return is_needed and fs.has_file_above(self._location)
 
     def _take_over(self) -> None:
-        """From a writer that has crashed, or has only gone silent."""
+        """Takes the name over from a writer that has crashed, or has only gone silent."""
         for each in self._old.journals:
             if each.writer and not fs.has_ended(each.writer):  # its hour begins now, however long it had been saving
                 journal.write(self._location, each, self._durable, over=ANY)
@@ -188,6 +197,7 @@ class Commit:
             _log.info("any unfinished uploads of %s stay: %s", self._location, error)
 
     def _make_room_for(self, record: str) -> None:
+        """Refuses a save under this record if it may not go ahead, and otherwise prepares the directory for it."""
         refusals.require_room(self._old, record, overwrite=self._overwrite, replaces_any_file=self._replaces_any_file)
         if self._durable and not self._old.records:
             fs.sync_ancestors(self._location.parent)
@@ -198,7 +208,10 @@ class Commit:
     # 2. Choose the generation
 
     def begin(self, format: WritableFormat, count: int, limits: Sequence[Location] = ()) -> None:
-        """Steps 2 and 3, for a save of `count` shards. The new files let in nobody whom one of `limits` keeps out."""
+        """Names the `count` shards of a save, and writes the journal: steps 2 and 3.
+
+        The new files let in nobody whom the permissions of one of `limits` keep out.
+        """
         self._record, self._limits = f"{self._location.name}{format.record_suffix}", limits
         self._names = ShardNames(format, self._location.name, count)
         with reporting(self._verb, self._location):
@@ -207,6 +220,7 @@ class Commit:
             earlier = replaced | shards_in(self._old.journals)
             self._generation = self._names.generation_after(earlier, self._old)
             self._shards, usual = self._names.of(self._generation), self._names.usual
+            # Under a lease, a late request could hit usual names that are used again. So only a first save wants those.
             wants_usual_names = self._has_kernel_lock or not earlier
             in_the_way = self._old.existing(usual).keys() - earlier if wants_usual_names else set()
             if in_the_way:
@@ -217,7 +231,7 @@ class Commit:
             self._write_journal(new | replaced, self._record)
 
     def _replaced_shards(self) -> set[str]:
-        """Those that the old record lists. If it is damaged, only those that have the new shards' usual names."""
+        """The shards that the old record lists. If it is damaged, only those with the new shards' usual names."""
         old = self._old
         if not (self._record in old.records and old.records[self._record].is_damaged):
             return old.shards
@@ -227,7 +241,10 @@ class Commit:
         return old.shards | presumed
 
     def _refuse_or_warn_of(self, files: set[str]) -> None:
-        """Unlisted files have the usual names. Where a save of ours has been before, they are most likely its own."""
+        """Deals with files that have the usual names, though no record or journal lists them. They are never deleted.
+
+        Where a save of ours has been before they are most likely its own, so this save only warns and goes round them.
+        """
         cause = f"no index lists {some(sorted(files), 3)}"
         has_saved_here = self._is_step or self._lock.was_abandoned or self._old.records or self._old.journals
         if not (self._overwrite and has_saved_here):
@@ -245,7 +262,7 @@ class Commit:
     # 4. Create the shards
 
     def create(self, number: int) -> Create:
-        """How this process opens one of the shards, for its format to write."""
+        """Gives the function by which a format creates one of the shards in this process."""
         return functools.partial(self._stage, self._shards[number], ABSENT)
 
     def copy(self, number: int, source: Location, **options: Any) -> bool:
@@ -255,14 +272,14 @@ class Commit:
         return fs.duplicate(source, self._location.sibling(name), like=self._like, durable=self._durable, **options)
 
     def hand_out(self) -> tuple[list[Location], Location | None]:
-        """For other processes to create exclusively: the shards, and the file whose permissions they take."""
+        """Gives the shards' paths, for other processes to create exclusively, and the file whose mode they take."""
         self._lock.check()
         self._not_created.difference_update(self._shards)
         self._others_may_write = True
         return list(map(self._location.sibling, self._shards)), self._like
 
     def require_lock(self) -> None:
-        """ABORTED if another writer has taken over, which explains whatever has become of our shards."""
+        """Raises ABORTED if another writer has taken over, which explains whatever has become of our shards."""
         self._lock.check()
 
     def writers_have_stopped(self) -> None:
@@ -270,6 +287,7 @@ class Commit:
         self._others_may_write = False
 
     def _stage(self, name: str, over: Condition, size: int | None = None) -> StagedFile:
+        """Opens a shard or the record for writing. It appears when it is closed, if `over` then holds."""
         self._not_created.discard(name)
         like = self._like if over is ABSENT else None  # otherwise the file that it replaces
         place = self._location.sibling(name)
@@ -280,6 +298,7 @@ class Commit:
         return file
 
     def _before_sending(self, name: str) -> None:
+        """Makes sure that the lock is still ours, and notes if a record is about to go to a remote store."""
         self._lock.check()
         if name in self._old.formats and self._location.is_remote:
             self._record_in_flight = name
@@ -287,7 +306,10 @@ class Commit:
     # 5. Write the record
 
     def finish(self, encode: Encode) -> list[Location]:
-        """Steps 5 and 6, once the shards are whole. Gives the checkpoint's files, the record last."""
+        """Commits the shards, which must be whole, and deletes what they replace: steps 5 and 6.
+
+        Gives the checkpoint's files, the record last.
+        """
         self.writers_have_stopped()
         with reporting(self._verb, self._location):
             self._write_index(encode(self._generation), fs.as_seen(self._old.found.get(self._record)))
@@ -302,7 +324,10 @@ class Commit:
             file.append(content)
 
     def write_one_file(self, write: Callable[[Create, Extras], object]) -> list[Location]:
-        """Steps 2 to 6, for a checkpoint of one file. `write` makes it, and stores the extras that it is given."""
+        """Saves a checkpoint of one file, in place of steps 2 to 6, and gives a list of that file.
+
+        `write` makes the file, and stores the extras that it is given.
+        """
         name, self._limits = self._location.name, ()
         self._make_room_for(name)
         self._write_journal(self._old.shards, name)
@@ -315,7 +340,7 @@ class Commit:
 
     @contextlib.contextmanager
     def _publishing(self, record: str) -> Iterator[None]:
-        """Around the writing of a record, which stays in flight until the store has answered each request for it."""
+        """Surrounds the writing of a record, which is in flight until the store has answered each request for it."""
         backend, is_answered = self._location.backend, False
         unanswered_before = backend.unanswered_changes
         try:
@@ -336,7 +361,10 @@ class Commit:
     # 6. Delete what was replaced
 
     def _delete_replaced(self, record: str, shards: Iterable[str]) -> None:
-        """After our commit, no earlier writer's record can meet its condition. So their shards go too."""
+        """Deletes the old checkpoint's shards, and its records under other names.
+
+        After our commit, no earlier writer's record can meet its condition. So the shards of those writers go too.
+        """
         self._delete_records([name for name in self._old.records if name != record])
         found = Inventory(self._location) if self._old.journals else self._old  # one may have come meanwhile
         self._delete(found.files_among(self._journaled() - self._not_created - set(shards)))
@@ -358,7 +386,7 @@ class Commit:
         """Prunes one record, and the shards that it lists. With its `version`, one that was saved again stays."""
         records = self._old.records
         record = next((name for name in records if name.lower() == record.lower()), record)
-        if record in records and version in (None, records[record].version):
+        if record in records and (version is None or version == records[record].version):
             self._remove([record], set(records[record].shards))
         else:
             self.clear_leftovers()
@@ -400,7 +428,8 @@ class Commit:
             # Even a writer that is known to be dead may have a record on its way. We wait for that one only where it
             # would replace a whole checkpoint.
             of_the_dead = [each for each in self._old.journals if each.may_land] if standing else []
-            self._spared = unlisted.keys() & shards_in(each for each in (*self._unsettled, *of_the_dead) if each.record)
+            may_yet_commit = [each for each in (*self._unsettled, *of_the_dead) if each.record]
+            self._spared = unlisted.keys() & shards_in(may_yet_commit)
         self._delete({name: version for name, version in unlisted.items() if name not in self._spared})
 
     def _delete_records(self, names: list[str]) -> None:
@@ -419,13 +448,17 @@ class Commit:
                         self._take_back(error)
                 finally:
                     is_kept = self._keep_journal_if_unanswered()
-                if error is None or not (self._record_in_flight or self._others_may_write):
+                files_may_yet_appear = bool(self._record_in_flight) or self._others_may_write
+                if error is None or not files_may_yet_appear:
                     self._delete_journals_and_unlock(is_kept)
         finally:
             self.unlock()
 
     def _take_back(self, error: BaseException) -> None:
-        """After a failure. It may have come just after the commit, so only a new look tells which shards are in use."""
+        """Deletes what a failed change has left.
+
+        The failure may have come just after the commit, so only a new look tells which shards are in use.
+        """
         if isinstance(error, AlreadyExistsError):  # someone else's file has taken one of the names
             self._not_created.add(self._location.syntax.module.basename(error.filename2 or error.filename or ""))
         self._sync()
@@ -434,9 +467,13 @@ class Commit:
         self._delete_unlisted(found)
 
     def _keep_journal_if_unanswered(self) -> bool:
-        """A request that got no answer may land later, as may the shard of a rank that gave none."""
+        """Keeps our journal for an hour if one of its files may yet change, and says whether it did.
+
+        A request that got no answer may land later, as may the shard of a rank that never reported.
+        """
         has_unanswered = self._location.backend.unanswered_changes != self._unanswered_before
-        if not (has_unanswered or (self._others_may_write and not self._has_kernel_lock)):
+        shards_may_yet_land = self._others_may_write and not self._has_kernel_lock
+        if not (has_unanswered or shards_may_yet_land):
             return False
         _log.info("keeping a journal of %s for an hour, since a file that it names may yet change", self._location)
         ours = self._journal or journal.new(self._location, (), "", self._lock.holder)
@@ -445,13 +482,15 @@ class Commit:
         return True
 
     def _delete_journals_and_unlock(self, keeps_ours: bool) -> None:
+        """Deletes the settled journals and our own, except those that list a spared shard, and unlocks."""
         ended = [*self._settled, self._journal] if self._journal and not keeps_ours else self._settled
         done = [each for each in ended if self._spared.isdisjoint(each.shards)]
         deletions = [functools.partial(fs.discard, self._location.sibling(each.file)) for each in done]
         self._lock.check()
         if self._old.hides_journals:  # the next writer looks for them only if it finds the lock's file
             parallel.together(self._location, *deletions)
-            self.unlock(leave_file=bool(self._unsettled) or len(done) < len(ended))
+            leaves_journals = bool(self._unsettled) or len(done) < len(ended)
+            self.unlock(leave_file=leaves_journals)
         else:
             parallel.together(self._location, *deletions, functools.partial(self.unlock, leave_file=False))
 
@@ -483,10 +522,10 @@ class Commit:
 
 
 def remove(checkpoint: Location, version: FileStat | None = None) -> None:
-    """`Commit.remove_all`, under a lock of its own."""
+    """Removes a checkpoint in every format, under a lock of its own. See `Commit.remove_all`."""
     Commit(checkpoint, "remove", checked=False).run(lambda commit: commit.remove_all(version))
 
 
 def prune(checkpoint: Location, record: str, version: Hashable = None) -> None:
-    """`Commit.remove_record`, under a lock of its own."""
+    """Removes one record and its shards, under a lock of its own. See `Commit.remove_record`."""
     Commit(checkpoint, "remove", checked=False, expected=record).run(lambda it: it.remove_record(record, version))

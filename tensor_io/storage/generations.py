@@ -1,4 +1,4 @@
-"""Names for a save's shards that no earlier save of that checkpoint has used."""
+"""Gives a save's shards names that no earlier save of that checkpoint has used."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ class ShardNames(NamedTuple):
     shard_count: int
 
     def of(self, generation: int) -> list[str]:
+        """The shards' names in one generation, in their order."""
         count = self.shard_count
         return [self.format.shard_name(self.name, number, count, generation) for number in range(count)]
 
     @property
     def usual(self) -> list[str]:
-        """Those of the lowest generation, which is the count of shards: `c.data-00000-of-00001` for one."""
+        """The names in the lowest generation, which is the count of shards: `c.data-00000-of-00001` for one."""
         return self.of(self.shard_count)
 
     def generation_after(self, earlier: set[str], found: Inventory) -> int:
-        """One above the highest of the `earlier` shards, passing over any whose names other people's files have.
+        """Chooses the generation: one above those of the `earlier` shards, or the next whose names no file has.
 
         Past the highest that a name has room for, it starts again from the lowest that is free.
         """

@@ -1,4 +1,4 @@
-"""Which of the files around a checkpoint's name are that checkpoint. A file's name alone never shows that it is."""
+"""Finds which files around a checkpoint's name belong to that checkpoint. A file's name alone never shows that."""
 
 from __future__ import annotations
 
@@ -63,6 +63,7 @@ class Inventory:
         self.journals = self._read_journals()
 
     def _take_in(self, location: Location, answers: list[Listing | None]) -> None:
+        """Keeps the entries of these listings that concern the checkpoint. None stands for a listing not made."""
         listings = [listing for listing in answers if listing is not None]
         self.location = location = _as_stored(location, listings)
         self.formats = records.candidates(location.name)
@@ -80,7 +81,7 @@ class Inventory:
         self._take_in(self.location, [fs.list_if_present(directory, each) for each in _prefixes(self.location)])
 
     def _ignores_case(self) -> bool:
-        """Only a listing tells how a name is spelled on such a disk."""
+        """Whether the disk ignores letter case. Only a listing then tells how a name is spelled."""
         return any(name != name.swapcase() and self._stat(name.swapcase()) for name in self.found)
 
     def _stat(self, name: str) -> FileStat | None:
@@ -92,7 +93,7 @@ class Inventory:
         return file in self.formats or bool(self._format_of(file)) or journal.is_journal_of(self.location.name, file)
 
     def _format_of(self, shard: str) -> WritableFormat | None:
-        """None unless that is a name which this checkpoint's shards can have."""
+        """The format in which this checkpoint could have a shard of that name, or None."""
         return next((format for format, pattern in self._patterns.items() if pattern.fullmatch(shard)), None)
 
     def existing(self, names: Iterable[str]) -> dict[str, FileStat]:
@@ -105,18 +106,21 @@ class Inventory:
         return {name: stat for name, stat in zip(wanted, stats, strict=True) if stat}
 
     def files_among(self, names: Iterable[str]) -> dict[str, FileStat]:
+        """As `existing`, but without directories."""
         return {name: stat for name, stat in self.existing(sorted(names)).items() if not stat.is_directory}
 
     @property
     def shards(self) -> set[str]:
-        """Those that the records list."""
+        """The names of the shards that the records list."""
         return {shard for record in self.records.values() for shard in record.shards}
 
     @property
     def staging_files(self) -> dict[str, FileStat]:
+        """The temporary files that were on their way to one of this checkpoint's names."""
         return {name: stat for name, stat in self._listed.items() if staged_for(name) and not stat.is_directory}
 
     def generation_of(self, shard: str) -> int:
+        """The generation in a shard's name, or 0 if this checkpoint could have no such shard."""
         owner = self._format_of(shard)
         return owner.generation_of(shard) if owner else 0
 
@@ -142,26 +146,26 @@ class Inventory:
         return len(self.records) > 1 and not self.journals
 
     def files(self) -> list[Location]:
-        """Those that removing the checkpoint would delete, with the journals of a save or removal that has crashed."""
+        """The files that removing the checkpoint would delete, with the journals of any change that has crashed."""
         damaged = (name for name, record in self.records.items() if record.is_damaged)
         shards = self.shards.union(*map(self.named_as_shards_of, damaged))
         names = [*self.records, *self.files_among(shards), *(each.file for each in self.journals)]
         return [*map(self.location.sibling, names), *self.companions()]
 
     def most_private_file(self) -> Location | None:
-        """Of the checkpoint that is there, if any."""
+        """The existing checkpoint's file with the strictest permissions, or None if there is no checkpoint."""
         files = map(self.location.sibling, sorted([*self.records, *self.files_among(self.shards)]))
         return min(files, key=lambda file: file.backend.openness(file.path), default=None)
 
     def _read_journals(self) -> list[Journal]:
-        """A journal can speak only for files that have the name of one of this checkpoint's shards."""
+        """Reads the journals. Each can speak only for files that are named as this checkpoint's shards."""
         location = self.location
         files = [name for name in self._listed if journal.is_journal_of(location.name, name)]
         found = parallel.mapped(functools.partial(journal.read, location), files, parallel.for_requests(location))
         return [each._replace(shards=frozenset(filter(self._format_of, each.shards))) for each in found if each]
 
     def _read_record(self, name: str) -> Record | None:
-        """None if the file of that name is something else."""
+        """Reads the file of that name as a record. None if it is something else."""
         format, version = self.formats[name], self.found[name]
         if version.is_directory or not isinstance(format, WritableFormat | None):
             return None
@@ -201,7 +205,7 @@ def _prefixes(location: Location) -> list[str]:
 
 
 def _as_stored(location: Location, listings: list[Listing]) -> Location:
-    """On a disk that ignores case, `model` is the checkpoint that was saved as `Model`.
+    """Gives the location in the letter case of its files: where case is ignored, `model` may be stored as `Model`.
 
     A record's spelling counts, and failing that a journal's. A lock has only that of the caller who made it.
     """
@@ -220,7 +224,7 @@ def _as_stored(location: Location, listings: list[Listing]) -> Location:
 
 
 def without_lock(location: Location) -> Inventory:
-    """For a caller who does not take the lock. One that is left on a disk tells that there are journals to find."""
+    """Takes an inventory without the lock. A lock's file on a disk may be from a crash, so it is then thorough."""
     has_crashed = not location.is_remote and fs.find(location.sibling(journal.lock_name(location.name))) is not None
     return Inventory(location, thorough=has_crashed)
 

@@ -26,6 +26,8 @@ _kept_here: set[str] = set()  # by this process, which the outage that it met ma
 
 
 class Journal(NamedTuple):
+    """The content of one journal: the shards that it names, and what is known of its writer."""
+
     file: str
     shards: frozenset[str] = frozenset()
     record: str = ""  # the one that its writer may yet publish
@@ -46,18 +48,22 @@ class Journal(NamedTuple):
 
 
 def lock_name(name: str) -> str:
+    """The name of the hidden file that locks `name`. The names of its journals begin with it."""
     return hidden_name(name, ".lock")
 
 
 def lock_file_of(checkpoint: Location) -> fs.LockFile:
+    """The checkpoint's lock, which is not yet taken."""
     return fs.LockFile(checkpoint.sibling(lock_name(checkpoint.name)))
 
 
 def is_journal_of(name: str, file: str) -> bool:
+    """Whether `file` is named as a journal of the checkpoint `name`."""
     return claimed_name(file) is not None and file.startswith(lock_name(name) + "-")
 
 
 def shards_in(journals: Iterable[Journal]) -> set[str]:
+    """The names of all shards that these journals list."""
     return {shard for journal in journals for shard in journal.shards}
 
 
@@ -68,6 +74,7 @@ def new(checkpoint: Location, shards: Iterable[str], record: str, writer: str) -
 
 
 def write(checkpoint: Location, journal: Journal, durable: bool, over: Condition = ABSENT) -> None:
+    """Writes a journal beside its checkpoint. By default its file must be new."""
     content = {
         "name": checkpoint.name,
         "shards": sorted(journal.shards),

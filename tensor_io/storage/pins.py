@@ -1,9 +1,8 @@
-"""A pinned step of a run is neither replaced nor removed, and nor is one that a patch needs."""
+"""Refuses to replace or remove a step that is pinned, or one that a patch needs."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterable
 
 from filesystems.errors import DataLossError, FailedPreconditionError, PermissionDeniedError
@@ -29,8 +28,9 @@ def require_unpinned(locations: Iterable[Location], verb: str) -> None:
             pinned = run_metadata.read(directory).pinned if any(map(stem_of, named)) else set()
         if suspects := [name for name in named if number_in(name) in pinned]:
             run = RunIndex(directory).scan()
-            for name in filter(functools.partial(_has_number_of_a_step, run), suspects):
-                raise described(run_metadata.pinned_error(directory, number_in(name)), verb, named[name])
+            for name in suspects:
+                if _has_number_of_a_step(run, name):
+                    raise described(run_metadata.pinned_error(directory, number_in(name)), verb, named[name])
 
 
 def _publishers_run(directory: Location, names: Collection[str]) -> Run | None:
@@ -80,6 +80,7 @@ def _checkpoint_of(file: Location) -> str:
 
 
 def _has_number_of_a_step(run: Run, name: str) -> bool:
+    """Whether a checkpoint of this name is a step of the run, or would compete with one for its number."""
     stems = {stem_of(step.name) for step in run.steps if step.number == number_in(name)}
     return stem_of(name) in stems or (bool(stems) and is_step_name(name))
 
@@ -93,6 +94,7 @@ def _keeps_its_place(run: Run, step: Step, newcomer: str) -> bool:
 
 
 def by_directory(locations: Iterable[Location]) -> list[tuple[Location, list[Location]]]:
+    """Groups locations by their parent, and gives each parent with its group."""
     groups: dict[str, list[Location]] = {}
     for location in locations:
         groups.setdefault(location.parent.url, []).append(location)

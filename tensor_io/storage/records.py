@@ -1,4 +1,4 @@
-"""Commit records: which file makes the checkpoint of a given name visible, and which wins if there are several."""
+"""Says which file is the commit record of a checkpoint of a given name, and which wins if there are several."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from ..formats.shared.reader import Reader
 
 
 def candidates(name: str) -> dict[str, Format | None]:
-    """By file name, the winner first. The name itself has no format: its content decides."""
+    """The names that a checkpoint's record could have, each with its format, in the order that a reader tries.
+
+    The checkpoint's very name has no format, since that file's content decides.
+    """
     implied = formats.by_suffix(name)
     fitting = [implied] if implied else formats.FORMATS
     usual = [(each.always_has_record, name + each.record_suffix, each) for each in fitting if each.record_suffix]
@@ -40,7 +43,9 @@ def open_named(
     *,
     native_only: bool = False,
 ) -> Reader | None:
-    """None if no record exists. `on_other_file` may make sense of a file of that name that is no checkpoint.
+    """Opens the checkpoint of exactly this name by the first record that exists, or gives None if none does.
+
+    `on_other_file` may make sense of a file of that name that is no checkpoint.
 
     With `native_only`, another library's file is INVALID_ARGUMENT.
     """

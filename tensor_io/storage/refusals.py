@@ -1,4 +1,4 @@
-"""Why a save may not go ahead, from a look at its name and before anything changes."""
+"""Decides from an inventory whether a save may go ahead, before anything changes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""From any path that a person would give, to the open checkpoint."""
+"""Opens a checkpoint from any path that a person would give: its name, one of its files, or a directory.
+
+`_open` tries the path as a file or prefix, then as a directory, and last by a listing of its neighbours.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,9 @@ _log = logger(__name__)
 
 
 def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool = False) -> Reader:
-    """Unless `tolerant`, a tensor that is already known to be damaged fails the whole checkpoint.
+    """Opens the checkpoint that a path stands for, and starts again if a writer replaces it meanwhile.
+
+    Unless `tolerant`, a tensor that is already known to be damaged fails the whole checkpoint.
 
     With `lazy`, the caller will `describe` the tensors that it needs. Where the store has commits, the reader's
     locations stay on the one that was opened, and so does every location that is made from them.
@@ -67,7 +72,7 @@ def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool 
 
 
 def on_one_commit(paths: Iterable[PathArg]) -> list[PathArg | Location]:
-    """For work on several checkpoints. Those in one repository are then of one commit, whatever is pushed meanwhile."""
+    """Ties several paths in one repository to the same commit of it, whatever is pushed meanwhile."""
     locate = fs.pinning_locator()
     # A local path stays as it was written, which is what `why_misplaced` goes by.
     found = ((path, locate(fs.expand_home(path))) for path in paths)
@@ -81,6 +86,7 @@ def version_without_time(reader: Reader) -> object:
 
 
 def warn_of_notes(reader: Reader) -> None:
+    """Warns of each remark that the reader has collected, once."""
     while reader.notes:
         warn(f"{reader.location}: {reader.notes.pop(0)}")
 
@@ -97,6 +103,7 @@ def _open(location: Location) -> Reader:
 
 
 def _open_as_file(location: Location) -> Reader | None:
+    """Opens the path as a checkpoint's name or as one of its files. None if it is neither."""
     name = location.name
     for format in formats.FORMATS:
         if name in format.signposts:
@@ -109,7 +116,7 @@ def _open_as_file(location: Location) -> Reader | None:
 
 
 def _open_from_part(location: Location, format: Format) -> Reader | None:
-    """For the path of a shard that cannot be read alone, or of a companion."""
+    """Opens the checkpoint of which this is a companion, or a shard that cannot be read alone."""
     name = location.name
     of_shard = format.whole_of(name)
     whole = of_shard or next((name.removesuffix(each) for each in format.companions if name.endswith(each)), None)
@@ -121,13 +128,13 @@ def _open_from_part(location: Location, format: Format) -> Reader | None:
 
 
 def _open_if_saved_as(location: Location) -> Reader | None:
-    """A checkpoint whose own name looks like a part of another must not be taken for that other."""
+    """Opens the bundle of exactly this name, if any, so that it is not taken for a part of another checkpoint."""
     record = fs.open_if_file(location.plus(f"{formats.DEFAULT.record_suffix}"))
     return formats.open_record(record, formats.DEFAULT) if record else None
 
 
 def _open_other_file(file: RandomAccessFile) -> Reader | None:
-    """A state file, or a record under any name."""
+    """Opens a record under any name, or the checkpoint that a state file names. None for any other file."""
     name, start = file.location.name, state_file.start_of(file)
     for format in formats.FORMATS:
         if format.recognizes_record(name, start):
@@ -152,7 +159,7 @@ def _moved_on() -> ReplacedError:
 
 
 def _open_seen(location: Location) -> Reader:
-    """For a checkpoint that has just been seen: if it is gone now, a writer has moved on to another."""
+    """Opens a checkpoint that has just been seen. If it is gone now, a writer has moved on to another."""
     if reader := records.open_named(location, _open_other_file) or _open_listed(location, _siblings(location)):
         reader.stands_for_run = True
         return reader
@@ -167,11 +174,12 @@ def _explain_links(location: Location) -> None:
 
 
 def _siblings(location: Location) -> list[str]:
-    """Those that a shard of this name could be, and a few more."""
+    """The files beside it that could be its shards, and a few more."""
     return sorted(fs.list_if_present(location.parent, re.split(r"[.?]", location.name)[0]).files)
 
 
 def _open_listed(location: Location, siblings: list[str]) -> Reader | None:
+    """Opens a checkpoint whose record only a listing can find. None if `siblings` has no such record."""
     for format in formats.FORMATS:
         if record := format.record_among(location.name, siblings):
             return formats.open_record(RandomAccessFile(location.sibling(record)), None)
@@ -179,7 +187,7 @@ def _open_listed(location: Location, siblings: list[str]) -> Reader | None:
 
 
 def _open_last_resort(location: Location) -> Reader:
-    """For a name that has no record of its own. It explains why, if nothing is found."""
+    """Opens a name that has no record of its own, or else raises an error that says what is there instead."""
     name, siblings = location.name, _siblings(location)
     if reader := _open_listed(location, siblings):
         return reader
@@ -200,6 +208,7 @@ def _checkpoints_among(names: list[str]) -> list[str]:
 
 
 def _open_directory(directory: Location) -> Reader:
+    """Opens what a directory stands for: its model, its latest step, or its only checkpoint."""
     listing = fs.list_if_present(directory)
     names = _checkpoints_among(list(listing.files))
     if state_file.NAME not in listing.files and (both := model_folder.base_and_adapter(listing.files)):
@@ -225,7 +234,7 @@ def _open_directory(directory: Location) -> Reader:
         with reporting("open", file):
             return _open(file)
     below = ", ".join(sorted(listing.directories)[:10])
-    raise NotFoundError(f"the directory holds no checkpoint{below and '; below it are ' + below}")
+    raise NotFoundError("the directory holds no checkpoint" + (f"; below it are {below}" if below else ""))
 
 
 def _others_file(directory: Location, listing: Listing) -> Location | None:
@@ -238,15 +247,18 @@ def _others_file(directory: Location, listing: Listing) -> Location | None:
     visible = [name for name in listing.files if not name.startswith(".") and name not in _NO_WEIGHTS]
     wholes = [_SHARD_NUMBERS.sub("", name).removesuffix(".index.json") for name in visible]
     found = {name: format for format in formats.FORMATS for name in format.usual_among(wholes)}
-    if not (names := sorted(name for name, format in found.items() if not format.is_export) or sorted(found)):
+    originals = [name for name, format in found.items() if not format.is_export]
+    names = sorted(originals or found)  # an export counts only if there is nothing else
+    if not names:
         return None
-    if (only := _only_one(names)) not in visible and f"{only}.index.json" not in visible:
+    only = _only_one(names)
+    if only not in visible and f"{only}.index.json" not in visible:
         raise NotFoundError(f"{only}.index.json is missing, and its shards are only parts")
     return directory.child(only)
 
 
 def _only_one(names: list[str]) -> str:
     if len(names) > 1:
-        shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+        shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
         raise InvalidArgumentError(f"it holds several checkpoints; give the path of one: {shown}")
     return names[0]

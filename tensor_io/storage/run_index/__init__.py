@@ -1,4 +1,4 @@
-"""Which steps a run has, in which order, and which is its latest.
+"""Works out which steps a run has, in which order, and which is its latest.
 
 **The order.** A run is a directory of numbered checkpoints, in the order of their commits. Three sources give that
 order, and each counts only where those before it say nothing:

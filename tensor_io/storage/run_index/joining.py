@@ -1,4 +1,4 @@
-"""A checkpoint that no manager saves, but that goes into a run under a higher number, and so is its latest step."""
+"""Makes a checkpoint that no manager saves the latest step of a run, if it goes into one under a higher number."""
 
 from __future__ import annotations
 
@@ -33,12 +33,14 @@ class Joining:
             pointer.with_lock(self._index, lambda run, lock: pointer.announce(run, lock, name, [], durable), name)
 
     def _is_named_as_a_step(self) -> bool:
+        """Whether the directory has a state file, and the name is numbered as a manager's or as that file's latest."""
         if (stem := stem_of(self._name)) is None:
             return False
         state = state_file.read(self._index.directory)
         return isinstance(state, state_file.State) and stem in (STEM, stem_of(state_file.name_in(state.latest)))
 
     def _take_place(self) -> Extras:
+        """Gives the extras that make it the latest step, or none if it is not to be that."""
         run = self._index.scan()
         run.require_unneeded(number_in(self._name))
         if not self._is_later(run):

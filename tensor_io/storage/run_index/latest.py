@@ -1,4 +1,4 @@
-"""Which of a run's steps is its latest, and the signs that it got further than that."""
+"""Chooses a run's latest step, and finds the signs that the run got further than that."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ def latest_in(directory: Location, state_name: str = state_file.NAME, *, is_run:
 
 
 def _named_in(directory: Location, state: state_file.State | state_file.Unreadable | None) -> Location | None:
+    """The checkpoint that a state file names, if it exists. A state file that is damaged raises."""
     if isinstance(state, state_file.Unreadable) and state_file.KEY in state.start:
         raise state.error
     return state_file.follow(directory, state.latest) if isinstance(state, state_file.State) else None
@@ -112,7 +113,7 @@ def _require_readable(run: Run) -> None:
 
 
 def lost_after(run: Run, step: Step | None) -> list[str]:
-    """What is gone, though what is left shows that it may have been committed after `step`. None is for no step."""
+    """Describes each step that is gone, but may have been committed after `step`; or at all, if that is None."""
     if step and is_edited(run):  # a person has chosen it
         return []
     later = _listed_after(run, step) if step else run.pointed
@@ -131,6 +132,7 @@ def lost_after(run: Run, step: Step | None) -> list[str]:
 
 
 def _listed_after(run: Run, step: Step) -> list[str]:
+    """The names in the `checkpoint` file that are later than this step."""
     if step.name in run.pointed:
         return run.pointed[len(run.pointed) - run.pointed[::-1].index(step.name) :]
     # Either the file is behind this step, or this is what a mirror or a backup has kept from long before.
@@ -149,7 +151,7 @@ def require_latest(run: Run, step: Step | None) -> None:
 
 
 def unfinished_after(run: Run, step: Step) -> list[str]:
-    """Shards of higher steps that the `checkpoint` file never came to list, as while a run is being copied."""
+    """Describes the higher steps that have only shards, and were never listed, as while a run is being copied."""
     unlisted = run.orphans.difference(run.pointed) if run.state else ()
     higher = (name for name in unlisted if is_step_name(name) and number_in(name) > step.number)
     return [f"the index of {name} is missing" for name in sorted(higher)]
@@ -160,7 +162,7 @@ def _is_checkpoint_file(name: str) -> bool:
 
 
 def strangers_after(run: Run, step: Step | None) -> list[str]:
-    """Another trainer's checkpoints. Beside a step of the run, only those with a higher number count."""
+    """Describes another trainer's checkpoints in the directory. With a `step`, only higher numbers count."""
     own = {*run.names, *run.orphans}
     own.update(filter(None, map(fs.claimed_name, run.listing.files)))
     names = {*run.listing.files, *run.listing.directories} - ({state_file.NAME} if run.state else set())
@@ -178,7 +180,7 @@ def strangers_after(run: Run, step: Step | None) -> list[str]:
 
 
 def checkpoint_at(directory: Location) -> list[str]:
-    """For a path that names one checkpoint, and no run."""
+    """Gives a sentence that says so if the path is the prefix of one checkpoint, and otherwise none."""
     with contextlib.suppress(PermissionError):  # credentials may cover only what is below it
         if not directory.is_root and fs.find(directory.plus(f"{formats.DEFAULT.record_suffix}")):
             return ["it is the prefix of one checkpoint, which tensor_io.load opens"]

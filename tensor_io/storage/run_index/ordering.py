@@ -1,4 +1,8 @@
-"""The order of a run's steps: by sequence, then by the `checkpoint` file, then by number."""
+"""Sorts a run's steps: by sequence, then by the `checkpoint` file, then by number.
+
+For example, a run saves 10 and 20, and then goes back and saves 15. The sequences give 10, 20, 15, so 15 is the latest.
+A copy `ckpt-20.npz` has no sequence and is not listed, so its number puts it just before `ckpt-20`.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,8 @@ def in_commit_order(run: Run) -> dict[Step, Details]:
     found = run.known
     steps = _originals_last([step for step, details in found.items() if not details.is_foreign])
     readable = [step for step in steps if not found[step].damage]
+
+    # 1. The steps that have a sequence go by it.
     # A plain save that raced with a manager's save of its number is a copy of that step, whatever its sequence.
     managed = {step.number for step in steps if found[step].is_managed}
     sequences = {
@@ -28,15 +34,22 @@ def in_commit_order(run: Run) -> dict[Step, Details]:
         if (sequence := found[step].sequence) is not None and (found[step].is_managed or step.number not in managed)
     }
     places: dict[Step, _Place] = {step: (sequence, _FIRST) for step, sequence in sequences.items()}
+
+    # 2. The `checkpoint` file places the others among those.
     places |= _places_by_file(run, [step for step in readable if found[step].sequence is None], sequences)
     ordered = sorted(places, key=lambda step: (places[step], step.number))
+
+    # 3. Any that are left go by their numbers. Damaged steps come in last, since their records say nothing.
     ordered = _insert_by_number(ordered, [step for step in readable if step not in places])
     _insert_damaged(ordered, [step for step in steps if found[step].damage], run.listed, has_sequences=bool(sequences))
     return {step: found[step] for step in ordered}
 
 
 def _originals_last(steps: list[Step]) -> list[Step]:
-    """For two formats of one number that nothing else orders: the original has the run's usual, or is a bundle."""
+    """Sorts steps so that, of two formats of one number that nothing else orders, the original comes last.
+
+    The original is taken to be the one in the run's commonest format, or else the bundle.
+    """
     endings = {step: step.record.rpartition(str(step.number))[2] for step in steps}
     counts = collections.Counter(endings.values())
     return sorted(
@@ -53,7 +66,7 @@ def _places_by_file(run: Run, others: list[Step], sequences: dict[Step, int]) ->
     ranks = {name: rank for rank, name in enumerate(listed)}
     by_name = {step.name: sequence for step, sequence in sequences.items()}
     newest = max(sequences, key=lambda step: (sequences[step], step.number), default=None)
-    last_listed = next((step for step in others if [step.name] == listed[-1:]), None)
+    last_listed = next((step for step in others if listed and step.name == listed[-1]), None)
     # Suppose the file ends with a step of TensorFlow's. If our newest step saw that as the latest, the file is only
     # behind. If not, TensorFlow has gone on since.
     has_gone_on = last_listed is not None and not (newest and found[newest].follows == last_listed.name)
@@ -69,7 +82,7 @@ def _places_by_file(run: Run, others: list[Step], sequences: dict[Step, int]) ->
         elif step.number in numbers or (listed and step.number <= number_in(listed[-1])):
             continue  # a copy in another format, or an early step
         elif newest and step.number > newest.number and not _has_seen(found[newest], step, newest.name in ranks):
-            places[step] = (_LAST, _LAST)
+            places[step] = (_LAST, _LAST)  # it came after our newest step, and after all that the file lists
         elif is_our_file:  # we list every step, so it came after the file; TensorFlow drops some when it starts again
             places[step] = (follows.get(listed[-1], _FIRST), _LAST)
     return places
@@ -122,4 +135,7 @@ def _insert_damaged(ordered: list[Step], damaged: list[Step], listed: list[str],
         return other.number <= step.number and not was_dropped_by_tensorflow
 
     for step in sorted(damaged, key=lambda step: (ranks.get(step.name, -1), step.number)):
-        ordered.insert(next((n + 1 for n in reversed(range(len(ordered))) if precedes(ordered[n], step)), 0), step)
+        at = len(ordered)
+        while at and not precedes(ordered[at - 1], step):
+            at -= 1
+        ordered.insert(at, step)

@@ -1,4 +1,4 @@
-"""Keeps a run's `checkpoint` file up to date, and has the run's lock.
+"""Keeps a run's `checkpoint` file up to date, and provides the run's lock.
 
 The lock is held to change that file or the notes, and from before a step is found unpinned until it is gone. A writer
 may take a step's own lock while it holds the run's, and never the other way round.
@@ -24,11 +24,12 @@ T = TypeVar("T")
 
 
 def _has_conditions(directory: Location) -> bool:
+    """Whether the store is remote, and can replace a file on the condition that it has not changed."""
     return directory.is_remote and directory.backend.guarantees.conditional_replace
 
 
 class _RunLock(fs.LockFile):
-    """Taking it also scans the run."""
+    """The run's lock. Taking it also scans the run, into `scanned`."""
 
     def __init__(self, index: RunIndex, just_saved: str | None) -> None:
         super().__init__(index.directory.child(lock_name(state_file.NAME)))
@@ -63,12 +64,16 @@ def with_lock(index: RunIndex, work: Callable[[Run, Lock], T], just_saved: str |
 
 
 def announce(run: Run, lock: Lock, just_saved: str, expired: Collection[Step], durable: bool) -> None:
-    """Lists all steps but the expired, which may be removed once this has returned. It ends a rollback by hand."""
+    """Rewrites the `checkpoint` file after a save, with all steps but the expired. That ends a rollback by hand.
+
+    The expired steps may be removed once this has returned.
+    """
     leaving = set(expired)
     steps = [step for step in run.steps if step not in leaving]
     # Damaged steps are listed too, as nothing else tells their place. None of them is later than a new save.
     at = next((n for n, step in enumerate(steps) if step.name == just_saved), len(steps))
-    steps[at:] = sorted(steps[at:], key=lambda step: not (step in run.recent and run.recent[step].damage))
+    damaged = {step for step, details in run.recent.items() if details.damage}
+    steps[at:] = sorted(steps[at:], key=lambda step: step not in damaged)  # the damaged first
 
     # The scan may have come before the lock. The condition on the file shows every change since, but for these two.
     def require_same_metadata() -> None:
@@ -82,12 +87,16 @@ def announce(run: Run, lock: Lock, just_saved: str, expired: Collection[Step], d
             raise described(ReplacedError(f"{just_saved} was deleted meanwhile"), "prune", run.directory)
 
     if not steps:  # the step has been deleted already
-        return _write(run, None, lock, durable) if run.named == just_saved else None
+        if run.named == just_saved:
+            _write(run, None, lock, durable)
+        return
     checks = []
     if _has_conditions(run.directory):
-        checks += [require_same_metadata] if expired else []
+        if expired:
+            checks.append(require_same_metadata)
         would_leave_no_step = expired or len(steps) == 1  # otherwise a reader passes over the name of one that is gone
-        checks += [require_not_deleted] if would_leave_no_step and just_saved in run.names else []
+        if would_leave_no_step and just_saved in run.names:
+            checks.append(require_not_deleted)
     content = state_file.encode([step.name for step in steps])
     parallel.together(run.directory, lambda: _write(run, content, lock, durable), *checks)
 
@@ -100,7 +109,10 @@ def forget(run: Run, lock: Lock, leaving: Collection[Step]) -> None:
 
 
 def unlist(run: Run, name: str, durable: bool) -> None:
-    """Before an early step is saved again. After a crash, its place in the file would hide that it is the latest."""
+    """Takes an early step off the file's list before it is saved again.
+
+    A scan reads only the last steps of the list. So after a crash, the old place would hide that it is the latest.
+    """
     if run.state and not latest.is_edited(run) and name in run.pointed[:-RECENT_STEPS]:
         names = [each for each in dict.fromkeys(run.pointed) if each != name]
         _replace(run, _keeping_latest(run, names), lambda: None, durable)  # no lock, as the saver has the step's own
@@ -121,7 +133,7 @@ def is_someone_elses(run: Run) -> bool:
 
 
 def _keeping_latest(run: Run, names: list[str]) -> bytes:
-    """The file for `names`, when no step has been saved. So a person's rollback and the sign of a lost step stay."""
+    """The file's content for `names`, when no step has been saved. A rollback and the sign of a lost step stay."""
     listed, staying = set(run.pointed), set(names)
     if latest.is_edited(run) and run.named in run.names:
         earlier = [step.name for step in latest.up_to_chosen(run) if step.name in staying]
@@ -129,7 +141,8 @@ def _keeping_latest(run: Run, names: list[str]) -> bytes:
             cause = f"the run is rolled back to {run.named}, and only later steps would be left"
             raise FailedPreconditionError(f"{cause}: name another in its `{state_file.NAME}` file first")
         return state_file.encode([*names, *run.gone_after(run.steps[-1])], earlier[-1])
-    if run.named and run.named not in run.names and listed.intersection(run.names[-1:]):
+    has_lost_latest = run.named not in run.names and bool(run.names) and run.names[-1] in listed
+    if run.named and has_lost_latest:
         return state_file.encode([*(name for name in names if name != run.named), run.named])
     # Only a save vouches for a step that the file lacks, which may be a copy from another run.
     unvouched = {step.name for step, details in run.recent.items() if details.is_managed} - listed
@@ -153,7 +166,10 @@ def _write(run: Run, content: bytes | None, lock: Lock, durable: bool) -> None:
 
 
 def _replace(run: Run, content: bytes, check: Callable[[], object], durable: bool) -> None:
-    """Where the store can, only over the version that the scan saw. Any other gives a `ReplacedError`."""
+    """Writes the `checkpoint` file, and calls `check` just before it appears.
+
+    Where the store can, it writes only over the version that the scan saw. Any other gives a `ReplacedError`.
+    """
     stats = run.listing.stats if _has_conditions(run.directory) else None
     over = ANY if stats is None else as_seen(stats.get(state_file.NAME))
     try:

@@ -1,4 +1,4 @@
-"""What is said of a run's steps after their commit: more metrics, and pins. It is one plain file beside them."""
+"""Reads and encodes a run's metadata, or *notes*: pins and added metrics, in one plain file beside the steps."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ Commit = tuple[int, int | None]  # a step's number and its sequence, so that one
 
 @dataclasses.dataclass
 class Notes:
+    """The numbers of a run's pinned steps, and the metrics that were added to steps after their commit."""
+
     pinned: set[int] = dataclasses.field(default_factory=set)
     metrics: dict[Commit, dict[str, float]] = dataclasses.field(default_factory=dict)
 
 
 def encode(notes: Notes) -> bytes:
+    """The content of the file for these notes."""
     metrics = [
         {
             "step": number,
@@ -56,7 +59,7 @@ def _parse(data: bytes) -> Notes:
 
 
 def read(directory: Location) -> Notes:
-    """Empty if there is no such file. One that is damaged gives DATA_LOSS."""
+    """Reads a run's notes. They are empty if there is no such file, and a damaged one gives DATA_LOSS."""
 
     def attempt() -> Notes:
         if (file := fs.open_if_file(directory.child(NAME))) is None:

@@ -27,6 +27,7 @@ class RunIndex:
 
     @property
     def has_seen_files(self) -> bool:
+        """Whether the last scan found any file, which shows that the directory exists."""
         return bool(self._last.listing.files)
 
     @property
@@ -42,7 +43,9 @@ class RunIndex:
         while True:
             last = self._last
             run, early = _look(last, coming)
-            before = last.known | ({run.candidates[coming]: early} if early and coming in run.candidates else {})
+            before = dict(last.known)  # what need not be read again if its record has not changed
+            if early and coming in run.candidates:
+                before[run.candidates[coming]] = early
             if thorough or last.is_refuted or not _order_by_file(run, before, last):
                 run.known = run.read(list(run.candidates.values()), before | run.known)
                 run.recent = in_commit_order(run)
@@ -50,12 +53,16 @@ class RunIndex:
             self._last = run
             # A listing is no snapshot, and a step that went while we looked may have made way for a newer one. So
             # only what is absent twice in a row counts as absent.
-            if _absent(run) <= _absent(last):
+            newly_absent = _absent(run) - _absent(last)
+            if not newly_absent:
                 return run
 
 
 def run_at(location: Location, *, even_if_only_begun: bool = False) -> Run | None:
-    """A thorough scan; None unless this is the directory of a run. One that is only begun has a first save's lock."""
+    """Scans a run thoroughly, or gives None if this is not the directory of one.
+
+    With `even_if_only_begun`, a directory that has no step but has a first save's lock counts too.
+    """
     if not fs.is_directory(location):
         return None
     run = RunIndex(location).scan(thorough=True)
@@ -64,7 +71,7 @@ def run_at(location: Location, *, even_if_only_begun: bool = False) -> Run | Non
 
 
 def list_run(directory: Location) -> Listing:
-    """Empty for a run that has yet to save. A place where it never could is an error."""
+    """Lists a run's directory. That is empty if it has yet to save, but a place where it never could is an error."""
     with reporting("list", directory):
         try:
             return directory.backend.list_dir(directory.path)
@@ -103,10 +110,16 @@ def _look(last: Run, coming: str | None) -> tuple[Run, Details | None]:
     run = Run(directory, listing)
     if state_file.NAME in listing.files:
         state = state or state_file.read(directory)
-        run.state, run.unreadable = (None, state) if isinstance(state, state_file.Unreadable) else (state, None)
+        if isinstance(state, state_file.Unreadable):
+            run.unreadable = state
+        else:
+            run.state = state
     if run_metadata.NAME in listing.files:
         noted = noted or read_notes(directory)
-        run.notes, run.notes_fault = (run.notes, noted) if isinstance(noted, OpError) else (noted, None)
+        if isinstance(noted, OpError):
+            run.notes_fault = noted
+        else:
+            run.notes = noted
     run.candidates = _steps_in(run)
     return run, early
 

@@ -1,4 +1,4 @@
-"""What a new step stores of its run: its place in the order, and the retention options that it inherits."""
+"""Makes what a new step stores of its run: its place in the order, and the retention options that it inherits."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def place_after(run: Run, number: int, metrics: dict[str, float], called_at: int
     for step, details in run.recent.items():
         if details.sequence is None:
             continue
-        if details.is_managed or step.number <= number or details.sequence not in since_the_call:
+        stays_later = not details.is_managed and step.number > number and details.sequence in since_the_call
+        if not stays_later:
             sequence = max(sequence, details.sequence + 1)
     stored = {"step": number, "sequence": sequence, "metrics": structure.encode_plain(metrics), "origin": sequence}
     if holder := _policy_holder(run):

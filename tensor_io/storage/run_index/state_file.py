@@ -1,4 +1,4 @@
-"""The `checkpoint` file, in which TensorFlow names a directory's latest checkpoint."""
+"""Reads and encodes the `checkpoint` file, in which TensorFlow names a directory's latest checkpoint."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|.*://", re.S)
 
 
 class State(NamedTuple):
+    """What the file says: the path of the latest checkpoint, and those of all."""
+
     latest: str
     paths: list[str]  # oldest first
 
@@ -57,6 +59,7 @@ def _unquote(literals: str) -> str:
 
 
 def parse(data: bytes) -> State:
+    """Parses the file's text. Raises DATA_LOSS if it is malformed, or names no latest checkpoint."""
     values: dict[str, list[str]] = {}
     if b"\0" in data.strip(b"\0"):
         raise DataLossError("it is not UTF-8 text (it has NUL bytes): save it again as UTF-8")
@@ -94,11 +97,12 @@ def encode(paths: Sequence[str], latest: str | None = None) -> bytes:
 
 
 def parse_file(file: RandomAccessFile) -> State:
+    """Reads and parses an open state file, whose size is limited."""
     return parse(read_whole(file, limits.STATE_FILE_BYTES))
 
 
 def read(directory: Location, name: str = NAME) -> State | Unreadable | None:
-    """None if there is no such file, or it is a checkpoint itself."""
+    """Reads a directory's state file. None if there is no such file, or it is a checkpoint itself."""
 
     def attempt() -> State | Unreadable | None:
         if (file := fs.open_if_file(directory.child(name))) is None:
@@ -113,15 +117,17 @@ def read(directory: Location, name: str = NAME) -> State | Unreadable | None:
 
 
 def start_of(file: RandomAccessFile) -> bytes:
+    """A file's first bytes without any NULs, by which a state file is recognized even if it does not parse."""
     return bytes(file.read(0, 4096)).replace(b"\0", b"")
 
 
 def _with_slashes(path: str) -> str:
-    """For a path that was written on Windows. Elsewhere a backslash may be part of a name."""
+    """Turns the backslashes of a path from Windows into slashes. Elsewhere one may be part of a name."""
     return path.replace("\\", "/") if _FROM_WINDOWS.match(path) or os.sep == "\\" else path
 
 
 def base_name(path: str) -> str:
+    """The last part of a path in the file, on whichever system it was written."""
     return posixpath.basename(_with_slashes(path))
 
 

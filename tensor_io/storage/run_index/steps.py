@@ -1,4 +1,4 @@
-"""A run and its steps: what the listing shows of them, and what their records say."""
+"""Describes a run and its steps: what the listing shows of them, and what their records say."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ _RUN_TYPES = {"sequence": int, "origin": int, "highest_other": int, "unlisted": 
 
 
 def step_name(number: int, suffix: str | None) -> str:
+    """The name that a manager gives a step, such as `ckpt-7` or `ckpt-7.npz`."""
     return f"{STEM}-{number}{suffix or ''}"
 
 
@@ -176,7 +177,8 @@ class Run:
         of place, this raises a `ReplacedError`, and the next scan is thorough.
         """
         if unread := [step for step in steps if step not in self.known]:
-            self.known = self.known | (found := self.read(unread, {}))
+            found = self.read(unread, {})
+            self.known = self.known | found
             if len(found) < len(set(unread)) or not self.is_borne_out():
                 self.is_refuted = True
                 raise ReplacedError("its steps changed while they were being read")
@@ -236,27 +238,27 @@ class Run:
 
     @property
     def pinned(self) -> set[int]:
-        """Those that are gone too."""
+        """The numbers of the pinned steps, including those that are gone."""
         return self.notes.pinned
 
     @property
     def is_a_run(self) -> bool:
-        """As opposed to a directory in which some names happen to end in numbers."""
+        """Whether it is a run, as opposed to a directory in which some names happen to end in numbers."""
         return self.named in self.names or any(each.sequence is not None for each in self.recent.values())
 
     @property
     def has_written_state_file(self) -> bool:
-        """Whether a manager has, as opposed to finding someone else's file of that name."""
+        """Whether a manager has written the `checkpoint` file, as opposed to finding someone else's there."""
         managed = [details for details in self.recent.values() if details.is_managed]
         return bool(managed) and not managed[-1].spares_state_file
 
     def metrics(self, step: Step) -> dict[str, float]:
-        """Those that it was saved with, and those that were added."""
+        """A step's metrics: those that it was saved with, and those that were added."""
         details = self.details([step])[step]
         return details.metrics | self.notes.metrics.get((step.number, details.sequence), {})
 
     def readable(self, steps: Sequence[Step]) -> list[Step]:
-        """Those whose record is not damaged."""
+        """Those of these steps whose record is not damaged."""
         return [step for step, details in self.details(steps).items() if not details.damage]
 
     def intact(self) -> list[Step]:
