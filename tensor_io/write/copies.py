@@ -1,4 +1,4 @@
-"""A save whose shards are other checkpoints', as they are: a copy, or a merge."""
+"""Saves a checkpoint whose shards are those of other checkpoints, as they are: a copy, or a merge."""
 
 from __future__ import annotations
 

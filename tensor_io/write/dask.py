@@ -1,4 +1,4 @@
-"""Dask's workers write the chunks themselves. A pickled Location carries the storage options to them."""
+"""Saves Dask arrays by having the workers write the chunks. A pickled Location carries the storage options."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _SMALL_CHUNKS_SHARE_BYTES = 16 << 20
 def _write_task(
     writer: ShardWriter, location: Location, tensors: Sequence[Tensor], *chunks: Any
 ) -> tuple[str, list[Entry]]:
+    """Writes computed chunks as one shard, on a worker. Gives the name of the file, and its entries."""
     filled = []
     for tensor, chunk in zip(tensors, chunks, strict=True):
         array = np.asarray(chunk)
@@ -59,7 +60,7 @@ def _chunk_tensors(tensor: Tensor, array: Any) -> list[Tensor]:
 
 
 def write_from_workers(plan: Plan) -> None:
-    """Shard 0 is the client's, for the arrays that are not Dask's."""
+    """Saves a plan whose Dask arrays the workers write. This process writes the others as shard 0, and commits."""
     local = [tensor for tensor in plan.tensors if tensor.name not in plan.dask_arrays]
     lazy = [tensor for tensor in plan.tensors if tensor.name in plan.dask_arrays]
     chunks = [chunk for tensor in lazy for chunk in _chunk_tensors(tensor, plan.dask_arrays[tensor.name])]

@@ -1,4 +1,7 @@
-"""`dedupe=True`: a step shares those shards of the step before in which nothing has changed."""
+"""Implements `dedupe=True`: a step shares those shards of the step before in which nothing has changed.
+
+That earlier step is the *base*. Each step stores its tensors' digests, which tell the next one what is unchanged.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ _TRIES = 2  # saves in which a store shares nothing, before they stop asking
 
 
 def _digest(tensor: Tensor, runs: Iterable[Array]) -> str:
-    """Of the tensor's type and shape, and these values."""
+    """Hashes the tensor's type and shape, and these values."""
     digest = new_hash(tensor.dtype, tensor.shape)
     for run in runs:
         digest.update(as_bytes(np.ascontiguousarray(run)))
@@ -45,7 +48,7 @@ def _digest(tensor: Tensor, runs: Iterable[Array]) -> str:
 
 
 def digest_of(tensor: Tensor) -> str:
-    """Of the tensor's type, shape and values."""
+    """Hashes a tensor's type, shape and values."""
     if tensor.dtype.is_raw:
         return _digest(tensor, chunks(tensor))
     strings = (item for chunk in chunks(tensor) for item in chunk.ravel().tolist())
@@ -53,7 +56,10 @@ def digest_of(tensor: Tensor) -> str:
 
 
 def digests_of(tensors: Sequence[Tensor]) -> list[str | None]:
-    """`digest_of` each that is stored as raw bytes. Threads help only with arrays: this one must do any fetching."""
+    """Hashes each tensor that is stored as raw bytes, and gives None for any other.
+
+    It uses threads only if all are arrays already, since only the caller's thread may fetch from a device.
+    """
     are_large = sum(each.nbytes for each in tensors) > len(tensors) * _WORTH_A_THREAD
     threads = (
         min(available_cores(), _MOST_THREADS) if are_large and not any(callable(each.data) for each in tensors) else 1
@@ -81,6 +87,7 @@ def held_to(digest: str, tensor: Tensor) -> Tensor:
 
 
 def _least_major_size(tensors: Sequence[Sized], total: int) -> float:
+    """The size from which a tensor is no longer among the smallest, which make up a minor share of `total`."""
     sizes = sorted(tensor.nbytes for tensor in tensors)
     major = (size for size, sum in zip(sizes, itertools.accumulate(sizes), strict=True) if sum * _MINOR_SHARE > total)
     return max(next(major, math.inf), _SMALL_TENSOR)
@@ -101,11 +108,13 @@ def lay_out(
     total = sum(tensor.nbytes for tensor in tensors)
     kept = {}
     for number, names in enumerate(old_shards):
-        if names and unchanged.issuperset(names) and left.keys() >= set(names):
+        is_reusable = all(name in unchanged and name in left for name in names)
+        if names and is_reusable:
             held = [left[name] for name in names]
             size = sum(tensor.nbytes for tensor in held)
             fits = limit is None or size <= limit or len(names) == 1
-            if fits and size * _MOST_REUSED >= total and is_sound(number, held):
+            is_worth_sharing = size * _MOST_REUSED >= total
+            if fits and is_worth_sharing and is_sound(number, held):
                 kept[number] = [left.pop(name) for name in names]
     frozen = [tensor for tensor in left.values() if tensor.name in unchanged]
     major_from = _least_major_size(frozen, total)
@@ -118,23 +127,27 @@ def lay_out(
 
 
 def suppressing_a_bad_base() -> contextlib.suppress:
-    """A step that cannot be read has nothing to share."""
+    """Suppresses the errors of a base that cannot be read, which just has nothing to share."""
     return contextlib.suppress(DataLossError, InvalidArgumentError, FileNotFoundError, AbortedError)
 
 
 def open_base(base: Location | None, opened: contextlib.ExitStack) -> Reader | None:
+    """Opens the base until `opened` closes. None if there is none."""
     reader = records.open_named(base, native_only=True) if base else None
     return opened.enter_context(reader) if reader else None
 
 
 def shards_to_share(base: Reader, plan: Plan) -> list[tuple[list[str], Any]]:
-    """`shards_as_written`, for a base that has digests. A link does not sync what an earlier save has left unsynced."""
+    """The shards that a base with digests can offer this save, as `Reader.shards_as_written` gives them.
+
+    There are none if it has another format, or was less durable: a link does not sync what was left unsynced.
+    """
     is_durable_enough = base.extras["digests"].get("durable") or not plan.options.durable
     return base.shards_as_written() if base.format == plan.format.name and is_durable_enough else []
 
 
 class Reuse:
-    """For all the saves of one manager."""
+    """What one manager remembers between its saves: which shards are sound, and whether the store can share any."""
 
     def __init__(self) -> None:
         self._sound: dict[str, FileStat] = {}  # the last step's shards, on a remote store, as we left them
@@ -145,6 +158,7 @@ class Reuse:
         return self._refusals < _TRIES
 
     def doubt(self) -> None:
+        """Forgets which shards are sound, so that each is read again before it is shared."""
         self._sound = {}
 
     def sound_version(self, shard: str) -> FileStat | None:
@@ -152,9 +166,11 @@ class Reuse:
         return self._sound.get(shard)
 
     def note_sharing(self, has_worked: bool) -> None:
+        """Counts the saves in a row in which the store could neither link nor copy."""
         self._refusals = 0 if has_worked else self._refusals + 1
 
     def note_saved(self, plan: Plan, files: list[Location]) -> None:
+        """Remembers the versions of a new step's remote files, and warns once if the store cannot share."""
         if self._refusals == _TRIES:
             self._refusals += 1  # so that it is said once
             warn(f"{plan.run}: this store can neither link nor copy a file, so dedupe only stores tied weights once")
@@ -165,7 +181,7 @@ class Reuse:
                 self._sound = {file.name: stats[file.name] for file in files if file.name in stats}
 
     def write(self, plan: Plan, base: Location | None) -> None:
-        """A save by one process."""
+        """Saves a step from one process, and shares the unchanged shards of `base`."""
         if not plan.format.record_suffix:
             write_alone(plan)
             return
@@ -218,6 +234,7 @@ class Reuse:
         return True
 
     def _share(self, base: Reader, number: int, written: Any, commit: Commit, place: int) -> Any:
+        """Links or copies the base's shard `number` as the new shard `place`. Gives `written`, or None if it cannot."""
         source = base.data_files[number]
         try:
             is_shared = commit.copy(place, source, through_client=False)

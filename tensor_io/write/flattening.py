@@ -1,4 +1,4 @@
-"""From a user's state to the tensors that a format writes. Whatever cannot be stored is refused here."""
+"""Turns a user's state into the tensors that a format writes. Whatever cannot be stored is refused here."""
 
 from __future__ import annotations
 
@@ -32,14 +32,15 @@ class GroupNotes(NamedTuple):
     """What rank 0 must know of a rank's state, beyond what is stored."""
 
     buffers: Collection[str] = ()  # the tensors that replicas may differ in
-    objects: Mapping[
-        str, bool
-    ] = {}  # where each object's state begins, and whether all ranks must have the same keys in it
+    # Where each object's state begins, and whether all ranks must have the same keys in it.
+    objects: Mapping[str, bool] = {}
     ties: Mapping[str, str] = {}  # as in the extras. They hold only if all ranks have them, so no tensor is left out
     unheld: Sequence[str] = ()  # the tensors of which this rank has no part
 
 
 class Flat(NamedTuple):
+    """A flattened state: its tensors, and the extras from which a load makes the state again."""
+
     tensors: list[Tensor]
     extras: Extras
     dask_arrays: dict[str, Any]  # those among `tensors` that workers can write
@@ -53,6 +54,7 @@ class _Leaf(NamedTuple):
 
 
 def require_held(name: str, dtype: DType, format: WritableFormat) -> None:
+    """Refuses a tensor whose dtype the format cannot hold, and names the formats that can."""
     if not format.holds(dtype):
         others = [other for other, each in formats.WRITABLE.items() if each.holds(dtype)]
         advice = f"{' or '.join(others)} can" if others else "no format can"
@@ -60,7 +62,7 @@ def require_held(name: str, dtype: DType, format: WritableFormat) -> None:
 
 
 def _as_strings(array: Array, ref: Ref) -> Array:
-    """An object array of bytes. `ref` learns what to turn them back into."""
+    """Turns text or bytes into an object array of bytes. `ref` learns what to turn them back into."""
     items = array.ravel().tolist()
     types = set(map(type, items))
     if types and all(issubclass(kind, str) for kind in types):
@@ -77,6 +79,7 @@ def _as_strings(array: Array, ref: Ref) -> Array:
 
 
 def _joined(parts: list[Part], shape: Shape, dtype: DType) -> Iterator[Array]:
+    """The whole of a sharded array, block by block, from its parts."""
     for block in boxes.blocks(shape, dtype.itemsize, BLOCK_BYTES):
         out = np.empty(boxes.shape_of(block), dtype.storage)
         for box, values in parts:
@@ -99,6 +102,7 @@ def _tensor(name: str, dtype: DType, shape: Shape, part: Part) -> Tensor:
 
 
 def tensors_of(ref: Ref, value: Any, format: WritableFormat, in_slices: bool) -> list[Tensor]:
+    """The tensors that store one array: a whole one, or with `in_slices` one for each part that this process has."""
     framework = adapters.of(value)
     if framework is None:
         advice = "leave it out, or give its class to register_type"
@@ -119,7 +123,7 @@ def tensors_of(ref: Ref, value: Any, format: WritableFormat, in_slices: bool) ->
     return [Tensor(ref.name, dtype, shape, nbytes, functools.partial(_joined, parts, shape, dtype))]
 
 
-class _Opener:
+class _StateCollector:
     """Gives each object's state, and afterwards notes which stored tensors the optimizers and the attributes share."""
 
     def __init__(self) -> None:
@@ -128,6 +132,7 @@ class _Opener:
         self._attribute_notes: dict[Path, Tree] = {}
 
     def state_of(self, path: Path, value: Any) -> Any:
+        """Gives what is to be stored for a value: an object's state, or else the value, with any attributes."""
         try:
             holder = objects.holder_of(value)
             state = holder.state(value) if holder else value
@@ -144,6 +149,7 @@ class _Opener:
         return state
 
     def for_group(self, found: list[_Leaf], ties: dict[str, str]) -> GroupNotes:
+        """Notes which tensors are buffers, and where each object's state begins, for a group's save."""
         paths = {(*path, key) for path, holder, value in self._lenders for key in holder.buffers(value)}
         buffers = {leaf.ref.name for leaf in found if leaf.path in paths}
         are_whole = {
@@ -161,6 +167,7 @@ class _Opener:
             attributes.note_shared(self._attribute_notes, [(leaf.path, leaf.value) for leaf in found])
 
     def note_borrowed(self, found: list[_Leaf]) -> None:
+        """Notes in each optimizer's state under which names its parameters are stored."""
         if not self._borrowing:
             return
         at = {leaf.path: leaf.ref.name for leaf in found}
@@ -180,7 +187,7 @@ class _Opener:
 
 
 def _batch_norm_statistics(names: Collection[str]) -> set[str]:
-    """A state dict does not say which tensors are buffers, but torch's batch norm is known by its three names."""
+    """The names of batch norm's buffers. A state dict does not mark them, but torch's have three known names."""
     layers = [name.removesuffix("num_batches_tracked") for name in names if name.endswith("num_batches_tracked")]
     return {layer + end for layer in layers for end in ("running_mean", "running_var", "num_batches_tracked")}
 
@@ -215,40 +222,47 @@ class _Ties:
         self._names: dict[Hashable, list[str]] = {}
 
     def is_tied(self, value: Any, tensor: Tensor) -> bool:
+        """Notes a tensor, and says whether an earlier one is the same memory. `found` then has that one's name."""
         if not (tensor.nbytes and tensor.dtype.is_raw and (framework := adapters.of(value))):
             return False
         names = self._names.setdefault((framework.identity(value) or id(value), tensor.dtype, tensor.shape), [])
         if len(names) == limits.TIES:
             names.clear()
         names.append(tensor.name)
-        if names[1:]:
+        is_tied = len(names) > 1
+        if is_tied:
             self.found[tensor.name] = names[0]
-        return bool(names[1:])
+        return is_tied
 
 
 def flatten(
     state: Any, format: WritableFormat, *, with_graph: bool = False, in_slices: bool = False, with_ties: bool = False
 ) -> Flat:
-    """`in_slices` keeps the parts of a sharded array apart, for a save by many processes."""
+    """Takes a state apart into tensors, and the extras that describe its structure.
+
+    `with_graph` adds TensorFlow's object graph, and `with_ties` stores tied weights once. `in_slices` keeps the parts
+    of a sharded array apart, for a save by many processes.
+    """
     if not (with_graph or with_ties) and (plain := _plain_arrays(state, format)) is not None:
         format.check_names(state)
         return Flat(plain, {}, {}, GroupNotes(_batch_norm_statistics(state) if in_slices else ()))
     found: list[_Leaf] = []
 
     def note(path: Path, value: Any) -> Ref:
-        found.append(_Leaf(path, ref := Ref(structure.join(path)), value))
+        ref = Ref(structure.join(path))
+        found.append(_Leaf(path, ref, value))
         return ref
 
-    opener = _Opener()
-    tree = structure.take_apart(state, note, opener.state_of)
+    collector = _StateCollector()
+    tree = structure.take_apart(state, note, collector.state_of)
     items = structure.bare(tree)
     is_a_dict = isinstance(state, Mapping) and isinstance(items, dict)
     is_flat = is_a_dict and all(isinstance(key, str) and isinstance(node, Ref) for key, node in items.items())
     graph = [_name_as_objects(found, is_flat)] if with_graph else []
     structure.make_distinct([leaf.ref for leaf in found], format.reserved_names)
     format.check_names([leaf.ref.name for leaf in found])
-    opener.note_borrowed(found)
-    opener.note_shared(found)
+    collector.note_borrowed(found)
+    collector.note_shared(found)
     flat = Flat([], {}, {})
     origins, ties = {}, _Ties()
     for path, ref, value in found:
@@ -267,17 +281,19 @@ def flatten(
     flat.tensors.extend(graph)
     is_flat = is_flat and not graph and not any(ref.text or (ref.name,) != path for path, ref, _ in found)
     if not is_flat:
-        if len(others := set(origins.values()) - {"numpy", "dask"}) == 1:
+        # A framework that all its arrays share is stored once. Only an array of another stores its own.
+        others = set(origins.values()) - {"numpy", "dask"}
+        if len(others) == 1:
             flat.extras["framework"] = min(others)
         for ref, origin in origins.items():
             ref.origin = origin if others and origin != flat.extras.get("framework") else None
-    flat.extras.update(extras_of_tree(tree, is_flat=is_flat) | opener.models())
+    flat.extras.update(extras_of_tree(tree, is_flat=is_flat) | collector.models())
     if with_ties:
         flat.extras["order"] = [leaf.ref.name for leaf in found]
     if in_slices:
         held = {tensor.name for tensor in flat.tensors}
         unheld = [leaf.ref.name for leaf in found if leaf.ref.name not in held]
-        return flat._replace(notes=opener.for_group(found, ties.found)._replace(unheld=unheld))
+        return flat._replace(notes=collector.for_group(found, ties.found)._replace(unheld=unheld))
     if ties.found:
         flat.extras.update(ties=ties.found, version=FORMAT_VERSION)
     return flat

@@ -1,4 +1,4 @@
-"""A save's options, as one record, and as the keywords of the calls that hand them on. `save` says what each means."""
+"""Holds a save's options, as one record and as the keywords that hand them on. `save` says what each means."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ class _WritingKeywords(TypedDict, total=False):
 
 
 class ConversionKeywords(_WritingKeywords, total=False):
-    """Those of `convert` and `average`, which take the content from their source."""
+    """The keywords of `convert` and `average`, which take the content from their source."""
 
     format: FormatName | None
 
 
 class StepKeywords(_WritingKeywords, total=False):
-    """Those of a manager's `save`. The format and `dedupe` are the manager's own."""
+    """The keywords of a manager's `save`. The format and `dedupe` are the manager's own."""
 
     metadata: Mapping[Any, Any] | None
     files: Files
@@ -39,6 +39,8 @@ class StepKeywords(_WritingKeywords, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class SaveOptions:
+    """The keywords of `save`, which documents them."""
+
     format: FormatName | None = None
     metadata: Mapping[Any, Any] | None = None
     files: Files = None

@@ -1,4 +1,4 @@
-"""A save that has been checked and is ready to be written."""
+"""Holds a save that has been checked and is ready to be written, and writes one from a single process."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _log = logger(__name__)
 
 
 class ShardPlan(NamedTuple):
+    """The tensors of one shard, and perhaps a way to get it without writing them."""
+
     tensors: Sequence[Tensor]
     # Makes that one of the shards from a file which exists, and gives what `write_file` would; None if it cannot.
     share: Callable[[Commit, int], Any] | None = None
@@ -42,6 +44,8 @@ class ShardPlan(NamedTuple):
 
 @dataclasses.dataclass
 class Plan:
+    """All that a save will write, where and how. Each way of writing takes one."""
+
     location: Location
     format: WritableFormat
     options: SaveOptions
@@ -57,6 +61,7 @@ class Plan:
     after_commit: Callable[[], object] = lambda: None
 
     def commit(self, wait: float | None = None) -> Commit:
+        """Makes the `Commit` for this save, which has yet to take the lock. `wait` limits the wait for that."""
         return Commit(
             self.location,
             durable=self.options.durable,
@@ -68,20 +73,22 @@ class Plan:
         )
 
     def record_of(self, commit: Commit, written: Sequence[Any], extras: Extras) -> Encode:
-        """`written` has what the format's `write_file` gave for each shard."""
+        """Gives the function that encodes the record. `written` has what `write_file` gave for each shard."""
         return lambda generation: self.format.encode_record(commit.location.name, written, generation, extras)
 
     def all_extras(self) -> Extras:
+        """The extras, with those that can be known only once the name is locked."""
         return self.extras | self.late_extras()
 
     def meter(self, tensors: list[Tensor]) -> Meter:
+        """Logs the start of the writing of these tensors, and gives its progress meter."""
         total = sum([tensor.nbytes for tensor in tensors])
         _log.info("saving %s: %d tensors, %s", self.location, len(tensors), format_size(total))
         return Meter(self.options.progress, total, f"saving {self.location.name}")
 
 
 def plan_for(path: PathArg | Location, options: SaveOptions) -> Plan:
-    """Settles where and how. The caller adds what."""
+    """Settles a save's path and format, and gives a plan to which the caller adds the tensors."""
     require_meant(path)
     format = options.format
     location = locate_expanded(path).absolute()
@@ -103,14 +110,22 @@ def plan_for(path: PathArg | Location, options: SaveOptions) -> Plan:
         raise InvalidArgumentError(f"{chosen.name} has no shards, so max_shard_size cannot apply")
     plan = Plan(location, chosen.with_compression() if options.compress else chosen, options)
     joining = Joining(location, options.durable)
+
     # The commit minds pins only when it replaces. A new name may take a step's place too, and this costs no round trip.
-    plan.late_extras = lambda: parallel.together(location, joining.extras, lambda: pins.require_saveable(location))[0]
+    def late_extras() -> Extras:
+        extras: Extras = parallel.together(location, joining.extras, lambda: pins.require_saveable(location))[0]
+        return extras
+
+    plan.late_extras = late_extras
     plan.after_commit = joining.announce
     return plan
 
 
 def write_alone(plan: Plan, layout: list[ShardPlan] | None = None) -> list[Location]:
-    """Gives the checkpoint's files. The shards of a given `layout` get no metadata, as they may be reused."""
+    """Writes and commits a plan from this process alone, and gives the checkpoint's files.
+
+    The shards of a given `layout` get no metadata, as they may be reused.
+    """
     format = plan.format
     groups = layout or list(map(ShardPlan, split_into_shards(plan.tensors, plan.options.shard_bytes)))
 

@@ -1,4 +1,4 @@
-"""`save`."""
+"""Implements `save`: it turns the arguments into a plan, and chooses who writes that."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .side_files import add_files
 
 @contextlib.contextmanager
 def telling(meeting: Meeting | None) -> Iterator[None]:
-    """Around a rank's whole save, so that the others never wait for it in vain."""
+    """Tells the group of any error within it, so that the others never wait for this rank in vain."""
     try:
         yield
     except BaseException as error:
@@ -43,7 +43,7 @@ def describing(place: Location) -> Iterator[None]:
 
 
 def prepare(path: PathArg | Location, state: Any, group: Group | None, options: SaveOptions) -> Plan:
-    """Refuses whatever cannot be stored, before anything is written."""
+    """Makes the plan for a save. It refuses whatever cannot be stored, before anything is written."""
     plan, object_graph, dedupe = plan_for(path, options), options.object_graph, options.dedupe
     if group:
         _require_writable_together(plan, group)
@@ -74,7 +74,7 @@ def _require_writable_together(plan: Plan, group: Group) -> None:
 
 
 def write(plan: Plan) -> None:
-    """A save by one process, or by its Dask workers."""
+    """Writes and commits a plan without a group: from this process, or from its Dask workers."""
     if plan.dask_arrays and plan.format.holds_slices:
         from .dask import write_from_workers
 

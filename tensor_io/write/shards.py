@@ -1,4 +1,4 @@
-"""Shards that other processes write than the one which commits."""
+"""Writes shards from processes other than the one that commits, and lets that one check that it sees them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _LeftOpen(StagedFile):
 
 
 class ShardWriter(NamedTuple):
-    """For a process that does not hold the lock. Files get the permissions of `like`."""
+    """Writes shards for a process that does not hold the lock. They get the permissions of `like`."""
 
     format: WritableFormat
     durable: bool
@@ -39,9 +39,9 @@ class ShardWriter(NamedTuple):
     def stage(
         self, location: Location, tensors: Sequence[Tensor], meter: Meter, extras: Extras
     ) -> tuple[Any, StagedFile]:
-        """`write`, up to the closing of the file, which it gives too.
+        """Writes one shard but leaves it open. Gives what its format does, and the file for the caller to close.
 
-        That creates it exclusively, so a writer of a dead attempt that wakes up cannot replace this attempt's shard.
+        Closing creates it exclusively, so a writer of a dead attempt that wakes up cannot replace this attempt's shard.
         """
         files: list[StagedFile] = []
 
@@ -54,12 +54,16 @@ class ShardWriter(NamedTuple):
         return self.format.write_file(create, tensors, extras, meter), files[0]
 
     def sync_names(self, directory: Location) -> None:
+        """Makes the names of the closed shards durable, if the save is to be."""
         if self.durable:
             fs.sync_dir(directory)
 
 
 def require_visible(files: Sequence[Location], sizes: Sequence[int | None]) -> None:
-    """Catches writers whose path, though spelled the same, is on a disk of their own. A size is None if not known."""
+    """Raises FAILED_PRECONDITION unless this process sees each file, with its size where that is not None.
+
+    That catches writers whose path, though spelled the same, is on a disk of their own.
+    """
     found = parallel.mapped(fs.find, files, parallel.for_requests(files[0]))
     for file, stat, size in zip(files, found, sizes, strict=True):
         if stat is None or size not in (None, stat.length):

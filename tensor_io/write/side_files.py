@@ -1,4 +1,4 @@
-"""`files=`: each becomes a tensor of bytes, and so is committed, verified, copied and pruned with the rest.
+"""Stores each of `files=` as a tensor of bytes, so that it is committed, verified, copied and pruned with the rest.
 
 Where there is no state, the weights among them are taken apart, into a header and ordinary tensors. So each has its own
 checksum, and `dedupe` shares those that are frozen. Side by side they are the file again, byte for byte.
@@ -42,11 +42,12 @@ _LONGEST_NAME = 4096  # which every format can hold
 
 
 def files_below(directory: Location) -> dict[str, Location]:
-    """By their relative names."""
+    """All files below a directory, by their relative names."""
     return {name: directory.child(name) for name in sorted(fs.scan(directory).files)}
 
 
 def bytes_spec(size: int) -> Spec:
+    """The type and shape of the tensor that holds a file of this size."""
     return Spec(dtypes.named("uint8"), (size,), size)
 
 
@@ -92,7 +93,10 @@ class _Source:
             return file.read_rest(0)
 
     def layout(self) -> safetensors.Layout | None:
-        """None unless it is a safetensors file of plain tensors, and not remote, where each would take a request."""
+        """Where the tensors of a safetensors file lie, if it can be taken apart.
+
+        None for any other file, and for a remote one, where each tensor would take a request.
+        """
         if self._data is None and self._location.is_remote:
             return None
         try:
@@ -102,6 +106,7 @@ class _Source:
             return None
 
     def whole(self, key: str) -> list[Tensor]:
+        """The file as one tensor of bytes, under `key`."""
         return [self._tensor(key, bytes_spec(self._size), self._parts[0])]
 
     def taken_apart(self, key: str, layout: safetensors.Layout) -> list[Tensor]:
@@ -154,7 +159,7 @@ class _Source:
 
 
 def _layouts_of_weights(plan: Plan, sources: dict[str, _Source]) -> dict[str, safetensors.Layout]:
-    """For the files that are to be taken apart: all of the folder's own weights, or none."""
+    """The layouts of the files that are to be taken apart: all of the folder's own weights, or none."""
     if plan.tensors or plan.notes.unheld or "structure" in plan.extras:
         return {}
     names = model_folder.weight_files(sources, lambda name: sources[name].read())
@@ -170,6 +175,7 @@ def _layouts_of_weights(plan: Plan, sources: dict[str, _Source]) -> dict[str, sa
 
 
 def add_files(plan: Plan, files: Files) -> None:
+    """Adds a save's `files=` to its plan, as tensors and as the extras that list them."""
     if files is None:
         return
     if not isinstance(files, Mapping):

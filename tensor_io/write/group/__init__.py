@@ -1,10 +1,14 @@
-"""A save by all members of a group. Rank 0 hands out the work and commits.
+"""Saves one checkpoint from all members of a group. Rank 0 hands out the work and commits.
 
 1. Each rank reports what it holds (`reports`). Rank 0 joins their states (`states`), checks that the pieces cover each
    tensor (`pieces`), claims the path, and answers with who writes which files (`coordinator`).
 2. The ranks write their files, and hash the pieces that others hold too. A bundle's files hold their writers' own
    pieces. A safetensors file holds whole tensors, whose pieces its writer is sent (`exchange`).
 3. Rank 0 compares the hashes, checks that it can see every file, and commits.
+
+`member` is each rank's side of the last two steps, and `shared_files` adds `dedupe`. The messages pass through a
+`Meeting`, which also brings one rank's failure to all. Only rank 0 takes the lock and writes the record, so a reader
+sees the old checkpoint until every file of the new one is whole.
 """
 
 from __future__ import annotations
@@ -31,24 +35,30 @@ def write_together(
     reuse: Reuse | None = None,
     find_base: Callable[[], Location | None] = lambda: None,
 ) -> None:
-    """With `reuse`, the checkpoint shares the unchanged files of the one that `find_base` gives on rank 0."""
-    commit, meeting.name = plan.commit(group.timeout), plan.location.name
+    """Does this rank's part of a group's save, and returns once the checkpoint is committed.
+
+    With `reuse`, the checkpoint shares the unchanged files of the one that `find_base` gives on rank 0.
+    """
+    commit = plan.commit(group.timeout)  # which only rank 0 enters
+    meeting.name = plan.location.name
     try:
         with contextlib.ExitStack() as stack:
             coordinator = Coordinator(plan, commit, stack, reuse, find_base)
             try:
                 with meeting:
                     member = Member(plan, group, meeting, coordinator, has_digests=reuse is not None)
-                    member.work(*_report(Reporter(plan, member.digests, meeting.memory), meeting, coordinator))
+                    reporter = Reporter(plan, member.digests, meeting.memory)
+                    orders_for_all, own_orders = _report(reporter, meeting, coordinator)
+                    member.work(orders_for_all, own_orders)
             finally:
-                if meeting.has_heard_everyone:
+                if meeting.has_heard_everyone:  # so no shard can appear later, even if the save has failed
                     commit.writers_have_stopped()
     finally:
         commit.unlock()
 
 
 def _report(reporter: Reporter, meeting: Meeting, coordinator: Coordinator) -> tuple[Any, Any]:
-    """Step 1. Gives the orders for all, and this rank's."""
+    """Sends this rank's report, and gives rank 0's answer: the orders for all, and this rank's own."""
 
     def hand_out(messages: list[Any]) -> tuple[Any, Any]:
         reports = reporter.read_all(messages)

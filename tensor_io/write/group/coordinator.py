@@ -1,4 +1,4 @@
-"""Rank 0's side of a group's save: it decides who writes which files, and commits them."""
+"""Does rank 0's side of a group's save: it decides who writes which files, and commits them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class _File:
 
 
 class Coordinator:
-    """Every rank makes one, and only rank 0's is called. `stack` holds the open commit."""
+    """Leads one save. Every rank makes one, and only rank 0's is called. `stack` holds the open commit."""
 
     def __init__(
         self,
@@ -58,23 +58,33 @@ class Coordinator:
     # 1. Hand out the work
 
     def hand_out(self, reports: list[Report]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Checks the reports, and claims the path. Gives the orders for all, and each rank's own."""
+        """Checks the reports, locks the path, and plans the files. Gives the orders for all, and each rank's own."""
         plan, size = self._plan, len(reports)
+
+        # Join the states, and find who holds each piece of each tensor.
         self._extras = states.joined_extras(reports)
         by_tensor = pieces.pieces_of([report.offers for report in reports], states.common_buffers(reports))
         for name in self._extras.get("ties", ()):
             del by_tensor[name]
         self._copies = Copies((piece for parts in by_tensor.values() for piece in parts), size)
+
+        # Put the pieces into files, and give each file a writer.
         if self._reuse:
             digests = [report.digests for report in reports]
             self._base = self._stack.enter_context(Base(plan, self._reuse, self._find_base(), digests))
-        self._files = (self._own_pieces if plan.format.holds_slices else self._whole_tensors)(by_tensor, size)
+        if plan.format.holds_slices:
+            self._files = self._own_pieces(by_tensor, size)
+        else:
+            self._files = self._whole_tensors(by_tensor, size)
         if self._base:
             self._extras["digests"] = self._base.new_digests
+
+        # Take the lock, and name the files. `like` is the file whose permissions they take.
         is_one_file = len(self._files) == 1 and not (plan.format.always_has_record or self._base)
         self._stack.enter_context(self._commit)
         self._places, like = ([plan.location], None) if is_one_file else self._begin()
 
+        # Write the orders: each rank is told which of its pieces to hash, and which files to write.
         for_all: dict[str, Any] = {"is_one_file": is_one_file, "like": like and like.name}
         for_each: list[dict[str, Any]] = [{"hash": positions, "files": []} for positions in self._copies.to_hash]
         for number, (file, place) in enumerate(zip(self._files, self._places, strict=True)):
@@ -100,7 +110,7 @@ class Coordinator:
         return self._commit.hand_out()
 
     def _own_pieces(self, by_tensor: dict[str, list[Piece]], size: int) -> list[_File]:
-        """For a format that holds slices: each rank writes pieces that it has."""
+        """Plans the files of a format that holds slices: each rank writes pieces that it has."""
         shares = pieces.share_out([piece for parts in by_tensor.values() for piece in parts], size)
         files = [
             file
@@ -110,7 +120,7 @@ class Coordinator:
         return files or [_File([])]
 
     def _whole_tensors(self, by_tensor: dict[str, list[Piece]], size: int) -> list[_File]:
-        """For any other: a few ranks write whole tensors, and take turns so that each has about as many bytes."""
+        """Plans the files of any other format: a few ranks write whole tensors, about as many bytes each."""
         files = self._laid_out([Unit.of_tensor(parts) for parts in by_tensor.values()], 0) or [_File([])]
         count = min(size, exchange.MOST_WRITERS)
         loads = {number * size // count: 0 for number in range(count)}  # far apart, and so on different hosts
@@ -120,6 +130,7 @@ class Coordinator:
         return files
 
     def _laid_out(self, units: list[Unit], writer: int) -> list[_File]:
+        """Splits units into files for one writer, reusing those of the step before where it can."""
         if self._base:
             return [_File(part, writer, shared) for part, shared in self._base.lay_out(units)]
         return [_File(part, writer) for part in split_into_shards(units, self._plan.options.shard_bytes)]
@@ -127,10 +138,14 @@ class Coordinator:
     # 3. Commit
 
     def require_equal(self, hashes_by_rank: Sequence[Sequence[str]]) -> None:
+        """Refuses the save unless all ranks that hold a piece have the same bytes in it."""
         self._copies.require_equal(hashes_by_rank)
 
     def commit_set(self, results_by_rank: Sequence[Sequence[Any]]) -> None:
-        """A rank's results are, for each of its files, what `Member` made of it; None for one that it has shared."""
+        """Checks that the ranks' files are there, and writes the record that commits them.
+
+        A rank's results are, for each of its files, what `Member` made of it; None for one that it has shared.
+        """
         results = list(map(iter, results_by_rank))
         made = [next(results[file.writer]) for file in self._files]
         written = [self._written(file, result) for file, result in zip(self._files, made, strict=True)]
@@ -149,7 +164,7 @@ class Coordinator:
         self._end()
 
     def _written(self, file: _File, result: Any) -> Any:
-        """As the format's `write_file` gave it on the file's writer."""
+        """Turns a writer's result back into what the format's `write_file` gave there."""
         if result is None and file.shared:
             return file.shared.written
         if not self._plan.format.holds_slices:
@@ -161,13 +176,21 @@ class Coordinator:
         ]
 
     def commit_one_file(self, write: Callable[[Create, Extras], object], before_commit: Hear) -> None:
-        """For a checkpoint of one file, which rank 0 writes itself. Closing that file is the commit."""
+        """Commits a checkpoint of one file, which rank 0 writes itself.
+
+        Closing that file is the commit, so `before_commit` is called just before, to hear that no rank has failed.
+        """
 
         def write_file(create: Create, more_extras: Extras) -> None:
             def create_gated(size: int | None) -> Any:
                 file = create(size)
                 check_lock = file.before_commit
-                file.before_commit = lambda: (before_commit(), check_lock())
+
+                def hear_and_check_lock() -> None:
+                    before_commit()
+                    check_lock()
+
+                file.before_commit = hear_and_check_lock
                 return file
 
             write(create_gated, self._extras | self._plan.late_extras() | more_extras)

@@ -1,4 +1,4 @@
-"""How the writer of a file of whole tensors is sent their pieces.
+"""Sends the pieces of tensors to the ranks that write them whole, as safetensors needs.
 
 The ranks go in step. In each round, a sum tells all which batch of blocks each writer wants next, and one all-to-all
 brings those batches. A writer starts a round whenever its format asks for more, so nothing waits in memory. The other
@@ -38,7 +38,7 @@ _BLOCK_BYTES = _ROUND_BYTES // MOST_WRITERS
 
 
 class OtherRankFailedError(AbortedError):
-    """It will say why at the meeting."""
+    """Another rank has failed during the exchange. It will say why at the meeting."""
 
 
 def routes(files: Sequence[tuple[int, Sequence[Sequence[Piece]]]], size: int) -> tuple[Any, list[Any]]:
@@ -58,7 +58,7 @@ def routes(files: Sequence[tuple[int, Sequence[Sequence[Piece]]]], size: int) ->
 
 @contextlib.contextmanager
 def _holding_back_ctrl_c() -> Iterator[None]:
-    """A rank that left between a round's two collectives would spoil the process group."""
+    """Delays Ctrl-C to the block's end. A rank that left between two collectives would spoil the process group."""
     handler, held = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -99,7 +99,7 @@ class _Stream:
 
 
 class Exchange:
-    """One rank's side. Leaving the `with` block serves the others to the end, or tells them of a failure."""
+    """One rank's side of the exchange. Leaving its `with` block serves the others to the end, or tells of a failure."""
 
     def __init__(
         self,
@@ -155,7 +155,8 @@ class Exchange:
         room = 0
         for place, tensor in sorted(enumerate(self._files[number]), key=lambda each: -each[1].dtype.itemsize):
             for box in boxes.blocks(tensor.shape, tensor.dtype.itemsize, _BLOCK_BYTES):
-                if (nbytes := boxes.volume(box) * tensor.dtype.itemsize) > room:
+                nbytes = boxes.volume(box) * tensor.dtype.itemsize
+                if nbytes > room:
                     batches.append([])
                     room = self._batch_bytes
                 batches[-1].append(_Block(place, box))
@@ -170,11 +171,13 @@ class Exchange:
             self._round(None)
 
     def _round(self, wanted: tuple[int, int] | None) -> None:
+        """Takes part in one round. `wanted` is the file and batch that this rank asks for; None only serves."""
         with _holding_back_ctrl_c():
             self._whole_round(wanted)
 
     def _whole_round(self, wanted: tuple[int, int] | None) -> None:
         self._is_over = True  # unless the round goes through
+        # Row 0 counts the ranks that have failed. Each writer has a further row, for the file and batch that it wants.
         status = np.zeros((1 + len(self._writers), 2), np.int64)
         status[0, 0] = self._error is not None
         if wanted:
@@ -239,6 +242,7 @@ class Exchange:
     def _unpacked(
         self, number: int, arriving: list[tuple[int, _Block, Overlap, int]], received: Array, kept: Iterator[Array]
     ) -> dict[_Block, Array]:
+        """Puts the blocks of a batch together, from the runs that were received and those that this rank has kept."""
         blocks: dict[_Block, Array] = {}
         for sender, block, common, nbytes in arriving:
             storage, shape = self._files[number][block.place].dtype.storage, boxes.shape_of(block.box)

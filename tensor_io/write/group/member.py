@@ -1,4 +1,4 @@
-"""Each rank's side of a group's save: it hashes and writes what rank 0 has told it to."""
+"""Does each rank's side of a group's save: it hashes and writes what rank 0 has told it to."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from .exchange import Exchange, OtherRankFailedError
 
 
 class Member:
-    """With `has_digests` it hashes all its pieces beforehand, so that rank 0 can tell which have not changed."""
+    """One rank's share of the writing.
+
+    With `has_digests` it hashes all its pieces beforehand, so that rank 0 can tell which have not changed.
+    """
 
     def __init__(self, plan: Plan, group: Group, meeting: Meeting, coordinator: Coordinator, has_digests: bool) -> None:
         self._plan, self._group, self._meeting, self._coordinator = plan, group, meeting, coordinator
@@ -36,7 +39,7 @@ class Member:
             self._pieces = [dedupe.held_to(digest, piece) if digest else piece for digest, piece in pairs]
 
     def work(self, for_all: dict[str, Any], own: dict[str, Any]) -> None:
-        """Steps 2 and 3."""
+        """Carries out rank 0's orders, reports the results, and waits for the commit: steps 2 and 3."""
         self._for_all, self._own = for_all, own
         if self._plan.format.holds_slices:
             self._write_own_pieces()
@@ -44,10 +47,13 @@ class Member:
             self._write_whole_tensors()
 
     def _hashes(self) -> list[str]:
+        """Hashes the pieces that other ranks hold too, for rank 0 to compare."""
         known = self.digests or [None] * len(self._pieces)
         return [known[position] or dedupe.digest_of(self._pieces[position]) for position in self._own["hash"]]
 
     def _write_own_pieces(self) -> None:
+        """Writes files of this rank's own pieces, for a format that holds slices. No data passes between ranks."""
+
         def commit(hear: Hear) -> None:
             hashes, results = zip(*hear(), strict=True)
             self._coordinator.require_equal(hashes)
@@ -61,6 +67,7 @@ class Member:
         self._meeting.conclude((self._hashes(), results), commit)
 
     def _write_whole_tensors(self) -> None:
+        """Sends this rank's pieces to their writers, and writes any files of whole tensors that it was given."""
         group, meeting = self._group, self._meeting
         collectives = Collectives(process_group_of(group), group.timeout)
         routes = self._for_all["exchange"], self._own["exchange"]
@@ -78,6 +85,8 @@ class Member:
         meeting.conclude(results, lambda hear: self._coordinator.commit_set(hear()))
 
     def _write_only_file(self, exchange: Exchange, tensors: list[Tensor], hear: Hear) -> None:
+        """Writes and commits a checkpoint of one file, on rank 0."""
+
         def before_commit() -> list[Any]:
             exchange.finish()
             return hear()
@@ -91,7 +100,7 @@ class Member:
     def _write_files(
         self, contents: Sequence[list[Tensor]], extras: Extras, then: Callable[[], object] = lambda: None
     ) -> list[Any]:
-        """For each of this rank's files, what its format gives; None if it was shared instead.
+        """Writes this rank's files. Gives what the format gave for each, or None for one that was shared instead.
 
         Closing a local file waits for the disk. It goes on beside the next file, and the last one's beside `then`,
         so that ranks which go in step do not all wait.
@@ -105,11 +114,15 @@ class Member:
             target = beside(order["name"])
             if order["source"] and shared_files.share(order["source"], target, writer.like, durable):
                 meter.add(sum(tensor.nbytes for tensor in tensors))
-                return results.append(None)
+                results.append(None)
+                return
             written, file = writer.stage(target, tensors, meter, extras)
             unfinished.callback(file.abort)
             # An upload holds its last parts in memory, and two at once would take too much.
-            file.close() if target.is_remote else to_close.append(file.close)
+            if target.is_remote:
+                file.close()
+            else:
+                to_close.append(file.close)
             results.append(written)
 
         orders = zip(self._own["files"], contents, strict=True)

@@ -1,4 +1,4 @@
-"""The pieces of tensors that the ranks hold: whether they fit together, and who gives each."""
+"""Checks that the pieces of tensors which the ranks hold fit together, and chooses who writes each."""
 
 from __future__ import annotations
 
@@ -41,12 +41,13 @@ class Offer(NamedTuple):
 
     @property
     def box(self) -> Box:
+        """The part of the whole tensor that it covers."""
         return (self.cut and boxes.from_cut(self.cut, self.shape)) or boxes.whole(self.shape)
 
 
 @dataclasses.dataclass(slots=True)
 class Piece:
-    """An offer with all who make it: their ranks, rising, and where it is among each one's offers."""
+    """An offer with all who make it. `holders` maps their ranks, rising, to its position among each one's offers."""
 
     offer: Offer
     holders: dict[int, int]
@@ -61,7 +62,10 @@ class Piece:
 
 
 def pieces_of(offers_by_rank: Sequence[Sequence[Offer]], buffers: Container[str]) -> dict[str, list[Piece]]:
-    """Each tensor's pieces, which cover it exactly. Of those who hold a piece of a buffer, only the lowest counts."""
+    """Groups the ranks' offers into each tensor's pieces, and refuses any that do not cover it exactly.
+
+    A buffer may differ by rank, so only the lowest rank that holds a piece of one counts as its holder.
+    """
     by_cut: dict[str, dict[Cut | None, Piece]] = {}
     for rank, offers in enumerate(offers_by_rank):
         for position, offer in enumerate(offers):
@@ -112,10 +116,12 @@ class Copies:
                 self.to_hash[rank].append(position)
 
     def require_equal(self, hashes_by_rank: Sequence[Sequence[str]]) -> None:
+        """Refuses a piece whose holders' hashes differ. Each rank's hashes are in the order of its `to_hash`."""
         hashes, differing = list(map(iter, hashes_by_rank)), dict[str, str]()
         for piece in self._pieces:
             (first, wanted), *others = [(rank, next(hashes[rank])) for rank in piece.holders]
-            if other := next((rank for rank, found in others if found != wanted), None):
+            other = next((rank for rank, found in others if found != wanted), None)
+            if other is not None:
                 differing.setdefault(piece.name, f"rank {first} and rank {other}")
         if differing:
             name, *more = differing

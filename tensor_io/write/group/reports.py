@@ -1,4 +1,4 @@
-"""What a rank tells rank 0 of its state.
+"""Makes and reads the reports in which each rank tells rank 0 of its state.
 
 Most of it is the *layout*, which is the same from one step to the next: the tensors, and the tree without its plain
 values. A rank sends that once, and afterwards only its hash.
@@ -74,12 +74,13 @@ class Reporter:
         }
 
     def message(self, *, in_full: bool = False) -> dict[str, Any]:
+        """This rank's report. Unless `in_full`, it leaves out a layout that is the same as the one sent last."""
         is_known = self._memory.get("sent") == self._message["hash"] and not in_full
         self._memory["sent"] = self._message["hash"]
         return self._message if is_known else self._message | {"layout": self._layout}
 
     def read_all(self, messages: list[dict[str, Any]]) -> list[Report] | None:
-        """None if a rank has left out a layout that is not known here."""
+        """Reads all ranks' messages, whose options must agree. None if one leaves out a layout that is unknown here."""
         for rank, message in enumerate(messages):
             for option, value in message["options"].items():
                 if value != (first := messages[0]["options"][option]):

@@ -1,4 +1,4 @@
-"""A manager's `dedupe` in a group. Rank 0 finds the files that have not changed, and their writers share them."""
+"""Implements a manager's `dedupe` in a group. Rank 0 finds the unchanged files, and their writers share them."""
 
 from __future__ import annotations
 
@@ -77,9 +77,12 @@ class Base:
         self._opened.close()
 
     def _digest(self, unit: Unit) -> str | None:
+        """One digest for a unit, from those of its pieces. None if a piece has none."""
         found = [self._digests[rank][at] for piece in unit.pieces for rank, at in list(piece.holders.items())[:1]]
-        if len(found) == 1 or None in found:
-            return None if None in found else found[0]
+        if None in found:
+            return None
+        if len(found) == 1:
+            return found[0]
         described = sorted(zip((label("", piece.offer.cut) for piece in unit.pieces), found, strict=True))
         return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
@@ -92,18 +95,19 @@ class Base:
         kept, new = dedupe.lay_out(
             units, unchanged, [labels for _, labels, _ in old_files], self._plan.options.shard_bytes
         )
-        shared = [(part, self._shared(*old_files[at][::2])) for at, part in kept.items()]
+        shared = []
+        for at, part in kept.items():
+            number, _, written = old_files[at]
+            shared.append((part, Shared(self._sources.of(number), written)))
         return [*shared, *((part, None) for part in new)]
 
-    def _shared(self, number: int, written: Any) -> Shared:
-        return Shared(self._sources.of(number), written)
-
     def require_unchanged(self) -> None:
+        """Raises if the step before has files to share, and was replaced or removed since it was opened."""
         if self._reader and self._files:
             self._reader.require_unchanged()
 
     def note_saved(self, files: list[Location], outcomes: list[bool]) -> None:
-        """`outcomes` has, for each file that was to be shared, whether it was."""
+        """Tells the manager's `Reuse` of the save. `outcomes` says of each file to be shared whether it was."""
         if outcomes:
             self._reuse.note_sharing(any(outcomes))
         self._reuse.note_saved(self._plan, files)
@@ -116,6 +120,7 @@ class Sources:
         self._reader, self._reuse = reader, reuse
 
     def of(self, number: int) -> dict[str, Any]:
+        """Describes one data file: its name, its extents with their CRCs, and the version known to be sound, if any."""
         name = self._reader.data_files[number].name
         extents = sorted((each.offset, each.size, each.crc) for each in self._extents.get(number, ()))
         return {"name": name, "extents": extents, "sound": _version_of(self._reuse.sound_version(name))}
@@ -151,6 +156,7 @@ def _version_of(stat: FileStat | None) -> str | None:
 
 
 def _holds(file: RandomAccessFile, offset: int, size: int, crc: int) -> bool:
+    """Whether the file has this range, and its bytes have this CRC."""
     if offset + size > file.size:
         return False
     found = 0

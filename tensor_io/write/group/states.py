@@ -16,10 +16,14 @@ from .reports import Report
 
 
 def joined_extras(reports: list[Report]) -> Extras:
-    """The stored state's extras. It changes the reports: the optimizers of pipeline stages get names of their own."""
+    """Joins the ranks' extras into those that are stored, and refuses states that do not go together.
+
+    It changes the reports: the optimizers of pipeline stages get names of their own.
+    """
     if unheld := set[str]().union(*(report.unheld for report in reports)):
-        for name in sorted(unheld.difference(offer.name for report in reports for offer in report.offers)):
-            raise InvalidArgumentError(f"no rank of the group holds any part of tensor {name!r}")
+        held_by_none = unheld.difference(offer.name for report in reports for offer in report.offers)
+        if held_by_none:
+            raise InvalidArgumentError(f"no rank of the group holds any part of tensor {min(held_by_none)!r}")
     _keep_stages_apart(reports)
     extras: Extras = functools.reduce(lambda joined, report: report.extras | joined, reports, {})
     if "files" in extras:
@@ -51,23 +55,28 @@ def joined_extras(reports: list[Report]) -> Extras:
 
 def _has_only_files(report: Report) -> bool:
     parts = (key for keys in report.extras.get("parts", {}).values() for key in keys)
-    return {offer.name for offer in report.offers} <= {*report.extras.get("files", {}).values(), *parts}
+    of_files = {*report.extras.get("files", {}).values(), *parts}
+    return all(offer.name in of_files for offer in report.offers)
 
 
 def common_buffers(reports: list[Report]) -> set[str]:
     """The tensors that are buffers on every rank that has them."""
     buffers = set[str]().union(*(report.buffers for report in reports))
-    for report in reports if buffers else ():
+    if not buffers:
+        return buffers
+    for report in reports:
         buffers -= {offer.name for offer in report.offers} - report.buffers
     return buffers
 
 
 def _common_ties(reports: list[Report]) -> dict[str, str]:
-    """A tensor is stored once only if it is tied on every rank that holds any of it, or of its first name."""
+    """The ties that hold for the group: those that every rank has which holds any part of either tensor."""
     ties = {name: first for report in reports for name, first in report.ties.items()}
     for report in reports:  # a buffer may differ by rank, and must not lend that right
         ties = {name: first for name, first in ties.items() if name in report.buffers or first not in report.buffers}
-    for report in reports if ties else ():
+    if not ties:
+        return ties
+    for report in reports:
         held = {offer.name for offer in report.offers}
         ties = {
             name: first
@@ -84,7 +93,10 @@ class _Joiner:
         self._rank, self._objects, self._sharded = rank, objects, sharded
 
     def join(self, first: Tree, second: Tree, path: Path, is_whole: bool = False) -> Tree:
-        """`is_whole` is whether this is within an object that takes back all that is stored for it."""
+        """Gives the union of two nodes, and refuses any place where they disagree.
+
+        `is_whole` is whether this is within an object that takes back all that is stored for it.
+        """
         if self._objects:
             is_whole = self._objects.get(structure.join(path) if path else "", is_whole)
         return self._join_nodes(first, second, path, is_whole)
@@ -116,8 +128,9 @@ class _Joiner:
         return first
 
     def _may_differ(self, first: dict[Any, Tree], second: dict[Any, Tree]) -> bool:
-        """For two dicts within an object. Sharded tensors under the keys that differ show a wrapper of pipeline stages.
+        """Whether two dicts within an object may have different keys, as random states and pipeline stages do.
 
+        Sharded tensors under the keys that differ show a wrapper of stages.
         That picks its own from what it is given, and `PerRank` could not store it.
         """
         own = [first[key] if key in first else second[key] for key in first.keys() ^ second.keys()]
@@ -136,7 +149,7 @@ def _is_reordered(first: Tree, second: Tree) -> bool:
 
 
 def _is_random_state(node: dict[Any, Tree]) -> bool:
-    """As an object has it that calls `RandomState().state_dict()`: a rank's generators, under its number."""
+    """Whether it looks like `RandomState().state_dict()`: one rank's generators, under its number."""
     return [list(bare(own))[:2] for own in node.values() if isinstance(bare(own), dict)] == [["python", "numpy"]]
 
 
@@ -158,19 +171,26 @@ def _shown(node: Tree) -> str:
 
 
 def _keep_stages_apart(reports: list[Report]) -> None:
-    """An optimizer's state goes by position. So where the ranks' have other parameters, each is stored whole."""
+    """Stores an optimizer once for each pipeline stage, where the ranks' have different parameters.
+
+    An optimizer's state goes by position, so the stages' states would collide if they were joined.
+    """
     users: dict[Path, dict[str, list[Report]]] = collections.defaultdict(dict)  # by its parameters' stored names
     for report in reports:
         for path, node in types_in(report.tree):
-            if any(keys := [note and note.keys for note in kinds.borrowed_in(node)]):
+            keys = [note and note.keys for note in kinds.borrowed_in(node)]
+            if any(keys):
                 users[path].setdefault(repr(keys), []).append(report)
     for path, stages in users.items():
-        for number, stage in enumerate(stages.values() if len(stages) > 1 else ()):
+        if len(stages) == 1:  # all ranks have the same parameters
+            continue
+        for number, stage in enumerate(stages.values()):
             for report in stage:
                 _move_to_stage(report, path, f"stage-{number}")
 
 
 def _move_to_stage(report: Report, path: Path, stage: str) -> None:
+    """Moves the node at `path` down under the key `stage`, and renames its tensors throughout the report."""
     prefix, new_names = structure.join(path), {}
 
     def moved(node: Tree, rest: Path) -> Tree:
