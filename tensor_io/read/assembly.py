@@ -118,7 +118,7 @@ def require_readable(reader: Reader, wanted: Iterable[tuple[str, Box | None]]) -
 
 
 def require_whole(reader: Reader, names: Sequence[str], types: Sequence[DType]) -> None:
-    """`require_readable` for whole tensors, with less work for each of many in one file."""
+    """Does `require_readable` for whole tensors, with less work for each of many in one file."""
     extents: list[Any] = list(map(reader.extents.get, names))
     have_values = all(dtype.has_values for dtype in set(types))
     if len(reader.data_files) == 1 and have_values and not reader.unreadable and all(extents):
@@ -166,7 +166,9 @@ def piece_blocks(reader: Reader, name: str, piece: Piece, verify: bool) -> Itera
         yield box, next_block(reader, name, piece, cursor, box)
 
 
-def _sift(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter) -> None:
+def _select_from_stream(
+    reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter
+) -> None:
     """Reads all of a piece, as decoding or checking it takes, and keeps the selection."""
     for box, block in piece_blocks(reader, name, piece, verify):
         if shared := boxes.overlap(selection, box):
@@ -174,8 +176,10 @@ def _sift(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, v
             meter.add(kept.nbytes)
 
 
-def _pick(reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter) -> None:
-    """`_sift` for a part of a small piece that must be decoded. The next part of it then costs no reading."""
+def _select_from_cached(
+    reader: Reader, name: str, piece: Piece, selection: Box, out: Array, verify: bool, meter: Meter
+) -> None:
+    """Decodes a small piece, keeps it, and copies out the selection. The next part of it then costs no reading."""
     key, last = (name, piece.box, verify), reader.last_decoded
     if last is None or last[0] != key:
         cursor = cursor_for(reader, name, piece, verify)
@@ -195,8 +199,8 @@ def fill(reader: Reader, requests: Iterable[Request], verify: bool, meter: Meter
     | all of it, into an array that is laid out as it is stored | `read_to_host`, with no copy |
     | a view with strides | `interleaved_reads` |
     | any other part of raw bytes | `read_spans` |
-    | a part of a small piece that must be decoded | `_pick` |
-    | anything else | `_sift` |
+    | a part of a small piece that must be decoded | `_select_from_cached` |
+    | anything else | `_select_from_stream` |
     """
     store = reader.record
     parts_by_run: dict[Extent, list[Span]] = {}
@@ -232,9 +236,13 @@ def fill(reader: Reader, requests: Iterable[Request], verify: bool, meter: Meter
                 tasks.append(functools.partial(read_spans, reader, [span]) for span in spans)
                 meter.add(target.nbytes)
             elif not is_all and boxes.volume(piece.box) * dtype.itemsize <= _LARGEST_KEPT:
-                tasks.append([functools.partial(_pick, reader, name, piece, wanted, target, verify, meter)])
+                tasks.append(
+                    [functools.partial(_select_from_cached, reader, name, piece, wanted, target, verify, meter)]
+                )
             else:
-                tasks.append([functools.partial(_sift, reader, name, piece, wanted, target, verify, meter)])
+                tasks.append(
+                    [functools.partial(_select_from_stream, reader, name, piece, wanted, target, verify, meter)]
+                )
     if whole:
         extents, names, outs = columns(whole, 0, 1, 2)
         read_to_host(reader, extents, names, outs, verify, meter)

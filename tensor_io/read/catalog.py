@@ -1,4 +1,4 @@
-"""An open checkpoint as the rest of the package sees it: its names, its structure and its tensors."""
+"""Shows an open checkpoint to the rest of the package: its names, its structure and its tensors."""
 
 from __future__ import annotations
 
@@ -36,10 +36,12 @@ Names: TypeAlias = Selector | Iterable[Selector] | None
 
 
 class UnknownNameError(NotFoundError, KeyError):
-    pass
+    """The checkpoint has nothing of that name. It is a `KeyError` too, as a mapping's callers expect."""
 
 
 class TensorInfo(NamedTuple):
+    """What the index says of a tensor: its name, type, shape and size in bytes."""
+
     name: str
     dtype: str  # TensorFlow's name, such as "float32"; for a packed or quantized tensor, its format's
     shape: tuple[int, ...]
@@ -55,7 +57,7 @@ def _selectors(names: Any) -> list[Selector]:
 
 
 def listed(names: Names) -> Names:
-    """Names that can be gone through more than once, which a generator cannot."""
+    """Checks `names=`, and makes it a list, which unlike a generator can be gone through more than once."""
     return None if names is None else _selectors(names)
 
 
@@ -66,8 +68,11 @@ def _matching(selector: Selector, names: Mapping[str, Any]) -> Iterable[str]:
 
 
 class Catalog(Closing):
-    """A tensor has a name, which users see, and a key, under which it is stored. They differ with `plain_names`,
-    and in a view from `views`. Side files have keys, and are not among the tensors, though the weights in them may be.
+    """An open checkpoint, with the options by which its tensors are named and read.
+
+    A tensor has a *name*, which users see, and a *key*, under which it is stored; `keys` maps one to the other. They
+    differ with `plain_names`, and in a view from `views`. Side files have keys, and are not among the tensors, though
+    the weights in them may be.
     """
 
     is_narrowed = False
@@ -83,7 +88,7 @@ class Catalog(Closing):
         optimizer_slots: bool = True,
         lazy: bool = False,
     ) -> None:
-        """With `lazy`, the reader's tables are sure to have only what has passed through `key` or `loadable`."""
+        """Opens `source`. With `lazy`, the reader's tables may lack what has not been through `key` or `loadable`."""
         self.framework = adapters.named(framework)
         self.verify, self._is_lazy = verify, lazy
         self.reader = source if isinstance(source, Reader) else open_reader(source, lazy=lazy)
@@ -120,12 +125,16 @@ class Catalog(Closing):
         return hugging_face.records_within(extras, subtree)
 
     def describe(self, keys: Iterable[str]) -> None:
+        """Makes sure that a lazy reader's tables have these keys, and raises the error of any that is broken."""
         if self._is_lazy:
             with reporting("open", self.path):
-                self.reader.describe(keys := list(keys))
+                keys = list(keys)
+                self.reader.describe(keys)
             warn_of_notes(self.reader)
-            for key in filter(self.reader.broken.__contains__, keys if self.reader.broken else ()):
-                raise self.reader.broken[key]
+            if self.reader.broken:
+                for key in keys:
+                    if key in self.reader.broken:
+                        raise self.reader.broken[key]
 
     def key(self, name: str) -> str:
         """The stored key of a name. Gives NOT_FOUND, with the nearest names, if there is no such tensor."""
@@ -148,16 +157,21 @@ class Catalog(Closing):
         raise described(UnknownNameError(f"no tensor is named {name!r}{hint}"), "read", self.path)
 
     def spec(self, name: str) -> Spec:
+        """The stored type, shape and size of the tensor of this name."""
         key = self.key(name)
         return self.reader.specs[key]
 
     def info(self, name: str) -> TensorInfo:
+        """As `spec`, but as a user is shown it: a packed tensor has its format's own type and size."""
         dtype, shape, nbytes = self.spec(name)
         shown, nbytes = self.reader.listed.get(self.keys[name]) or (dtype.name, nbytes)
         return TensorInfo(name, shown, shape, nbytes)
 
     def select(self, names: Names, others: Container[str] = ()) -> list[str]:
-        """A literal name must be a tensor's, or among `others`. Any other selector also gets the unlisted shards."""
+        """The names that `names=` picks out, each once. A literal one must be a tensor's, or among `others`.
+
+        A pattern or a function also gets the shards that could not be listed, so that reading the selection fails.
+        """
         if names is None:
             return list(self.keys)
         selected: dict[str, None] = {}
@@ -194,13 +208,17 @@ class Catalog(Closing):
         return [name for name in names if name not in left_out]
 
     def require_listed(self, selectors: Names = None) -> None:
-        """A shard that is opened late may hold tensors that the index omits. Fails if they would have been selected."""
+        """Fails if the selectors match a tensor that the index omits, and that a shard opened since has shown."""
         late = {name: why for name, why in self.reader.unlisted.items() if name not in self._unlisted_at_open}
-        for selector in _selectors(_EVERY_NAME if selectors is None else selectors) if late else ():
-            for name in _matching(selector, late):
+        if not late:
+            return
+        for selector in _selectors(_EVERY_NAME if selectors is None else selectors):
+            name = next(iter(_matching(selector, late)), None)
+            if name is not None:
                 raise late[name]
 
     def metadata(self) -> dict[Any, Any]:
+        """The dict that was saved as `metadata=`."""
         with reporting("read", self.path):
             return structure.decode_plain(self.reader.stored_metadata())
 
@@ -218,7 +236,7 @@ class Catalog(Closing):
         return tree
 
     def typed_as_root(self, content: dict[str, Any]) -> Tree:
-        """For a flat checkpoint, whose only type is that of its one dict."""
+        """Gives `content` the stored type of a flat checkpoint's one dict, if that has any."""
         is_typed = "types" in self.reader.extras and isinstance(self.tree, Typed)
         return self.tree.holding(content) if is_typed else content
 
@@ -232,14 +250,17 @@ class Catalog(Closing):
         }
 
     def require_types(self, keys: Sequence[str], types: Sequence[DType]) -> None:
-        """Unlike a variant, a tensor whose type needs an upgrade has values, and so is never just left out."""
+        """Refuses a tensor whose type neither the framework nor the installed NumPy can hold.
+
+        Unlike a variant, such a tensor has values, and so is never just left out.
+        """
         if lacking := [dtype for dtype in set(types) if not self.framework.can_wrap(dtype)]:
             first = min(map(types.index, lacking))
             with reporting("read", self.path):
                 types[first].require_in_numpy(keys[first])
 
     def load(self, keys: Sequence[str], progress: Progress = None) -> list[Any]:
-        """Whole tensors, as the framework's arrays. It works in columns, so that many small ones stay quick."""
+        """Reads whole tensors as the framework's arrays. It works in columns, so that many small ones stay quick."""
         reader, framework = self.reader, self.framework
         types, shapes, sizes = columns(list(map(reader.specs.__getitem__, keys)), 0, 1, 2)
         self.require_types(keys, types)

@@ -1,4 +1,4 @@
-"""`open`, and the lazy mapping that it returns."""
+"""Implements `open`, and the lazy mapping that it returns."""
 
 from __future__ import annotations
 
@@ -58,10 +58,12 @@ class Checkpoint(Mapping[str, Any], Closing):
 
     @property
     def format(self) -> str:
+        """The name of its format, such as "bundle" or "safetensors"."""
         return self._catalog.reader.format
 
     @property
     def metadata(self) -> dict[Any, Any]:
+        """What was saved with `metadata=`."""
         return self._catalog.metadata()
 
     @property
@@ -86,9 +88,11 @@ class Checkpoint(Mapping[str, Any], Closing):
         return self._catalog.load([key])[0]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Reads the tensor of this name, or gives `default` if there is none."""
         return self[name] if name in self._catalog.keys else default  # a miss would work out a hint
 
     def info(self, name: str) -> TensorInfo:
+        """Gives a tensor's type, shape and size without reading its values."""
         return self._catalog.info(name)
 
     def read(self, name: str, index: Any = ..., *, verify: bool | None = None) -> Any:
@@ -110,6 +114,7 @@ class Checkpoint(Mapping[str, Any], Closing):
         return catalog.framework.wrap(out.copy() if min(out.strides, default=0) < 0 else out, dtype)
 
     def close(self) -> None:
+        """Closes the checkpoint's files."""
         self._catalog.close()
 
     def __repr__(self) -> str:

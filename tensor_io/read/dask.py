@@ -1,4 +1,4 @@
-"""Stored tensors as Dask arrays, whose workers read the chunks themselves."""
+"""Gives stored tensors as Dask arrays, whose workers read the chunks themselves."""
 
 from __future__ import annotations
 
@@ -82,7 +82,10 @@ def _stored_grid(parts: list[Box], shape: boxes.Shape) -> Any:
 
 
 def lazy_array(reader: Reader, name: str, verify: bool) -> Any:
-    """Its chunks are parts that can be verified alone. With nothing to verify, Dask cuts an unsliced tensor."""
+    """Makes a Dask array of a stored tensor, and reads none of its values.
+
+    Its chunks are parts that can be verified alone. With nothing to verify, Dask cuts an unsliced tensor.
+    """
     dtype, shape, _ = reader.specs[name]
     if not dtype.has_values or name in reader.unreadable:
         assembly.require_readable(reader, [(name, None)])

@@ -1,4 +1,4 @@
-"""`load`."""
+"""Implements `load`: it checks the options, opens the checkpoint, and reads into new arrays or into the user's."""
 
 from __future__ import annotations
 
@@ -93,11 +93,11 @@ def load(
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
         group: as for `save`. All its members make this call, and may each load a part, as a pipeline's stages do.
     """
-    keywords = {
-        name: value for name, value in locals().items() if name not in ("path", "group")
-    }  # so none is forgotten
+    # Taken from `locals`, so that no option is forgotten.
+    keywords = {name: value for name, value in locals().items() if name not in ("path", "group")}
     location = locate_expanded(path)
-    meeting = Meeting(members, "load", location.absolute()) if (members := as_group(group)) else None
+    members = as_group(group)
+    meeting = Meeting(members, "load", location.absolute()) if members else None
     with meeting or contextlib.nullcontext():
         with reporting("load", location):
             options = LoadOptions(**keywords)
@@ -137,7 +137,8 @@ def load_with(path: PathArg | Location, options: LoadOptions, when_verified: Cal
             optimizer_slots=options.optimizer_slots,
             lazy=is_partial,
         ) as catalog:
-            if (together := ranks.current_load()).is_shared:
+            together = ranks.current_load()
+            if together.is_shared:
                 together.version = version_of(catalog.reader)
             if options.into is None:
                 return _load_new(catalog, options)

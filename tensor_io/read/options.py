@@ -1,4 +1,4 @@
-"""The options of a load, as one record that is checked when it is made, and as keywords that are handed on."""
+"""Holds a load's options, as one record that is checked when it is made, and as keywords that are handed on."""
 
 from __future__ import annotations
 

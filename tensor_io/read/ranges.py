@@ -65,7 +65,8 @@ def merge(
     # In NumPy, so that many small tensors cost no loop in Python.
     files, starts, sizes = (np.fromiter(map(itemgetter(field), ranges), np.int64, len(ranges)) for field in range(3))
     rows = np.lexsort((starts, files))
-    if not len(rows := rows[sizes[rows] > 0]):
+    rows = rows[sizes[rows] > 0]
+    if not len(rows):
         return
     files, starts, ends = files[rows], starts[rows], (starts + sizes)[rows]
     is_new_file = files[1:] != files[:-1]
@@ -134,7 +135,8 @@ def _transfer(
     def read_small(request: Merged) -> None:
         data = sink.fetch(*request)
         stored = [extents[row].crc for row in request.rows] if verify else []
-        if stored.count(None) < len(stored) and (found := list(map(reader.crc.update, data))) != stored:
+        has_any_crc = stored.count(None) < len(stored)
+        if has_any_crc and (found := list(map(reader.crc.update, data))) != stored:
             for row, crc in zip(request.rows, found, strict=True):
                 require_crc(reader, names[row], extents[row], crc)
         meter.add(request.size - request.gap_bytes)

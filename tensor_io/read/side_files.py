@@ -1,4 +1,4 @@
-"""An open checkpoint's side files, and the tensors in those that are a model's weights.
+"""Reads an open checkpoint's side files, and the tensors in those that are a model's weights.
 
 A Trainer's step is a folder with no state beside it, so the folder's weights count as the checkpoint's tensors. A save
 takes such a file apart where it can: see `write.side_files`. One that is stored whole is parsed here, in place.
@@ -44,7 +44,10 @@ class _Content(NamedTuple):
 
 
 class SideFiles(Mapping[str, str]):
-    """The key of each file. That holds all of it, or only the header if its tensors are stored as its `parts`."""
+    """Maps each side file's name to its key, and reads the files.
+
+    The tensor of that key holds all of the file, or only its header if its tensors are stored as its `parts`.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -86,15 +89,20 @@ class SideFiles(Mapping[str, str]):
     # Their bytes
 
     def _keys_of(self, name: str) -> list[str]:
-        self._reader.describe(keys := [self._keys[name], *self.parts.get(name, ())])
-        for key in filter(self._reader.broken.__contains__, keys):
-            raise self._reader.broken[key]
+        """The keys of the tensors that make up a file, in order. It raises if one of them is broken."""
+        keys = [self._keys[name], *self.parts.get(name, ())]
+        self._reader.describe(keys)
+        for key in keys:
+            if key in self._reader.broken:
+                raise self._reader.broken[key]
         return keys
 
     def size(self, name: str) -> int:
+        """A file's length in bytes."""
         return sum(self._reader.specs[key].nbytes for key in self._keys_of(name))
 
     def read(self, name: str, verify: bool = True) -> bytes:
+        """Reads a whole file."""
         keys = self._keys_of(name)
         specs, data = self._reader.specs, np.empty(self.size(name), np.uint8)
         assembly.require_readable(self._reader, [(key, None) for key in keys])
@@ -117,11 +125,11 @@ class SideFiles(Mapping[str, str]):
         return {name: chunks(name) for name in keys}
 
     def header(self, name: str) -> Array:
-        """Of one of `weights`."""
+        """Reads the bytes before the tensors, of a file that is among `weights`."""
         return assembly.read_new(self._reader, self[name], (range(self.weights[name].header_size or 0),), verify=True)
 
     def extras_of_adapter(self) -> Extras:
-        """Those that the folder's adapter has in its own file, as one that was exported does. Mostly it has none."""
+        """The extras in the file of the folder's adapter. One that was exported has some, and most have none."""
         if not (found := self.weights.get(model_folder.ADAPTER)) or not found.header_size:
             return {}
         header = _StoredFile(self._reader, self[model_folder.ADAPTER], found.header_size, verify=True)
@@ -173,7 +181,10 @@ class SideFiles(Mapping[str, str]):
         self.weights[name] = WeightFile({tensor: prefix + tensor for tensor in content.tensors}, content.header_size)
 
     def _parse(self, name: str) -> _Content | OpError:
-        """Gives an error for a file that was saved as it is, and is no set of plain tensors. Damage raises."""
+        """Finds the tensors in a file that is stored whole.
+
+        If it is intact but no set of plain tensors, the error is given back. Damage raises.
+        """
         reader, [key] = self._reader, self._keys_of(name)
         pieces = reader.pieces_of(key)
         if len(pieces) != 1 or not (run := pieces[0].found.extent):

@@ -77,10 +77,12 @@ def fill_slots(catalog: Catalog, fillings: Sequence[Filling], progress: Progress
 
 
 def require_readable(catalog: Catalog, fillings: Iterable[Filling]) -> None:
+    """Refuses fillings whose tensors are known to be unreadable, before any slot changes."""
     assembly.require_readable(catalog.reader, [(each.key, each.slot.box) for each in fillings])
 
 
 def meter_for(catalog: Catalog, fillings: Iterable[Filling], progress: Progress) -> Meter:
+    """Makes the progress meter for reading these fillings."""
     total = sum(each.nbytes for each in fillings) if progress else 0
     return Meter(progress, total, f"loading {catalog.reader.location.name}")
 

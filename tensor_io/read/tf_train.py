@@ -1,4 +1,4 @@
-"""In place of `tf.train`'s functions for reading checkpoints, with the same argument names."""
+"""Stands in for `tf.train`'s functions that read checkpoints, with the same argument names."""
 
 from __future__ import annotations
 
@@ -29,19 +29,23 @@ class CheckpointReader:
         self._ckpt = ckpt
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
+        """Whether the checkpoint has a tensor of this name."""
         return _as_name(tensor_str) in self._ckpt
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
-        """A scalar comes as a NumPy scalar, or as bytes."""
+        """Reads a tensor as a NumPy array. A scalar comes as a NumPy scalar, or as bytes."""
         return self._ckpt[_as_name(tensor_str)][()]
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Each tensor's shape, by its name."""
         return {name: list(self._ckpt.info(name).shape) for name in self._ckpt}
 
     def get_variable_to_dtype_map(self) -> dict[str, str]:
+        """The name of each tensor's type, by the tensor's name."""
         return {name: self._ckpt.info(name).dtype for name in self._ckpt}
 
     def debug_string(self) -> bytes:
+        """A line for each tensor with its name, type and shape, as TensorFlow prints them."""
         infos = map(self._ckpt.info, sorted(self._ckpt, key=encode_name))
         aliases = {"float32": "float", "float64": "double", "float16": "half"}
         lines = (
@@ -67,6 +71,8 @@ def list_variables(ckpt_dir_or_file: PathArg) -> list[tuple[str, list[int]]]:
 
 
 def load_variable(ckpt_dir_or_file: PathArg, name: str) -> Any:
+    """Reads one tensor as `CheckpointReader.get_tensor` does. A `:0` at the end of the name is ignored."""
+
     def attempt() -> Any:
         with checkpoint.open(ckpt_dir_or_file) as ckpt:
             return CheckpointReader(ckpt).get_tensor(_as_name(name).removesuffix(":0"))

@@ -1,4 +1,4 @@
-"""A load by all members of a group, whose templates together must have a place for all that is stored."""
+"""Coordinates a load by all members of a group, whose templates together must have a place for all that is stored."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ MOST_TRIES = 3  # of a load in which they have
 
 
 class OtherVersionsError(Exception):
-    """On all ranks at once, and before any target has changed. They start again."""
+    """The ranks have opened different versions. All raise it at once, before any target changes, and start again."""
 
 
 def version_of(reader: Reader) -> str:
-    """Equal on ranks that have opened the same checkpoint. If it has checksums, a copy on each host will do."""
+    """A hash that is equal on ranks that have opened the same checkpoint. With checksums, a copy has it too."""
     if isinstance(reader.fingerprint, int):  # of a record, which another tool writes alike for every save
         files = [] if reader.record_has_checksums else reader.data_files
         stats = parallel.mapped(fs.find, files, parallel.for_requests(reader.location))
@@ -44,12 +44,16 @@ def version_of(reader: Reader) -> str:
 
 
 def first_fault(outcomes: list[tuple[str | None, str | None]]) -> str | None:
-    """Decides from each rank's fault, if it has met one, and the version that it has opened, if any."""
+    """Gives the lowest rank's fault, or else OTHER_VERSIONS if their versions differ, or else None.
+
+    Each outcome is a rank's fault, if it has met one, and the version that it has opened, if any.
+    """
     faults, versions = zip(*outcomes, strict=True)
     return next(filter(None, faults), OTHER_VERSIONS if len(set(versions) - {None}) > 1 else None)
 
 
 def other_versions_error() -> AbortedError:
+    """The error for ranks that have kept opening different versions."""
     return AbortedError(f"{OTHER_VERSIONS}: all must see the same files, and nobody may keep saving there")
 
 
@@ -57,8 +61,8 @@ def _union(lists: list[list[str]]) -> list[str]:
     return sorted(set[str]().union(*lists))
 
 
-def _homeless(reports: list[tuple[list[str], str | None]]) -> list[str] | None:
-    """Decides from what each rank has no place for, and its version. None if the versions differ."""
+def _unplaced_on_any_rank(reports: list[tuple[list[str], str | None]]) -> list[str] | None:
+    """All that some rank has no place for, from each rank's list and version. None if the versions differ."""
     return None if first_fault([(None, version) for _, version in reports]) else _union([each for each, _ in reports])
 
 
@@ -78,15 +82,15 @@ class GroupLoad(ranks.Load):
         self.begun = set() if begun is None else begun
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """Around this rank's load."""
+        """Makes this the current load within a `with` block, so that the match can ask it about the other ranks."""
         return ranks.acting_as((place_in(self._group) or ranks.in_torchs_world())._replace(load=self))
 
     def placed_elsewhere(self, unplaced: set[str], placed_among: Callable[[set[str]], set[str]]) -> set[str]:
         if self._elsewhere is None:  # a load starts again if its checkpoint is replaced
-            homeless = self._agree((sorted(unplaced), self.version), _homeless) if self.is_shared else []
-            if homeless is None:
+            on_any_rank = self._agree((sorted(unplaced), self.version), _unplaced_on_any_rank) if self.is_shared else []
+            if on_any_rank is None:
                 raise OtherVersionsError
-            claimed = self._agree(sorted(placed_among(set(homeless))), _union) if homeless else ()
+            claimed = self._agree(sorted(placed_among(set(on_any_rank))), _union) if on_any_rank else ()
             self._elsewhere = unplaced.intersection(claimed)
         return self._elsewhere
 

@@ -1,4 +1,4 @@
-"""A tensor's values as flat runs that NumPy computes with, in bounded memory."""
+"""Gives a tensor's values as flat runs that NumPy computes with, in bounded memory."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 def is_numeric(dtype: DType) -> bool:
+    """Whether NumPy can compute with values of this type: booleans, integers, floats and complex numbers."""
     return dtype.is_raw and dtype.storage.kind in "biufc" and not dtype.needs_upgrade
 
 
 def is_inexact(dtype: DType) -> bool:
-    """A float, real or complex."""
+    """Whether the type is a float, real or complex."""
     return dtype.is_float or dtype.storage.kind == "c"
 
 
 def runs(chunks: Iterable[Array], dtype: DType) -> Iterator[Array]:
-    """Of values; or of bits, where NumPy cannot tell their values."""
+    """Cuts a tensor's chunks into flat runs of values, or of bits where NumPy cannot tell their values."""
     dtype = of_numpy(dtype.storage) if dtype.needs_upgrade else dtype
     for chunk in chunks:
         flat = as_numpy(chunk.reshape(-1), dtype)

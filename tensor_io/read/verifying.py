@@ -1,4 +1,4 @@
-"""`verify`."""
+"""Implements `verify`, which reads every tensor of a checkpoint and reports all that is wrong."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .side_files import SideFiles
 
 @dataclasses.dataclass(frozen=True)
 class VerifyReport:
-    """True if all was read and nothing is damaged, and, where that was asked, all values are finite."""
+    """What `verify` has found. It is true if all was read, nothing is damaged, and any check for NaN has passed."""
 
     path: str
     verified: list[str]  # tensors whose checksums match
@@ -33,6 +33,7 @@ class VerifyReport:
 
     @property
     def ok(self) -> bool:
+        """Whether nothing is damaged, unread or found not to be finite. A missing checksum does not count."""
         return not self.damaged and not self.non_finite and not self.unread and self.error is None
 
     def __bool__(self) -> bool:
@@ -48,7 +49,7 @@ class VerifyReport:
 
 
 def _check(reader: Reader, name: str, streams: streaming.Streams, meter: Meter) -> bool:
-    """Whether there was a checksum to check."""
+    """Verifies one tensor, and says whether it had a checksum. Damage raises."""
     if not reader.specs[name].dtype.has_values or name in reader.unreadable or name in reader.encoded:
         meter.add(reader.specs[name].nbytes)
         return reader.check_opaque(name)
@@ -70,7 +71,8 @@ def _check_values(reader: Reader, name: str, streams: streaming.Streams, meter: 
     dtype.require_in_numpy(name)
     for run in values.runs(streams.chunks(name), dtype):
         if bad := len(run) - np.count_nonzero(np.isfinite(run)):
-            counts["NaN"] += (nans := int(np.count_nonzero(np.isnan(run))))
+            nans = int(np.count_nonzero(np.isnan(run)))
+            counts["NaN"] += nans
             counts["Inf"] += int(bad - nans)
         meter.add(len(run) * dtype.itemsize)
     if words := [f"{count:,} {kind}" for kind, count in counts.items() if count]:
@@ -94,7 +96,8 @@ def _check_other_members(reader: Reader, report: VerifyReport) -> None:
 def _find_weights(reader: Reader, report: VerifyReport) -> None:
     """Adds the tensors in side files to the reader's, so that their values are looked at."""
     with contextlib.suppress(DataLossError, NotFoundError):  # which the check of that file reports
-        (files := SideFiles(reader)).show_weights()
+        files = SideFiles(reader)
+        files.show_weights()
         for name, why in files.find_other_weights().items():
             report.unverified.append(name)
             report.unread[name] = why
@@ -131,7 +134,10 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress, share: s
     with reader, Meter(progress, total, f"verifying {reader.location.name}") as meter:
         for name in names:
             try:
-                (report.verified if check(reader, name, streams, meter) else report.unverified).append(name)
+                if check(reader, name, streams, meter):
+                    report.verified.append(name)
+                else:
+                    report.unverified.append(name)
             except (DataLossError, NotFoundError) as error:
                 report.damaged[name] = error.message
             except OpError as error:
@@ -142,7 +148,8 @@ def _verify(path: PathArg | Location, finite: bool, progress: Progress, share: s
         _check_other_members(reader, report)
         try:
             if not report.damaged:
-                _ = (catalog := Catalog(reader)).tree, catalog.metadata()
+                catalog = Catalog(reader)
+                _ = catalog.tree, catalog.metadata()  # decoding them finds any damage
         except DataLossError as error:
             return dataclasses.replace(report, error=error.message)
     return report

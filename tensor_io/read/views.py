@@ -1,4 +1,4 @@
-"""`subtree=` and `rename=`: a view of a checkpoint under other names, which the rest takes for the whole."""
+"""Implements `subtree=` and `rename=` as a view of a checkpoint, which the rest of a load takes for the whole."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ USUAL_SUBTREES = ("model", "state_dict")  # where a training state has its model
 
 
 def require_rename(rename: Rename) -> None:
+    """Refuses a `rename=` that is neither a dict, a function nor None."""
     if not callable(rename):
         require_type("rename", rename, Mapping | None, "a dict or a function")
 
 
 def new_names(catalog: Catalog, names: list[str], rename: Rename) -> dict[str, Any]:
-    """None for one that is to be left out."""
+    """Maps each name to the one that `rename` gives it, or to None if it is to be left out."""
     if isinstance(rename, Mapping):
         catalog.select(list(rename), set(names))  # a mistyped name is an error
         return {name: rename.get(name, name) for name in names}
@@ -63,7 +64,9 @@ def _below(node: Tree, name: str) -> Tree:
         raise InvalidArgumentError(f"subtree={name!r} is ambiguous: names go on from it with a slash and with a dot")
     content = {new: bare(node)[old] for old, new in moved.items()}
     is_a_dict = isinstance(node, Typed) and node.kind == kinds.ORDERED_DICT
-    return ABSENT if not moved else _holding(node, content, moved) if is_a_dict else content
+    if not moved:
+        return ABSENT
+    return _holding(node, content, moved) if is_a_dict else content
 
 
 class _Move(NamedTuple):
@@ -72,7 +75,10 @@ class _Move(NamedTuple):
 
 
 class _Renaming:
-    """A branch whose leaves all move alike moves whole, and so keeps its lists, types and empty containers."""
+    """Builds the renamed `tree`.
+
+    A branch whose leaves all move alike moves whole, and so keeps its lists, types and empty containers.
+    """
 
     def __init__(self, tree: Tree, names: dict[str, Any], is_nested: bool) -> None:
         self._names, self._is_nested = names, is_nested
@@ -86,7 +92,8 @@ class _Renaming:
                 self._insert(node, path, name)
 
     def _find_moves(self, node: Tree, path: Path) -> Iterator[tuple[Path, _Move]]:
-        pairs = [(name := join(at), self._names[name]) for at, _ in structure.leaves(node, path)]
+        old_names = [join(at) for at, _ in structure.leaves(node, path)]
+        pairs = [(name, self._names[name]) for name in old_names]
         if all(old == new for old, new in pairs):
             return
         size = len(join(path))
@@ -100,7 +107,9 @@ class _Renaming:
     def _what_stays(self, node: Tree, path: Path) -> Tree:
         if path in self._moves:
             return ABSENT
-        if not (items := dict(structure.children(content := bare(node)) or ())):
+        content = bare(node)
+        items = dict(structure.children(content) or ())
+        if not items:
             return copy.deepcopy(node) if isinstance(content, dict) else node  # which may gain items
         parts = {key: self._what_stays(item, (*path, key)) for key, item in items.items()}
         if not isinstance(content, dict):  # its items keep their places
@@ -141,9 +150,11 @@ def of_keys(catalog: Catalog, keys: Mapping[str, str]) -> Catalog:
 
 
 def below(catalog: Catalog, subtree: str | None) -> Catalog:
+    """A view of one subtree as if it were the whole checkpoint, or the catalog itself for None."""
     if subtree is None:
         return catalog
-    for shard in catalog.reader.unlisted_shards():  # it might hold a part of the subtree
+    shard = next(iter(catalog.reader.unlisted_shards()), None)
+    if shard is not None:  # it might hold a part of the subtree
         raise catalog.reader.unlisted[shard]
     with reporting("load", catalog.path):
         require_type("subtree", subtree, str, "a name such as 'model'")
@@ -155,7 +166,10 @@ def below(catalog: Catalog, subtree: str | None) -> Catalog:
 
 
 def narrowed(catalog: Catalog, subtree: str | None, rename: Rename, names: Names) -> tuple[Catalog, Names]:
-    """Also gives `names`, which select among the names before `rename`, as they are after it."""
+    """Gives the view that `subtree` and `rename` make, and `names` as they are in that view.
+
+    The given `names` select among the names before `rename`.
+    """
     catalog = below(catalog, subtree)
     if rename is None:
         return catalog, names

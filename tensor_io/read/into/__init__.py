@@ -1,4 +1,4 @@
-"""`load(into=...)`. Start at `filling.load_into`, which has the steps in their order.
+"""Loads a checkpoint into the user's own state. Start at `filling.load_into`, which has the steps in their order.
 
 The template is what the user gives as `into`, and a target is one of its arrays.
 

@@ -1,4 +1,4 @@
-"""What to do about a checkpoint that does not fit `into=`. Each piece of advice is tried before it is given."""
+"""Suggests what to do about a checkpoint that does not fit `into=`. Each suggestion is tried before it is given."""
 
 from __future__ import annotations
 
@@ -109,7 +109,8 @@ def _compiled(rules: list[tuple[int, tuple[str, ...]]], name: str) -> str:
     name = name.replace(_COMPILED, "")
     for depth, starts in rules:
         if name.startswith(starts):
-            if len(parts := name.split(".", depth)) <= depth:
+            parts = name.split(".", depth)
+            if len(parts) <= depth:
                 raise InvalidArgumentError(f"{name!r} is in no block")
             return ".".join([*parts[:depth], _COMPILED + parts[depth]])
     return name
@@ -117,9 +118,8 @@ def _compiled(rules: list[tuple[int, tuple[str, ...]]], name: str) -> str:
 
 def _guesses(whole: Catalog, options: LoadOptions, found: Match) -> Iterator[tuple[str, LoadOptions]]:
     """Options that might fit better, each with its text. Those with a subtree come first, as the plainer."""
-    changed = functools.partial(
-        dataclasses.replace, options, rename=None, device=None
-    )  # a trial takes no device memory
+    # Without a device, so that a trial takes no memory there.
+    changed = functools.partial(dataclasses.replace, options, rename=None, device=None)
     catalog = views.below(whole, options.subtree)
     pairs = _likely_prefixes(catalog, found)
     branches = [
@@ -142,14 +142,17 @@ def _guesses(whole: Catalog, options: LoadOptions, found: Match) -> Iterator[tup
     for text, rename in _compile_renamings(catalog, found):
         yield text, changed(rename=rename)
     is_compiled = any(_COMPILED in name for name in (*catalog.keys, *found.of_kind(Misfit.MISSING_ARRAY)))
-    for inner in branches[:_MOST_BRANCHES] if is_compiled and not options.subtree else ():
-        for text, rename in _compile_renamings(
-            views.below(whole, inner), _tried(whole, changed(subtree=inner)) or found
-        ):
+    if options.subtree or not is_compiled:
+        return
+    for inner in branches[:_MOST_BRANCHES]:
+        view = views.below(whole, inner)
+        tried = _tried(whole, changed(subtree=inner)) or found
+        for text, rename in _compile_renamings(view, tried):
             yield f"subtree={inner!r}, {text}", changed(subtree=inner, rename=rename)
 
 
 def _tried(whole: Catalog, options: LoadOptions) -> Match | None:
+    """The match that these options would give, or None if they are refused."""
     try:
         return match(whole, options)
     except OpError:
@@ -176,7 +179,8 @@ def advice_for(whole: Catalog, options: LoadOptions, found: Match) -> str:
     missing_at_first = score.missing
     steps: list[str] = []
     equally_good: list[str] = []
-    for text, guess in _guesses(whole, options, found) if missing_at_first else ():
+    guesses = _guesses(whole, options, found) if missing_at_first else ()  # only what is missing can be found elsewhere
+    for text, guess in guesses:
         tried = _tried(whole, guess)
         if tried is None or (its_score := _Score.of(tried)).missing >= missing_at_first:
             continue

@@ -1,4 +1,4 @@
-"""The steps of `load(into=...)`."""
+"""Carries out `load(into=...)`: it matches, reads, fills the targets, and gives objects their state."""
 
 from __future__ import annotations
 
@@ -64,10 +64,11 @@ def load_into(
 
 
 def _accepted_match(whole: Catalog, options: LoadOptions, begun: set[str]) -> Match:
+    """Matches the template, and refuses what does not fit, or only warns of it if the load is not strict."""
     try:
         found = match(whole, options)
         if elsewhere := ranks.current_load().placed_elsewhere(found.unplaced, found.placed_among):
-            found = match(whole, options, elsewhere)
+            found = match(whole, options, elsewhere)  # in a group, what other ranks load is not extra
         found = ties.settled(found)
         problems = found.problems()
         if problems and options.strict:
@@ -79,7 +80,7 @@ def _accepted_match(whole: Catalog, options: LoadOptions, begun: set[str]) -> Ma
         raise described(error, "load", whole.path)  # noqa: B904
     if problems:
         advice = advice_for(whole, options, found)
-        warn(f"{whole.path} was loaded only in part{advice and '; ' + advice}{problems}")
+        warn(f"{whole.path} was loaded only in part{'; ' + advice if advice else ''}{problems}")
     if dropped := found.of_kind(Misfit.DROPPED):
         warn(f"{whole.path}: left out {some(dropped)}, for which into has no place")
     return found

@@ -1,4 +1,4 @@
-"""A first pass for `load(into=...)`: it reads what the targets will get, and finds what would fail, changing none."""
+"""Makes a first pass for `load(into=...)`, which finds what would fail before any target changes."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ def _read_in_runs(catalog: Catalog, fillings: Sequence[Filling], take: slots.Tak
 
 
 def may_not_fit(fillings: Sequence[Filling]) -> list[Filling]:
-    """Those with a cast that some values would not survive."""
+    """The fillings with a cast that some values would not survive."""
     return [each for each in fillings if each.cast_to and not casting.is_exact(each.stored.dtype, each.cast_to)]
 
 
 def check(catalog: Catalog, fillings: Sequence[Filling]) -> None:
-    """Raises what filling these targets would."""
+    """Reads and casts what these targets would get, and raises what filling them would. It changes none."""
     if fillings:
         slots.require_readable(catalog, fillings)
         _read_in_runs(catalog, fillings, lambda filling, values: None, SILENT)
@@ -67,6 +67,7 @@ class LocalCopy(Closing):
         self._kept: list[_Kept] = []
 
     def fetch(self, catalog: Catalog, fillings: Sequence[Filling], progress: Progress) -> None:
+        """Reads, verifies and casts the values of these fillings, and keeps them. No target changes."""
         slots.require_readable(catalog, fillings)
         with slots.meter_for(catalog, fillings, progress) as meter:
             _read_in_runs(catalog, fillings, self._keep, meter)
@@ -81,6 +82,7 @@ class LocalCopy(Closing):
                 self._spool.add(as_bytes(np.ascontiguousarray(run)))
 
     def fill_targets(self) -> None:
+        """Gives each target the values that `fetch` has kept for it."""
         for filling, start, strings in self._kept:
             dtype, shape, memory = filling.cast_to or filling.stored.dtype, filling.shape, filling.slot.memory
             if strings:

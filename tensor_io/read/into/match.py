@@ -1,4 +1,15 @@
-"""Matches a template with what is stored. It reads no tensor and changes no target, so a match can be a mere trial."""
+"""Matches a template with what is stored. It reads no tensor and changes no target, so a match can be a mere trial.
+
+The two trees are walked side by side, and each place is matched by its path. For example, in the template
+`{"w": array, "step": 0, "optimizer": adam}`:
+
+- "w" is an array. It needs a stored tensor of its shape and type, and is filled with that.
+- "step" is a plain value, which gives way to whatever is stored.
+- "optimizer" is an object. Its holder gives a template for its state, and hands it that state at the end.
+- A stored tensor for which the walk finds no place is extra.
+
+Start at `match`, and then read `_Walk.visit` and `_Walk._value`, which choose the rule for each place.
+"""
 
 from __future__ import annotations
 
@@ -86,6 +97,7 @@ class Match:
     build: Build  # makes the result. Call it once, when the fillings are done
 
     def of_kind(self, *wanted: Misfit) -> list[str]:
+        """The texts of the misfits of these kinds."""
         return [text for kind, text in self.misfits if kind in wanted]
 
     def problems(self) -> str:
@@ -117,7 +129,8 @@ def match(whole: Catalog, options: LoadOptions, elsewhere: Set[str] = frozenset(
 
     def placed_among(labels: set[str]) -> set[str]:
         values = walk.labels_of_values(stored.selection(stored.root, ()), ()) - walk.further_values
-        return labels & (walk.placed | values) - walk.passed_over
+        placed = (walk.placed | values) - walk.passed_over
+        return labels & placed
 
     return Match(
         catalog=catalog,
@@ -142,6 +155,7 @@ class Place(NamedTuple):
     make_target: Callable[[Any], Any] | None = None  # if it is not to be filled itself
 
     def identity(self) -> Hashable:
+        """A value that is equal for tied arrays, or None if that cannot be told."""
         return adapters.identity_of(self.value)
 
 
@@ -182,7 +196,8 @@ class _Walk:
         if len(path) > limits.NESTING:
             raise InvalidArgumentError(f"into is nested over {limits.NESTING} deep, or contains itself")
         if template is SKIPPED or template is ANOTHER_RANKS:
-            self.placed.update(keys := {ref.name for ref in structure.refs(node)})
+            keys = {ref.name for ref in structure.refs(node)}
+            self.placed.update(keys)
             if template is ANOTHER_RANKS:
                 self.passed_over |= keys | self.labels_of_values(node, path)
             return _keep(None)
@@ -196,7 +211,7 @@ class _Walk:
         return self._with_stateful_attributes(build, template, node, path)
 
     def _value(self, template: Any, node: Tree, path: Path) -> Build:
-        """Matches a node, but for its attributes."""
+        """Matches a node apart from its attributes: as an object, a container, a plain value or an array."""
         template, make_target = template if isinstance(template, Apart) else (template, None)
         if holder := objects.holder_for_loading(template, node):
             return self._object(holder, template, node, path)
@@ -211,19 +226,23 @@ class _Walk:
         return self._array(Place(structure.join(path), framework, template, make_target), node)
 
     def _with_attributes(self, match_items: _Matcher, template: Any, node: Tree, path: Path) -> Build | None:
-        """For a container that is stored with attributes. All of those are taken. None for any other node."""
+        """Matches a container that is stored with attributes, and takes all of those. None for any other node.
+
+        `match_items` matches the container's items.
+        """
         if not (parts := attributes.split(node)):
             return None
+        stored_items, stored_attributes = parts
         at = (*path, kinds.ATTRIBUTES_KEY)
         if structure.children(template) is None:
             if (holder := objects.holder_of(template)) is None or holder.fit is Fit.LOOSE:
                 return None
-            if parts[1]:  # a module or a namespace takes only the items
+            if stored_attributes:  # a module or a namespace takes only the items
                 self.misfits.append((Misfit.DROPPED, structure.join(at)))
-            return match_items(template, parts[0], path)
-        build_items = match_items(template, parts[0], path)
+            return match_items(template, stored_items, path)
+        build_items = match_items(template, stored_items, path)
         own, shared, builds = attributes.of(template), attributes.shared(node), {}
-        stored, linked = dict(structure.children(parts[1]) or ()), self._aliases_to_link(template, node, path)
+        stored, linked = dict(structure.children(stored_attributes) or ()), self._aliases_to_link(template, node, path)
         for name, item in stored.items():
             is_stateful = name in own and holds_state(own[name])
             if is_stateful and name in linked:  # it is loaded under its other name
@@ -237,7 +256,10 @@ class _Walk:
         )
 
     def _aliases_to_link(self, template: Any, node: Tree, path: Path) -> set[str]:
-        """Not one for which the template has an object of its own, such as a wrapper or a copy of a module."""
+        """The attributes that were saved as other names for some value, and are to refer to it again.
+
+        That leaves out one for which the template has an object of its own, such as a wrapper or a copy of a module.
+        """
         if not (aliases := attributes.aliases(node)):
             return set()
         own, stored = attributes.of(template), self._stored
@@ -255,7 +277,10 @@ class _Walk:
         return set(filter(is_linked, aliases))
 
     def _with_stateful_attributes(self, build: Build, template: Any, node: Tree, path: Path) -> Build:
-        """One that is not stored is matched as any place is, and so is missed unless it is tied to what is stored."""
+        """Adds to `build` the template's attributes that hold state, but are not stored.
+
+        Each is matched as any place is, and so is missing unless it is tied to what is stored.
+        """
         if not (stateful := {name: each for name, each in attributes.of(template).items() if holds_state(each)}):
             return build
         if (holder := objects.holder_for_loading(template, node)) and not holder.goes_by_items:
@@ -279,7 +304,7 @@ class _Walk:
             self.misfits.append((Misfit.MISSING_VALUE, structure.join(path)))
 
     def _plain_value(self, template: Any, node: Tree, path: Path) -> Build:
-        """A plain value gives way to whatever is stored. None also stands for a value that may be absent."""
+        """Matches a plain value, which gives way to whatever is stored. None also stands for one that may be absent."""
         if not structure.is_plain(template):
             cause = f"{structure.join(path)!r} in into is a {type(template).__name__}, which cannot be filled"
             raise InvalidArgumentError(f"{cause}: put None in its place, or give its class to register_type")
@@ -290,11 +315,12 @@ class _Walk:
         return _keep(template)
 
     def _array(self, array: Place, node: Tree) -> Build:
-        """An array needs a stored tensor of its shape and type."""
+        """Matches an array, which needs a stored tensor of its shape, and of its type unless a cast is allowed."""
         if node is ABSENT:
             return self._unstored_array(array)
         self.frameworks.add(array.framework.name)
-        if not isinstance(ref := bare(node), Ref):
+        ref = bare(node)
+        if not isinstance(ref, Ref):
             return self._mismatch(array, f"{type(ref).__name__}, not as a tensor", Misfit.MISMATCHED)
         self.placed.add(ref.name)
         try:
@@ -317,7 +343,10 @@ class _Walk:
         return _keep(array.value)
 
     def _unstored_array(self, array: Place) -> Build:
-        """It stays as it is, unless it is tied to one that gets new memory, which may come later in the walk."""
+        """Notes an array for which nothing is stored.
+
+        It stays as it is, unless it is tied to one that gets new memory, which may come later in the walk.
+        """
         if self._stored.selects_all:
             self.unstored.append(array)
         new_memory = self._new_memory
@@ -361,30 +390,38 @@ class _Walk:
                 continue
             item = self._stored.selection(item, (*path, key))
             if item is ABSENT or structure.refs(item):
-                has_room = has_room and not is_sequence  # the items after it would move up
+                if is_sequence:
+                    has_room = False  # the items after it would move up
             elif not is_sequence and self._is_another_ranks(item, (*path, key)):
                 continue
             elif has_room and not holds_per_rank(item):
                 pattern = pattern_for(template[-1], item) if isinstance(template, list) and template else None
                 further[key] = self._take_like(pattern, item, (*path, key))
             else:
-                has_room = has_room and not is_sequence
+                if is_sequence:
+                    has_room = False
                 self.misfits.append((Misfit.DROPPED, structure.join((*path, key))))
         return further
 
     def labels_of_values(self, node: Tree, path: Path) -> set[str]:
-        """By these, ranks tell each other of plain values. A tensor's label is its key."""
+        """The labels by which ranks tell each other of the plain values in a node. A tensor's label is its key."""
         leaves = structure.leaves(node, (*self._subtree, *path))
         return {f"={structure.join(at)}" for at, leaf in leaves if structure.is_plain(leaf)}
 
     def _is_another_ranks(self, plain: Tree, path: Path) -> bool:
-        """If this rank took such a value too, it would save it again later, and out of date."""
+        """Notes plain values that the template lacks, and says whether other ranks have a place for them all.
+
+        If this rank took such a value too, it would save it again later, and out of date.
+        """
         labels = self.labels_of_values(plain, path)
         self.further_values |= labels
-        return bool(labels) and labels <= self._elsewhere
+        return bool(labels) and all(label in self._elsewhere for label in labels)
 
     def _object(self, holder: Holder, value: Any, node: Tree, path: Path) -> Build:
-        """One that works on others' arrays waits for `visit_borrowers`, when it is known what fills those."""
+        """Matches an object, such as a module or an optimizer.
+
+        A *borrower*, which works on others' arrays as an optimizer does, waits until it is known what fills those.
+        """
         if not (borrowed := holder.borrowed(value)):
             return self._fitted_object(holder, value, node, path, ())
         builds: list[Build] = []
@@ -396,13 +433,14 @@ class _Walk:
         return lambda building: builds[0](building)
 
     def visit_borrowers(self) -> None:
+        """Matches the objects that `_object` has put off. Call it once, after the rest of the template."""
         if self._borrowers:
             sources = Sources([(array.value, key) for array, key in self.targets], self._lenders)
             for visit in self._borrowers:
                 visit(sources)
 
     def _fitted_object(self, holder: Holder, value: Any, node: Tree, path: Path, sources: Sequence[Source]) -> Build:
-        """An object's holder gives a template for its state, and says in which of the two ways that is matched."""
+        """Matches an object's state. Its holder gives a template for that, and says which of the two ways applies."""
         name, stored = structure.join(path), self._stored
         if node is ABSENT and not self._stored.is_nested:
             node = self._stored.branch_at(path) or ABSENT
@@ -421,12 +459,12 @@ class _Walk:
             return _keep(value)
         self._lenders.append((holder, value, node))
         state, first_new = holder.state_in(node), len(self.new_tensors)
-        if holder.fit is not Fit.LOOSE:
+        if holder.fit is not Fit.LOOSE:  # by the template, as for a module; otherwise by what is stored
             build_state = self._container(template, state, path, is_closed=holder.fit is Fit.CLOSED)
         elif not path and is_anothers(template, state):
             self.misfits += [(Misfit.MISSING_VALUE, str(key)) for key in template]
             return _keep(value)
-        elif chosen and all(chosen):
+        elif chosen and all(chosen):  # `names` selects all of a borrower's state
             build_state = self._take_like(template, state, path)
         elif taken := self._take_all_or_none(template, state, path):
             build_state = taken
@@ -499,7 +537,7 @@ class _Walk:
         return self._take_like(template, node, path)
 
     def _take_attribute(self, template: Any, node: Tree, path: Path) -> Build:
-        """No `load_state_dict` comes after it, so it must itself stay what the program has made it."""
+        """Takes a stored attribute in the template's class of container, as no `load_state_dict` converts it."""
         if build_all := self._with_attributes(self._take_attribute, template, node, path):
             return build_all
         build = self._take_like(template, node, path, take_item=self._take_attribute)
@@ -538,9 +576,9 @@ class _Walk:
                 return structure.rebuilt(template, {key: parts[key](building) for key in own})
             items = {key: part(building) for key, part in parts.items()}
             is_counter = type(template) is collections.Counter and type(node) is dict  # another format lost its class
-            return (
-                collections.Counter(items) if is_counter else objects.revived(node, structure.rebuilt(content, items))
-            )
+            if is_counter:
+                return collections.Counter(items)
+            return objects.revived(node, structure.rebuilt(content, items))
 
         return build
 

@@ -1,4 +1,4 @@
-"""Small questions about a template, for a state that is taken as it is stored."""
+"""Answers small questions about a template, for a state that is taken as it is stored."""
 
 from __future__ import annotations
 

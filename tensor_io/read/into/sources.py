@@ -1,4 +1,4 @@
-"""Which stored tensor is each array's, for an optimizer, whose state must go with its parameters' values."""
+"""Finds which stored tensor each array gets, for an optimizer, whose state must go with its parameters' values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from ...frameworks import adapters
 
 
 class Sources:
-    """From the targets, each with its key; and from the objects of the template, each with its stored tree.
+    """Maps the template's arrays to their stored keys.
+
+    It learns them from the targets, each with its key, and from the template's objects, each with its stored tree.
 
     An object also tells of the arrays that this load does not fill in place, such as a lazy layer's.
     """
@@ -23,10 +25,12 @@ class Sources:
             self._keys.setdefault(adapters.label_of(array), set()).add(key)
         for holder, value, stored in lenders:
             for name, array in holder.lent(value).items():
-                self._names.setdefault(label := adapters.label_of(array), name)
-                if isinstance(ref := bare(child(stored, name)), Ref):
+                label, ref = adapters.label_of(array), bare(child(stored, name))
+                self._names.setdefault(label, name)
+                if isinstance(ref, Ref):
                     self._keys.setdefault(label, set()).add(ref.name)
 
     def of(self, array: Any) -> Source:
+        """The stored keys that an array is loaded from, and its name in the object that lends it, if any does."""
         label = adapters.label_of(array)
         return Source(self._keys.get(label, set()), self._names.get(label))

@@ -1,4 +1,4 @@
-"""The checkpoint's side of a match: what it has at each place, and how much of that `names=` selects."""
+"""Gives the checkpoint's side of a match: what it has at each place, and how much of that `names=` selects."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ def keyed_like(keys: Sequence[Any], node: Tree) -> Tree:
 
 
 def listed_like(template: Any, node: Tree) -> Tree:
-    """Flax keeps a list or a tuple as a dict with the keys "0", "1" and so on. For such a template it is one again."""
+    """Makes a list or a tuple again of a dict with the keys "0", "1" and so on, if the template is one.
+
+    That is how Flax stores them.
+    """
     if type(template) not in (list, tuple) or type(node) is not dict:
         return node
     keys = list(map(str, range(len(node))))
@@ -42,7 +45,9 @@ def listed_like(template: Any, node: Tree) -> Tree:
 
 
 class Stored:
-    """A match follows the template down from `root`. Where that leads nowhere, it looks a place up by its name.
+    """The stored tree, as a match sees it.
+
+    A match follows the template down from `root`. Where that leads nowhere, it looks a place up by its name.
 
     So `{"a": {"b": x}}` finds the tensor "a/b" of a flat checkpoint, and `{"a/b": x}` that of a nested one.
     """
@@ -79,7 +84,8 @@ class Stored:
 
     def branch_at(self, path: Path) -> Tree:
         """For a flat checkpoint: `tensor_at`, or else a dict of the tensors whose names go on from there, if any."""
-        return self._by_name.get(name := structure.join(path)) or self._branches.get(name, {})
+        name = structure.join(path)
+        return self._by_name.get(name) or self._branches.get(name, {})
 
     @functools.cached_property
     def _branches(self) -> dict[str, dict[str, Ref]]:
@@ -90,7 +96,7 @@ class Stored:
         return branches
 
     def are_selected(self, node: Tree, path: Path) -> list[bool]:
-        """For each leaf of a node. Only for a load with `names`."""
+        """Says for each leaf of a node whether `names` selects it. Only for a load that has `names`."""
         return [
             leaf.name in self._selected_keys if isinstance(leaf, Ref) else structure.join(at) in self._selected_values
             for at, leaf in structure.leaves(node, path)

@@ -1,4 +1,4 @@
-"""Targets of `into=` that share memory, as tied weights do. What is stored for them must agree."""
+"""Checks that targets of `into=` which share memory, as tied weights do, are stored with the same values."""
 
 from __future__ import annotations
 
