@@ -1,4 +1,4 @@
-"""A key-value store as the protocols use it: with JSON values of any size, retries, and polling that backs off."""
+"""Wraps a key-value store for the protocols, with JSON values of any size, retries, and polling that backs off."""
 
 from __future__ import annotations
 
@@ -62,6 +62,7 @@ class Channel:
         return json.loads(zlib.decompress(data))
 
     def delete(self, key: str) -> None:
+        """Deletes a key, and the further keys of a long value that this rank has put there."""
         for each in (key, *self._parts.pop(key, ())):
             _retrying(self.store.delete, each)
 

@@ -1,4 +1,4 @@
-"""The two collectives by which the ranks of a torch process group pass tensor data to each other."""
+"""Passes tensor data between the ranks of a torch process group, by two collectives."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..core.dtypes import Array
 
 
 class Collectives:
-    """NumPy arrays in and out. They pass through a device only if the group has no backend for the host's memory."""
+    """Runs collectives on NumPy arrays. They pass through a device only if the group has no backend for the host."""
 
     def __init__(self, process_group: Any, timeout: float) -> None:
         self._torch = importlib.import_module("torch")

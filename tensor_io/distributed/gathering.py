@@ -1,4 +1,4 @@
-"""How every rank's value reaches rank 0: up a tree, so that no rank reads more than a few keys."""
+"""Brings every rank's value to rank 0 up a tree, so that no rank reads more than a few keys."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ class Gathering:
             self._channel.delete(self._key(self._channel.rank))
 
     def have_children_withdrawn(self) -> bool:
+        """Whether all ranks that report to this one have deleted their keys. It does not wait."""
         if self._staying and not self._look(self._staying[0]):
             others = self._staying[1:]
             self._staying = list(itertools.compress(others, parallel.mapped(self._look, others, len(others))))

@@ -1,4 +1,4 @@
-"""The processes that save together."""
+"""Defines `Group`, the processes that save or load together, and makes one from torch's or JAX's."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ GroupArg: TypeAlias = Group | ProcessGroup | int | None
 
 
 def as_group(group: GroupArg) -> Group | None:
-    """A user's `group=`."""
+    """Turns a user's `group=` into a `Group`, or None if none was given."""
     return group if group is None or isinstance(group, Group) else Group.from_torch(group)
 
 
@@ -90,4 +90,5 @@ def process_group_of(group: Group) -> Any:
 
 
 def place_in(group: Group | None) -> Place | None:
+    """This process's rank and the group's size, as `core.ranks` takes them. None without a group."""
     return Place(group.rank, group.size, is_torchs=process_group_of(group) is not None) if group else None

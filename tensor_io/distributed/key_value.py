@@ -1,4 +1,4 @@
-"""The small key-value interface through which processes coordinate. No tensor data passes through it."""
+"""Defines the small key-value stores through which processes coordinate. No tensor data passes through them."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ from .rendezvous import Meeting
 
 
 class KeyValueStore(ABC):
-    """A new store needs `insert`, `peek` and `delete`, each safe to call from any thread."""
+    """Keys that the processes of a job share, each of which is set once until it is deleted.
+
+    A new store needs `insert`, `peek` and `delete`, each safe to call from any thread.
+    """
 
     longest_pause = 0.02  # between two looks for a key
 
     @abstractmethod
     def insert(self, key: str, value: bytes) -> None:
-        """Gives ALREADY_EXISTS if the key is set: of racing writers, exactly one succeeds."""
+        """Sets a key, or gives ALREADY_EXISTS if it is set. Of racing writers, exactly one succeeds."""
 
     @abstractmethod
     def peek(self, key: str) -> bytes | None:
@@ -37,7 +40,7 @@ class KeyValueStore(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """Does nothing if the key is not set."""
+        """Deletes a key, and does nothing if it is not set."""
 
     def setdefault(self, key: str, value: bytes) -> bytes:
         """Inserts unless the key is set, and gives the value that it then has. Replace it if one call can do that."""
@@ -69,7 +72,7 @@ def _taken(key: str) -> AlreadyExistsError:
 
 
 class MemoryStore(KeyValueStore):
-    """For threads of one process."""
+    """A store in memory, for the threads of one process."""
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
@@ -166,7 +169,7 @@ class DirectoryStore(PickledWithPaths, KeyValueStore):
 
 
 class TorchStore(KeyValueStore):
-    """Over a `torch.distributed.Store`. It polls, since a blocking call would hold up torch's own use of the store.
+    """A store over a `torch.distributed.Store`. It polls, since a blocking call would hold up torch's own use of it.
 
     A call that has had no answer for `timeout` seconds gives DEADLINE_EXCEEDED, as do all others until it has one.
     """
@@ -179,7 +182,7 @@ class TorchStore(KeyValueStore):
         self._unanswered: concurrent.futures.Future[Any] | None = None
 
     def _call(self, method: str, key: str, *arguments: object) -> Any:
-        """On a thread of its own, since torch's client waits for ever once its host is cut off."""
+        """Calls torch's store on a thread of its own, since its client waits for ever once its host is cut off."""
         answer = concurrent.futures.Future[Any]()
 
         def call() -> None:
@@ -219,7 +222,7 @@ class TorchStore(KeyValueStore):
 
 
 class JaxStore(KeyValueStore):
-    """Over the client of JAX's coordination service, whose errors begin with their status code."""
+    """A store over the client of JAX's coordination service, whose errors begin with their status code."""
 
     longest_pause = 0.005
 

@@ -1,4 +1,4 @@
-"""Which job a process belongs to, and how many calls it has made.
+"""Keeps track of which job a process belongs to, and how many calls it has made.
 
 Before their first meeting, the ranks shake hands:
 
@@ -108,7 +108,7 @@ class Membership:
             return self._calls[topic]
 
     def put_when_joined(self, key: str, value: Any) -> None:
-        """For a call that is given up during the handshake. The key is within the job."""
+        """Keeps a key, within the job, for `try_to_join` to set once this rank is a member. So a call is given up."""
         with self._lock:
             self._unsent.append((key, value))
 
@@ -116,7 +116,10 @@ class Membership:
         """Takes the handshake as far as it can without waiting. Gives the job's id once this rank is a member."""
         with self._lock:
             if not self.job:
-                self._answer() if self.channel.rank else self._invite()
+                if self.channel.rank == 0:
+                    self._invite()
+                else:
+                    self._answer()
             while self.job and self._unsent:
                 key, value = self._unsent[-1]
                 self.channel.put(f"{self.job}.{key}", value)
@@ -127,11 +130,13 @@ class Membership:
         return self._answers.setdefault(job, Gathering(self.channel, f"{job}.member", self._token))
 
     def _invite(self) -> None:
+        """Does rank 0's side of the handshake: steps 1 and 3."""
         channel, job = self.channel, self._token
         for door in [door for door, behind in self._behind_doors.items() if behind is None]:
             channel.delete(door)
             self._behind_doors[door] = channel.put(door, job)
-        if not (tokens := self._gathering(job)).advance():
+        tokens = self._gathering(job)
+        if not tokens.advance():
             return
         if any(channel.look(door) not in (job, None) for door in self._behind_doors):
             raise AbortedError("another job's rank 0 has begun on this store since; give each job its own attempt=")
@@ -141,6 +146,7 @@ class Membership:
         self.job, self._has_welcome = job, True
 
     def _answer(self) -> None:
+        """Does any other rank's side of the handshake: step 2, and the look for its own token."""
         channel = self.channel
         for door, behind in self._behind_doors.items():
             # It looks again now and then, since a new job's door takes the place of a dead one's.

@@ -1,4 +1,4 @@
-"""One collective call: rounds in which every rank reports to rank 0, and rank 0 answers.
+"""Carries out one collective call, a *meeting*: rounds in which every rank reports to rank 0, and rank 0 answers.
 
 A meeting's keys name the job, the topic (such as saves to one run) and the number of the call about that topic. So a
 rank's third call can meet only the third call of the others, however late it is.
@@ -41,11 +41,15 @@ class _MissedCallError(Exception):
 
 
 def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:32]))}{', ...' * (len(ranks) > 32)}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    more = ", ..." if len(ranks) > 32 else ""
+    return f"{noun} {', '.join(map(str, ranks[:32]))}{more}"
 
 
 class Meeting:
-    """Every rank enters it with the same operation and subject, and makes the same calls. Values are JSON.
+    """One rank's part in a collective call.
+
+    Every rank enters it with the same operation and subject, and makes the same calls. Values are JSON.
 
     Making it counts the call, so do that before anything that can fail. An exception that leaves the `with` block on
     one rank fails the next call of all the others.
@@ -142,7 +146,9 @@ class Meeting:
         return [each["value"] for each in reports]
 
     def _answer(self, answer: dict[str, Any]) -> None:
-        self._answer_keys.append(key := self._key(f"{len(self._rounds)}.answer"))
+        """Publishes rank 0's answer, which ends the round."""
+        key = self._key(f"{len(self._rounds)}.answer")
+        self._answer_keys.append(key)
         if not self._despite_outage(lambda: self._channel.put(key, answer)):
             self._fail((Code.UNAVAILABLE, _NO_ANSWER))
         self._is_in_round, self._membership.has_met = False, True
@@ -192,6 +198,7 @@ class Meeting:
                 self._call, self._rounds = self._membership.next_call(self._topic), []
 
     def _join(self, deadline: float) -> None:
+        """Waits for the job's handshake, if that is not done yet, and fails the meeting at the deadline."""
         is_relaying = bool(self._channel.children_of(self._channel.rank))
         if not self._channel.poll(self._membership.try_to_join, deadline, is_relaying=is_relaying):
             fate = self._timed_out(self._membership.missing())
@@ -227,7 +234,8 @@ class Meeting:
         """Raises if the meeting has been given up."""
         if not fate or fate == _COMMITTING:
             return
-        if len(self._rounds) == 1 and self.name and fate.get("name") not in (None, self.name):
+        is_about_another_call = self.name and fate.get("name") not in (None, self.name)
+        if len(self._rounds) == 1 and is_about_another_call:
             raise _MissedCallError
         self._fail(fate["error"])
 
@@ -248,7 +256,10 @@ class Meeting:
             # As a report, so that rank 0 learns when all have stopped writing. An interrupted process is in a hurry.
             self._timeout = self._timeout if isinstance(error, Exception) else min(self._timeout, FAREWELL_SECONDS)
             with contextlib.suppress(OpError):
-                self._hear(failure) if self.is_leader else self._follow(failure)
+                if self.is_leader:
+                    self._hear(failure)
+                else:
+                    self._follow(failure)
         if not self._failure:
             self.call_off(error, patience=_OUTAGE_SECONDS if isinstance(error, Exception) else 0.0)
 

@@ -1,4 +1,4 @@
-"""How ranks agree on when to stop, at two calls to the store for each question, and without waiting for each other.
+"""Lets ranks agree on when to stop, at two calls to the store for each question, and without waiting for each other.
 
 The ranks ask at the same points of their loops, and number the questions. The first rank to reach a question answers
 it for all, by setting its key. A rank that wants to stop says yes to the first question that nobody has answered yet.
@@ -20,7 +20,7 @@ _KEPT = 100
 
 
 class StopVotes:
-    """One rank's side. Only `reserve` may be called from another thread."""
+    """One rank's side of the votes. Only `reserve` may be called from another thread."""
 
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
@@ -75,7 +75,10 @@ class StopVotes:
         timeout = min(self._seat.timeout, FAREWELL_SECONDS) if self._has_stopped else None
         meeting = Meeting(self._seat, "stop", self._id, timeout=timeout)
         try:
-            meeting.call_off(error) if error else self._tidy(meeting)
+            if error:
+                meeting.call_off(error)
+            else:
+                self._tidy(meeting)
         finally:
             self._id, self._asked, self._answered, self._has_reserved = "", 0, 0, False
 
