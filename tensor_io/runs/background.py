@@ -1,4 +1,4 @@
-"""One save at a time, on a thread of its own."""
+"""Runs a save on a thread of its own, from a copy of the state."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ..write.plan import Plan
 
 
 class BackgroundJob:
+    """Starts `work` on a thread, and keeps its error for `wait`. The process waits for it at exit."""
+
     decides_exit_status = writes_in_a_thread = True
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -42,7 +44,7 @@ class BackgroundJob:
         return self._pid == os.getpid() and not self._done.is_set()
 
     def wait(self) -> None:
-        """Raises the job's error, once. A forked child has no such job."""
+        """Waits for the job to end, and raises its error, once. A forked child has no such job."""
         if self._pid == os.getpid():
             self._done.wait()
             _unfinished.discard(self)
@@ -51,6 +53,7 @@ class BackgroundJob:
                 raise error
 
     def settle(self, last_round: bool) -> None:
+        """Waits for the job at exit. Its error is raised only in the last round, or in a forked worker."""
         if last_round or fs.is_forked_worker():
             self.wait()
         else:

@@ -1,4 +1,4 @@
-"""Changes to steps that are committed, from any process. Each holds the run's lock, and so never races a pruning."""
+"""Changes committed steps, from any process. Each change holds the run's lock, and so never races a pruning."""
 
 from __future__ import annotations
 
@@ -48,6 +48,8 @@ def _edit_notes(index: RunIndex, numbers: Collection[int], change: Callable[[Run
 
 
 def add_metrics(index: RunIndex, number: int, scores: dict[str, float]) -> None:
+    """Adds metrics to a step as it is now committed. They lapse if the step is saved again."""
+
     def change(run: Run) -> None:
         [details] = run.details([run.find(number)]).values()
         run.notes.metrics.setdefault((number, details.sequence), {}).update(scores)
@@ -56,7 +58,10 @@ def add_metrics(index: RunIndex, number: int, scores: dict[str, float]) -> None:
 
 
 def pin(index: RunIndex, number: int) -> None:
-    """It holds the step's own lock too, and so waits for a save that is replacing it, which has found no pin."""
+    """Pins a step, so that it is neither pruned, replaced nor removed.
+
+    It holds the step's own lock too, and so waits for a save that is replacing it, which has found no pin.
+    """
     with contextlib.ExitStack() as locked:
 
         def change(run: Run) -> None:
@@ -94,12 +99,12 @@ def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
 
 
 def _release_as_found(lock_file: fs.LockFile) -> None:
-    """The sign of a crash is for a writer who will clear up."""
+    """Releases a lock, and leaves any sign of an earlier crash for a writer who will clear up."""
     lock_file.lock.release(leave_file=lock_file.lock.was_abandoned)
 
 
 def unpin(index: RunIndex, number: int) -> None:
-    """Also a step whose files someone has removed."""
+    """Takes a step's pin away, even if someone has removed its files."""
     must_exist = [] if number in run_metadata.read(index.directory).pinned else [number]
     _edit_notes(index, must_exist, lambda run: run.pinned.discard(number))
 
@@ -124,6 +129,7 @@ def delete_named(directory: Location, seen: Mapping[str, FileStat | None]) -> se
 
 
 def _delete(run: Run, lock: Lock, leaving: dict[Step, FileStat | None]) -> None:
+    """Takes these steps off the list and removes them, unless one is pinned, needed, or not of the given version."""
     names = {step.name for step in leaving}
     for step, details in run.details(list(leaving)).items():
         if step.number in run.pinned:

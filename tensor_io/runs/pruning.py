@@ -45,12 +45,15 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
             parallel.together(run.directory, after, take_early)
             may_remove = True
             still_needed: set[str] = set()  # by a patch that could not be removed
-            for name, chore in _chores(run, expired, unfinished).items():
+            for name, removal in _removals(run, expired, unfinished).items():
                 if name in still_needed:
                     continue
                 lock.check()  # or a step may have been pinned since
                 try:
-                    chore(taken[name]) if name in taken else commit_of(name).run(chore)
+                    if name in taken:
+                        removal(taken[name])
+                    else:
+                        commit_of(name).run(removal)
                 except fs.BusyError:
                     details = run.known.get(run.candidates[name]) if name in run.candidates else None
                     still_needed.update(link.name for link in (details.needs if details else ()))
@@ -64,17 +67,17 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
             commit.unlock()
 
 
-def _chores(run: Run, expired: list[Step], unfinished: set[str]) -> dict[str, Callable[[Commit], None]]:
+def _removals(run: Run, expired: list[Step], unfinished: set[str]) -> dict[str, Callable[[Commit], None]]:
     """What is to be done under each step's lock."""
-    chores: dict[str, Callable[[Commit], None]] = {}
+    removals: dict[str, Callable[[Commit], None]] = {}
     for step, details in run.details(expired[::-1]).items():  # a patch goes before the steps that it needs
         _log.info("pruning step %d of %s", step.number, run.directory)
-        chores[step.name] = functools.partial(Commit.remove_record, record=step.record, version=details.version)
-    return dict.fromkeys(unfinished - chores.keys(), Commit.clear_leftovers) | chores
+        removals[step.name] = functools.partial(Commit.remove_record, record=step.record, version=details.version)
+    return dict.fromkeys(unfinished - removals.keys(), Commit.clear_leftovers) | removals
 
 
 def _left_unfinished(run: Run) -> set[str]:
-    """The steps that have a lock, or a journal that is settled."""
+    """The names of the steps that may have leftovers: those with a lock's file, or a journal that is settled."""
     names = set()
     for file in run.listing.files:
         if (name := fs.claimed_name(file)) and is_step_name(name) and name not in names:

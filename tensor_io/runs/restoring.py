@@ -1,4 +1,4 @@
-"""Reading a run's newest intact step, alone or as a group."""
+"""Loads a run's newest intact step, alone or as a group."""
 
 from __future__ import annotations
 
@@ -74,7 +74,10 @@ class Restorer:
     def restore(
         self, step: SupportsIndex | None, options: LoadOptions, agree: Agree, finite: bool
     ) -> tuple[int, Any] | None:
-        """Tries the steps, newest first, and starts again with a thorough scan if one has changed."""
+        """Loads that step, or else the newest intact one, and gives its number and state. None if there is no step.
+
+        It tries the steps newest first, and starts again with a thorough scan if one has changed.
+        """
         is_thorough, begun, disagreements = False, set[int](), 0
         non_finite: set[tuple[str, float]] = set()  # so that the mirror's copy of such a step is not read as well
         while True:
@@ -98,7 +101,9 @@ class Restorer:
                     for each in faults:
                         warn(f"passed over a damaged checkpoint, and restored step {found.number}: {each}")
                     return found.number, state
-                if (disagreements := disagreements + (fault == OTHER_VERSIONS)) == MOST_TRIES:
+                if fault == OTHER_VERSIONS:
+                    disagreements += 1
+                if disagreements == MOST_TRIES:
                     raise described(other_versions_error(), "restore", self._directory)
                 if fault in (VANISHED, OTHER_VERSIONS):
                     is_thorough = True
@@ -114,6 +119,8 @@ class Restorer:
                 raise described(DataLossError(cause), "restore", self._directory)
 
     def _candidates(self, number: SupportsIndex | None, is_thorough: bool) -> list[_Candidate]:
+        """The steps to try, newest first."""
+
         def attempt() -> list[_Candidate]:
             runs = self._saver.scan_tiers(is_thorough)
             with reporting("restore", self._directory):
@@ -198,6 +205,8 @@ class Restorer:
     def watch(
         self, skip_existing: bool, interval: float, timeout: float | None, options: LoadOptions
     ) -> Iterator[tuple[int, Any]]:
+        """Gives the number and state of each step as it comes, for `CheckpointManager.watch`."""
+
         def try_load(step: Step, details: Details) -> tuple[Any, str | None]:
             # It verifies first: a step that is passed over may have no successor for long, and `into` is in use.
             with ranks.acting_as(place_in(self._group)):

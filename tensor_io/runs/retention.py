@@ -1,4 +1,4 @@
-"""Which steps a run keeps."""
+"""Decides which steps a run keeps, and which expire."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class Retention:
     def __post_init__(self) -> None:
         for name, least in (("max_to_keep", 1), ("keep_best", 0), ("keep_every", 1)):
             value = getattr(self, name)
-            if not (value is None and least) and (not isinstance(value, int) or value < least):
+            is_unset = value is None and name != "keep_best"
+            if not is_unset and (not isinstance(value, int) or value < least):
                 raise InvalidArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
         require_type("best_metric", self.best_metric, str | None, "a metric's name")
         if self.best_mode not in ("min", "max"):
@@ -54,6 +55,7 @@ class Retention:
             )
 
     def best(self, run: Run) -> Step | None:
+        """The intact step with the best `best_metric`, or None if none has that metric."""
         return next(iter(self.best_first({step: run.metrics(step) for step in run.intact()})), None)
 
     def best_first(self, metrics: Mapping[K, Mapping[str, float]]) -> list[K]:
@@ -69,6 +71,7 @@ class Retention:
         return all(step in run.known and self.best_metric not in run.metrics(step) for step in run.steps)
 
     def warn_of_missing_metric(self, run: Run) -> None:
+        """Warns that no step has `best_metric`, and names the metrics that they do have."""
         given = list({name: None for step in run.steps for name in run.metrics(step)})
         others = f"only {some(given)}" if given else "or any other"
         outcome = "none is best or pruned" if self.keep_best else "none is best"

@@ -66,7 +66,7 @@ class Saver:
     def save(
         self, step: SupportsIndex, state: Any, metrics: Metrics | None, blocking: bool, save_options: StepKeywords
     ) -> None:
-        """As `CheckpointManager.save`."""
+        """Saves one step after waiting for the save before it. `CheckpointManager.save` documents the arguments."""
         meeting = Meeting(self.group, "save", self.directory) if self.group else None
         with saving.telling(meeting):
             earlier_error = self._wait_in(meeting)
@@ -128,6 +128,7 @@ class Saver:
     def _plan(
         self, step: SupportsIndex, state: Any, metrics: Metrics | None, blocking: bool, save_options: StepKeywords
     ) -> Plan:
+        """Checks the arguments, and makes the plan of a step that takes its place in the run and then prunes it."""
         dedupe = self.reuse is not None
         options = SaveOptions.from_keywords(save_options, StepKeywords, format=self.format.name, dedupe=dedupe)
         number, scores = check_step(step), check_metrics({} if metrics is None else metrics)
@@ -151,7 +152,9 @@ class Saver:
     def _require_whole_policy(self) -> None:
         """Refuses `keep_best` without a `best_metric`. It reads the run only if the given options may cause that."""
         given = self.options
-        if not given.get("best_metric") and given.get("keep_best", "best_metric" in given):
+        # An empty `best_metric` that is given may take the metric from a `keep_best` that the run remembers.
+        may_keep_best = given.get("keep_best", "best_metric" in given)
+        if may_keep_best and not given.get("best_metric"):
             retention_of(self.index.scan(), given).require_metric()
 
     def _start_writing(self, plan: Plan, meeting: Meeting | None) -> None:
@@ -196,7 +199,7 @@ class Saver:
     # 2 and 3. Announce and prune
 
     def announce_and_prune(self, name: str, durable: bool) -> None:
-        """For the step that has just been committed under this name."""
+        """Names the step that was just committed in the `checkpoint` file, and removes the expired steps."""
 
         def work(run: Run, lock: Lock) -> None:
             expired = self._expired(run, name)
@@ -217,8 +220,9 @@ def require_free(run: Run, number: int, overwrite: bool) -> None:
         raise AlreadyExistsError(f"step {number} exists, as {run.find(number).name}, and overwrite is off")
     if run.notes_fault:
         raise run.notes_fault
-    for pinned in run.pinned.intersection([number, *(patch.number for patch in run.patches_of(number))]):
-        raise run_metadata.pinned_error(run.directory, pinned)
+    would_be_lost = [number, *(patch.number for patch in run.patches_of(number))]
+    if pinned := run.pinned.intersection(would_be_lost):
+        raise run_metadata.pinned_error(run.directory, next(iter(pinned)))
 
 
 def check_step(step: Any) -> int:

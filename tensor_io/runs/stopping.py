@@ -23,7 +23,8 @@ class StopSignal:
 
     def __init__(self, *signals: int, group: GroupArg = None) -> None:
         self._signals = signals or (signal.SIGTERM,)
-        self._votes = (members := as_group(group)) and StopVotes(members)
+        members = as_group(group)
+        self._votes = StopVotes(members) if members else None
         self._received = False
         self._events = queue.SimpleQueue[bool]()  # which, unlike a lock or the store, a signal handler may use
 

@@ -1,4 +1,4 @@
-"""Following a run: each step as it comes."""
+"""Follows a run, and loads each step as it comes."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ VANISHED = "it was pruned or replaced while it was being read"  # a fault
 
 
 def _identity(step: Step, details: Details) -> object:
+    """A value that tells one commit of a step from any other."""
     return details.sequence or (step.record, details.version)  # a record that is converted in place keeps its sequence
 
 
@@ -34,6 +35,7 @@ class Watcher:
         self._has_new_choice = False  # a rollback has come, changed or gone, and has yet to be followed
 
     def skip_existing(self) -> None:
+        """Counts the steps that are there now as given already."""
         _, standing = rereading(self._look)
         for step, details in standing.items():
             self._last_given = _identity(step, details)
@@ -41,6 +43,7 @@ class Watcher:
         self._has_new_choice = False
 
     def follow(self, interval: float, timeout: float | None) -> Iterator[tuple[int, Any]]:
+        """Gives each new step's number and state. It looks every `interval`, and ends after `timeout` without one."""
         idle_since = time.monotonic()
         while True:
             run, standing = rereading(self._look)
@@ -71,6 +74,7 @@ class Watcher:
         return run, standing
 
     def _each(self, steps: dict[Step, Details], run: Run) -> Iterator[tuple[int, Any]]:
+        """Loads and gives these steps in order. It stops early if the run has to be scanned again."""
         for position, (step, details) in enumerate(steps.items()):
             if position and _has_been_edited(run):  # since the scan, as the consumer may have taken long
                 return

@@ -1,4 +1,4 @@
-"""Weights that reach servers as patches.
+"""Brings a model's weights to servers as patches. Start at `publisher`, and then read `follower`.
 
 A publisher's directory is a run, whose steps are its *versions*. Some are whole bundles. The others are patches, which
 `formats/bundle/patch` reads as the whole version that they give, so every call that takes a checkpoint takes one.

@@ -70,7 +70,7 @@ class _Target:
 
 
 class CatchUp:
-    """For one load of `reader`, into a model that the last poll has brought to the version `held`.
+    """Patches the targets of one load of `reader`, in a model that the last poll has brought to version `held`.
 
     Attributes:
         marks: those for the next poll. They are complete after the load, and `finish`.
@@ -102,7 +102,10 @@ class CatchUp:
     # What a target lacks
 
     def _target(self, filling: Filling) -> _Target | None:
-        """None for one that only reading can fill. One that overlaps another is read, after that has been patched."""
+        """Finds what a target holds, and which differences it lacks. None if only reading can fill it.
+
+        One that overlaps another is read, after that has been patched.
+        """
         reader, key = self._reader, filling.key
         if filling.is_tied or not digests.of_tensor(reader, key) or (values := _values_of(filling)) is None:
             return None
@@ -138,7 +141,7 @@ class CatchUp:
         parallel.for_each(fetch, list(wanted), parallel.for_requests(self._reader.location))
 
     def _changes(self, target: _Target, part: _Part) -> list[Iterable[Changes]]:
-        """Those of each difference. A few are kept from the proof for `apply`; many would take too much memory."""
+        """Decodes a part's differences. A few changes are kept for `apply`; many would take too much memory."""
         if part.decoded:
             return part.decoded
         bits, count = differences.bits_type(target.filling.stored.dtype), boxes.volume(part.piece)
@@ -157,6 +160,7 @@ class CatchUp:
         return has_whole_pieces and not filling.cast_to and digests.are_of_bytes(self._reader)
 
     def _is_proved(self, target: _Target) -> bool:
+        """Whether the target will have the stored values once its differences are applied."""
         try:
             if self._has_digests(target.filling):
                 return all(self._gives_digest(target, part) for part in target.parts)

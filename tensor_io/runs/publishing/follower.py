@@ -1,4 +1,4 @@
-"""`Follower`."""
+"""Implements `Follower`, which keeps a live model at a run's newest version."""
 
 from __future__ import annotations
 
@@ -83,7 +83,8 @@ class Follower:
             if number is not None:
                 step = run.find(number)
             elif steps := tiers.resumable(run):
-                latest.require_latest(run, step := steps[-1])
+                step = steps[-1]
+                latest.require_latest(run, step)
             else:
                 return None, None
         details = run.details([step])[step]

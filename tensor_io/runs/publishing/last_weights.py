@@ -1,4 +1,4 @@
-"""A publisher's one copy of the weights. It is both what the next version is compared with, and what is written."""
+"""Keeps a publisher's one copy of the weights, which is both compared with the next version and written."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ class LastWeights:
         return [copies[each.name, each.cut] for each in tensors], found
 
     def free(self) -> None:
+        """Drops the copies, so that the next update has no differences."""
         self._copies = {}
 
 

@@ -1,4 +1,4 @@
-"""`Publisher`."""
+"""Implements `Publisher`, which saves each version of a model as a whole checkpoint or as a patch."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ class _PatchSaver(Saver):
         has_chain: Callable[[], bool],
         differences: dict[PieceKey, bytes],
     ) -> None:
-        """As a patch, if every rank has compared with the same version, and the store still has all that it needs."""
+        """Writes a version: as a patch if all ranks compared with the same one, and the store has all it needs."""
 
         def can_patch(names_by_rank: list[list[str]]) -> bool:
             return has_chain() and all(names == names_by_rank[0] for names in names_by_rank)
@@ -165,10 +165,12 @@ class _PatchSaver(Saver):
         self._chain = [*(chain if is_patch else []), Link(plan.location.name, self._sequence)]
 
     def _has_all(self, chain: list[Link]) -> bool:
+        """Whether the store still has these very versions, with the shards that they were committed with."""
         run = self.index.scan()
         present = {Link(step.name, details.sequence or 0) for step, details in run.details(run.steps).items()}
         files = set(run.listing.files)
-        return present.issuperset(chain) and all(self._shards.get(name, files) <= files for name, _ in chain)
+        shards = (shard for name, _ in chain for shard in self._shards.get(name, ()))
+        return all(link in present for link in chain) and all(shard in files for shard in shards)
 
     def step_to_share(self) -> None:
         return None
@@ -193,7 +195,7 @@ class _PatchSaver(Saver):
             raise described(AbortedError(cause), "publish to", self.directory)
 
     def _expired(self, run: Run, just_saved: str) -> list[Step]:
-        """Under the run's lock, where it is also sure whether the new patch still has its chain."""
+        """The versions to prune, or only the new patch if it has lost its chain. Under the run's lock, that is sure."""
         own = [step for step in run.steps if step.name == just_saved]
         self._shards = {name: shards for name, shards in self._shards.items() if name in run.candidates}
         self._shards[just_saved] = {file for file in run.listing.files if self.format.whole_of(file) == just_saved}
