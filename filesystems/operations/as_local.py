@@ -1,4 +1,4 @@
-"""`as_local`: a file name on the local disk, for a library that takes nothing else."""
+"""Implements `as_local`, which gives a file name on the local disk to a library that takes nothing else."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ def _scratch(beside: Location | None = None) -> Iterator[tuple[Location, context
     import tempfile
 
     if beside:
-        os.mkdir(directory := beside.sibling(staging_name(beside.name)).path, 0o700)
+        directory = beside.sibling(staging_name(beside.name)).path
+        os.mkdir(directory, 0o700)
     else:
         directory = tempfile.mkdtemp(prefix="tensorenv-")
     owner = os.getpid()
@@ -91,7 +92,10 @@ def _for_writing(location: Location) -> Iterator[str]:
 
 
 def _deliver(directory: Location, target: Location) -> None:
-    """A library may add a suffix to the name, or put further files beside it, so all that it made goes."""
+    """Copies all that the block has made in `directory` to the target's directory.
+
+    A library may add a suffix to the name, or put further files beside it, so all that it made goes.
+    """
     made, top = walking.scan(directory), target.parent
     if not (made.files or made.directories):
         raise described(NotFoundError("the block has made nothing under its local name"), "write", target)
@@ -99,7 +103,8 @@ def _deliver(directory: Location, target: Location) -> None:
         basic.create_dirs(top.child(name), like=directory.child(name))
 
     def copy_of(name: str) -> FileCopy:
-        with reporting("write", place := top.child(name)):
+        place = top.child(name)
+        with reporting("write", place):
             return _copy_of(directory.child(name), place)
 
     copies = dict(zip(made.files, parallel.mapped(copy_of, list(made.files), parallel.for_requests(top)), strict=True))
@@ -114,6 +119,7 @@ def _deliver(directory: Location, target: Location) -> None:
 
 
 def _copy_of(made: Location, target: Location) -> FileCopy:
+    """Describes the copy of a file that the block has made. On one disk it may be a hard link."""
     target = target.following_links()
     old = check_target(target, overwrite=True)
     if target.backend is LOCAL:  # a link, unlike a copy, is not synced as it is made

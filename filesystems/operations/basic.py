@@ -1,4 +1,4 @@
-"""Operations on one path, with the status codes of TensorFlow's filesystem interface."""
+"""Carries out the operations on one path, with the status codes of TensorFlow's filesystem interface."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from ..errors import (
 
 
 def stat(location: Location) -> FileStat:
+    """Gives the size, time and version of a file or a directory, following links. Raises NOT_FOUND if it is missing."""
     with reporting("stat", location):
         return checks.require(location)
 
@@ -34,17 +35,19 @@ def find(location: Location) -> FileStat | None:
 
 
 def is_directory(location: Location) -> bool:
+    """Whether a path is a directory; False if it is missing."""
     with reporting("stat", location):
         return location.backend.is_directory(location.path)
 
 
 def file_size(location: Location) -> int:
+    """Gives a file's length in bytes. It refuses a directory."""
     with reporting("stat", location):
         return checks.require_file(location).length
 
 
 def list_dir(location: Location, prefix: str = "") -> Listing:
-    """May leave out names that do not start with `prefix`."""
+    """Lists one level of a directory. It may leave out names that do not start with `prefix`."""
     with reporting("list", location), checks.expecting(location, directory=True):
         return location.backend.list_dir(location.path, prefix)
 
@@ -68,16 +71,19 @@ def list_if_few(location: Location, prefix: str = "") -> Listing | None:
 
 
 def children(location: Location) -> list[str]:
+    """Gives the names of a directory's subdirectories and files, each once."""
     listing = list_dir(location)
     return list(dict.fromkeys([*listing.directories, *listing.files]))  # an object store can have `a` and `a/`
 
 
 def is_empty(directory: Location) -> bool:
+    """Whether a directory holds nothing, not even a key that no path can name."""
     listing = list_dir(directory)
     return not (listing.files or listing.directories or listing.has_unnamed)
 
 
 def create_dir(location: Location) -> None:
+    """Makes one directory. Raises ALREADY_EXISTS if anything has that name."""
     with reporting("create directory", location):
         location.require_writable()
         if not location.path:
@@ -98,7 +104,7 @@ def _make_one(location: Location, like: str | None = None, limits: Sequence[str]
 
 
 def missing_directories(location: Location) -> list[Location]:
-    """It and its parents, up to one that exists or that the credentials do not reach."""
+    """Gives a directory and its parents, innermost first, up to one that exists or that we may not look at."""
     missing = []
     try:
         while location.path and (found := checks.find(location)) is None:
@@ -145,6 +151,7 @@ def limit_permissions(location: Location, limits: Sequence[Location]) -> None:
 
 
 def delete_file(location: Location) -> None:
+    """Deletes a file, or a link itself. It refuses a directory, and raises NOT_FOUND if nothing is there."""
     with reporting("delete", location):
         location.require_writable()
         if location.backend.guarantees.precise_errors or location.backend.is_link(location.path):
@@ -168,6 +175,7 @@ def discard(location: Location, seen: FileStat | None = None) -> None:
 
 
 def delete_dir(location: Location) -> None:
+    """Removes an empty directory, but never a bucket or a root."""
     with reporting("delete directory", location):
         location.require_writable()
         if not location.backend.guarantees.precise_errors:
@@ -183,7 +191,10 @@ lifecycle.after_fork(_connected.clear)
 
 
 def connect(location: Location) -> None:
-    """For work that may outlast the main thread: a first request starts threads, which early 3.12 then refuses."""
+    """Makes a first request of a remote store now, for work that may outlast the main thread.
+
+    A first request starts threads, which early releases of Python 3.12 refuse once the main thread has ended.
+    """
     if location.is_remote and id(location.backend) not in _connected:
         with contextlib.suppress(OpError):
             is_directory(location)
@@ -198,5 +209,6 @@ def link(source: Location, target: Location) -> bool:
 
 
 def is_link(location: Location) -> bool:
+    """Whether the path itself is a symbolic link."""
     with reporting("stat", location):
         return location.backend.is_link(location.path)

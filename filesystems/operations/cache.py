@@ -1,4 +1,7 @@
-"""`cached`. Each version of what a URL names is one entry: a directory, and a manifest that is written last."""
+"""Implements `cached`, which keeps local copies of remote files.
+
+Each version of what a URL names is one entry: a directory, and a manifest that is written last.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ class _Wanted(NamedTuple):
 
     @property
     def version(self) -> str | None:
-        """None where the store cannot tell versions apart."""
+        """A digest of the versions of all its files, or None where the store cannot tell versions apart."""
         proofs = sorted((name, seen.proof or "") for name, seen in self.files.items())
         return hashlib.sha256(ascii(proofs).encode()).hexdigest()[:16] if all(p for _, p in proofs) else None
 
@@ -62,7 +65,9 @@ class _Wanted(NamedTuple):
 
     @classmethod
     def directory(cls, top: Location) -> _Wanted:
-        (tree := Snapshot.of(top)).require_no_dangling_link()
+        """Lists all the files of a directory, at any depth."""
+        tree = Snapshot.of(top)
+        tree.require_no_dangling_link()
         return cls(top, tree.files)
 
     def require_current(self) -> None:
@@ -79,7 +84,10 @@ class _Wanted(NamedTuple):
 
 
 def _records_for(location: Location, found: FileStat | None) -> list[Location]:
-    """Those that `load` would go to. A part of a split GGUF or of a DCP stands for the whole; no other shard does."""
+    """Gives the records that `load` would go to for a path.
+
+    A part of a split GGUF or of a DCP stands for the whole; no other shard does.
+    """
     if not found:
         return layouts.records_named(location)
     if layouts.kind_of(location.name):
@@ -90,18 +98,23 @@ def _records_for(location: Location, found: FileStat | None) -> list[Location]:
 
 
 class _Entry:
+    """One cached version: its directory, its manifest, and the lock under which it is filled or evicted."""
+
     def __init__(self, cache: Location, name: str) -> None:
         self.directory = cache.child(name)
         self.manifest = cache.child(f"{name}.json")  # its time is that of the last use
         self.lock_file = LockFile(cache.child(f".{name}.lock"))
 
     def content(self) -> dict[str, list[int]]:
-        return {name: list(found[:2]) for name, found in walking.scan(self.directory).files.items()}
+        """Gives the size and the time of each file that it has now."""
+        return {name: [found.length, found.mtime_nsec] for name, found in walking.scan(self.directory).files.items()}
 
     def use(self) -> bool:
-        """False unless every file is as it was downloaded."""
+        """Whether every file is as it was downloaded. If so, the entry is marked as just used."""
         try:
-            if not json.loads(read_bytes(self.manifest)).items() <= self.content().items():
+            downloaded = json.loads(read_bytes(self.manifest))
+            is_unchanged = downloaded.items() <= self.content().items()  # a file that was added since does no harm
+            if not is_unchanged:
                 return False
         except (FileNotFoundError, ValueError):
             return False
@@ -110,11 +123,13 @@ class _Entry:
         return True
 
     def remove(self) -> None:
+        """Deletes the manifest, and then the files."""
         basic.discard(self.manifest)
         with contextlib.suppress(FileNotFoundError):
             TreeRemoval().run(self.directory)
 
     def download(self, wanted: _Wanted, meter: Meter) -> None:
+        """Copies the wanted files into its directory."""
         for directory in {"", *map(posixpath.dirname, wanted.files)}:
             basic.create_dirs(self.directory.child(directory) if directory else self.directory)
         copies = {
@@ -128,13 +143,14 @@ class _Entry:
             raise
 
     def commit(self) -> None:
+        """Writes the manifest, which makes the entry usable."""
         with StagedFile(self.manifest) as file:
             file.append(json.dumps(self.content()).encode())
         fsync.sync_dir(self.manifest.parent)
 
 
 def _evict(entry: _Entry, *, if_unfinished: bool = False) -> None:
-    """Not one that is being downloaded, or that is another user's."""
+    """Removes an entry, unless it is being downloaded or is another user's."""
     with contextlib.suppress(BusyError, PermissionError):
         try:
             entry.lock_file.take(timeout=0)
@@ -162,6 +178,8 @@ def _make_room(cache: Location, room: int, spared: _Entry) -> None:
 
 
 class _Cache(NamedTuple):
+    """A cache directory, with its size limit in bytes."""
+
     directory: Location
     limit: int
     progress: Progress
@@ -171,6 +189,7 @@ class _Cache(NamedTuple):
         return self._fetch(location, self._look(location))
 
     def _look(self, location: Location) -> _Wanted:
+        """Finds the files that a URL names: a directory's, a checkpoint's, or one file."""
         found, name, top = basic.find(location), location.name, location.parent
         if found and found.is_directory:
             return _Wanted.directory(location)
@@ -186,7 +205,10 @@ class _Cache(NamedTuple):
         return _Wanted(top, files or see_all(top, {name: basic.stat(location)}), name)
 
     def _cheaper_to_read(self, record: Location, version: FileVersion) -> Location:
-        """Hopping through a large ONNX model would take many requests, at every call. It is to be downloaded anyway."""
+        """Gives the place from which to read a record: the store, or for a large one, the cache.
+
+        Hopping through a large ONNX model would take many requests, at every call. It is to be downloaded anyway.
+        """
         if version.stat.length <= _LARGEST_READ_IN_PLACE or not version.proof:
             return record
         return self._fetch(record, _Wanted(record.parent, {record.name: version}, record.name))
@@ -199,6 +221,7 @@ class _Cache(NamedTuple):
         return entry.directory.child(wanted.name) if wanted.name else entry.directory
 
     def _fill(self, entry: _Entry, wanted: _Wanted, label: str) -> None:
+        """Makes room for an entry, downloads it and commits it. The caller holds its lock."""
         if entry.use():  # another process has just downloaded it
             return
         if wanted.size > self.limit:
@@ -222,7 +245,7 @@ class _Cache(NamedTuple):
 def cached(
     url: PathArg, directory: PathArg | None = None, *, max_size: float | str | None = None, progress: Progress = None
 ) -> str:
-    """A local path that holds the current version of a file, a directory, or all the files of a checkpoint.
+    """Gives a local path that holds the current version of a file, a directory, or all the files of a checkpoint.
 
     Args:
         directory: where the cache is; by default `~/.cache/tensorenv/files`.

@@ -1,4 +1,4 @@
-"""Whether two paths are one file. `file://`, links, letter case and a second URL for a store all give more names."""
+"""Tells whether two paths are one file, which `file://`, links, letter case and a store's second URL can hide."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def is_same(first: Location, second: Location, *, must_know: bool = True) -> boo
 
 
 def _share_a_probe(first: Location, second: Location) -> bool:
-    """No store can be asked about another, or about its letter case. So look for a new file by the other spelling."""
+    """Whether an empty file that is made beside `second` shows beside `first`.
+
+    No store can be asked about another, or about its letter case, so only such a probe can tell.
+    """
     token = new_token()
     probe = second.sibling(staging_name(second.name, token))
     StagedFile(probe, over=ABSENT, durable=False, checked=False).close()
@@ -73,7 +76,7 @@ def is_inside(inner: Location, directory: Location) -> bool:
 
 
 def may_overlap(first: Location, second: Location) -> bool:
-    """False for a disk and a bucket, which saves asking about each directory above them."""
+    """Whether two paths might share files. False for a disk and a bucket, which saves asking about their parents."""
     guarantees = (first.backend.guarantees, second.backend.guarantees)
     return not (
         any(each.precise_errors for each in guarantees) and any(each.conditional_replace for each in guarantees)

@@ -23,12 +23,15 @@ _ONLY_A_CHECK = "so there is only a check: keep to one writer for each path"
 
 
 class Trial(NamedTuple):
+    """The test of one guarantee."""
+
     guarantee: str
     run: Callable[[Location], None]  # on a name that is free. An OpError says why the guarantee does not hold
     is_needed: bool  # for a safe save
 
 
 def expect(condition: object, otherwise: str) -> None:
+    """Fails a trial with the message `otherwise`, unless the condition holds."""
     if not condition:
         raise FailedPreconditionError(otherwise)
 
@@ -128,8 +131,9 @@ def _append(file: Location) -> None:
 
 def _copy_and_rename(file: Location) -> None:
     _write(file, b"moved")
-    transfer.copy_file(file, copy := file.plus("-copy"), overwrite=False)
-    renaming.rename(copy, moved := file.plus("-moved"), overwrite=False)
+    copy, moved = file.plus("-copy"), file.plus("-moved")
+    transfer.copy_file(file, copy, overwrite=False)
+    renaming.rename(copy, moved, overwrite=False)
     expect(read_bytes(moved) == b"moved" and not checks.find(copy), "the file did not move")
 
 
@@ -147,7 +151,7 @@ def _empty_directory(directory: Location) -> None:
 
 
 def trials_for(location: Location) -> list[Trial]:
-    """If the first fails, no other can run."""
+    """Gives the trials that suit a location's store. If the first fails, no other can run."""
     trials = [
         Trial("a file is written, read, listed and deleted", _basics, True),
         Trial("a file is replaced whole or not at all", _replace, True),

@@ -1,4 +1,4 @@
-"""Whether two files hold the same bytes. Times and sizes never prove that, so it reads both, and remembers."""
+"""Tells whether two files hold the same bytes. Times and sizes never prove that, so it reads both, and remembers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def _spans(size: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 def have_same_bytes(one: RandomAccessFile, other: RandomAccessFile) -> bool:
+    """Whether two open files are equal. It reads them up to the first difference."""
     spans = _spans(one.size, max(one.request_bytes, other.request_bytes))
     return one.size == other.size and all(one.read(*span) == other.read(*span) for span in spans)
 
@@ -41,6 +42,7 @@ class Fingerprint:
         self.length = self._checksum = 0
 
     def add(self, chunk: Buffer) -> None:
+        """Takes in the next bytes."""
         self.length += memoryview(chunk).nbytes
         self._checksum = zlib.crc32(chunk, self._checksum)
 
@@ -54,14 +56,17 @@ class Fingerprint:
 
 
 class Memo:
-    """The stamps under which the files of two directories were equal, in the user's cache. Losing it costs reads."""
+    """Remembers which files of two directories were equal, and under which stamps, so that a sync need not read them.
+
+    It is a file of JSON lines in the user's cache. Losing it costs reads.
+    """
 
     def __init__(self, source: Location, target: Location) -> None:
         digests = [digest_of(source), digest_of(target)]
         self._is_reversed = digests != sorted(digests)  # one memo serves both directions
         self._location = user_cache("sync").child("-".join(sorted(digests)))
         self._source = digests[0]
-        self._equal: dict[str, list[str | None]] = {}
+        self._equal: dict[str, list[str | None]] = {}  # the two proofs of each file, in the order of the digests
         self._origins: dict[str, str] = {}  # the directory of whose file each is a mere copy, if any
         self._log: WritableFile | None = None
         self._can_write = True
@@ -76,17 +81,19 @@ class Memo:
         return [target.proof, source.proof] if self._is_reversed else [source.proof, target.proof]
 
     def proves_equal(self, name: str, source: FileVersion, target: FileVersion | None) -> bool:
+        """Whether these very versions of a file have been noted as equal."""
         return target is not None and self._equal.get(name) == self._proofs(source, target)
 
     def has_mirrored(self, name: str, target: FileVersion) -> bool:
         """Whether this version of the target's file came from the source, whatever the source has now."""
-        return self._origins.get(name) == self._source and self._equal[name][not self._is_reversed] == target.proof
+        target_side = 0 if self._is_reversed else 1
+        return self._origins.get(name) == self._source and self._equal[name][target_side] == target.proof
 
     def _line(self, name: str) -> bytes:
         return json.dumps([name, *self._equal[name], self._origins[name]]).encode() + b"\n"
 
     def note_equal(self, name: str, source: FileVersion, target: FileVersion | None, is_mirror: bool | None) -> None:
-        """At once, so that a sync which is killed need not read its copies again.
+        """Notes that two versions are equal, and writes that at once, so that a killed sync need not read them again.
 
         `is_mirror` is what `has_mirrored` is to say from now on. None, for a file that was not copied, leaves that.
         """
@@ -107,7 +114,7 @@ class Memo:
                 _log.info("the next sync will compare by content, since this one can keep no notes: %s", error)
 
     def close(self, names: Container[str]) -> None:
-        """Keeps one line for each of `names`, and the memos that were written last."""
+        """Rewrites the memo with one line for each of `names`, and deletes the oldest memos if there are too many."""
         if self._log is None:
             return
         with contextlib.suppress(OpError):
@@ -115,7 +122,8 @@ class Memo:
             with StagedFile(self._location, durable=False) as file:
                 file.append(b"".join(self._line(name) for name in self._equal if name in names))
             directory = self._location.parent
-            if len((listing := basic.list_dir(directory)).files) > _MOST_MEMOS:
+            listing = basic.list_dir(directory)
+            if len(listing.files) > _MOST_MEMOS:
                 memos = walking.with_stats(directory, listing)
                 for name in sorted(memos, key=lambda name: memos[name].mtime_nsec)[: -_MOST_MEMOS // 2]:
                     basic.discard(directory.child(name))

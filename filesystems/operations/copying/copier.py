@@ -1,4 +1,7 @@
-"""The one copier of many files, for `rename`, `cp`, `mv`, `sync` and `cached`."""
+"""Copies many files at once, in an order that keeps checkpoints whole.
+
+It is the one copier behind `rename`, `cp`, `mv`, `sync` and `cached`.
+"""
 
 from __future__ import annotations
 
@@ -54,11 +57,13 @@ def copy_many(
     files = {name: copy for arrival in arrivals for name, copy in arrival.checkpoint.files.items()} | dict(copies)
     if not files:
         return
-    stores = next(iter(files.values()))[:2]
+    any_copy = next(iter(files.values()))
+    # A checkpoint has a task for each changed shard, and one under its own name, in case no shard has changed.
     arrival_of = {name: each for each in arrivals for name in (*each.early, each.checkpoint.name)}
     patches = sorted((each for each in arrivals if each.checkpoint.needs), key=lambda each: len(each.checkpoint.needs))
-    last_turns = dict.fromkeys(each.checkpoint.name for each in patches)  # without which no patch is committed
-    first_turns = [name for name in arrival_of if name not in last_turns]
+    # A patch's own task comes after all other data, in the order of its chain. That holds back its commit.
+    patch_tasks = dict.fromkeys(each.checkpoint.name for each in patches)
+    early_tasks = [name for name in arrival_of if name not in patch_tasks]
     unfinished, failed = set(arrivals), set[Arrival]()
 
     def copy_alone(name: str) -> None:
@@ -67,11 +72,13 @@ def copy_many(
         except OpError as error:
             on_error([name], error)
 
-    def take_turn(name: str, arrival: Arrival) -> None:
+    def run_checkpoint_task(name: str, arrival: Arrival) -> None:
+        """Does one task of a checkpoint, and commits it if that was the last. Only a shard's task sends a file."""
         try:
-            if name in last_turns and arrival not in failed:
-                for other in (each for each in arrival.checkpoint.needs if arrival_of.get(each) in failed):
-                    raise ReplacedError(f"{other}, which it needs, has not arrived")
+            if name in patch_tasks and arrival not in failed:
+                lacking = [each for each in arrival.checkpoint.needs if arrival_of.get(each) in failed]
+                if lacking:
+                    raise ReplacedError(f"{lacking[0]}, which it needs, has not arrived")
             if name != arrival.checkpoint.name and arrival not in failed:
                 arrival.send(name)
             if arrival.count_down() and arrival not in failed:
@@ -83,15 +90,21 @@ def copy_many(
             failed.add(arrival)
 
     def copy_one(name: str) -> None:
-        take_turn(name, arrival_of[name]) if name in arrival_of else copy_alone(name)
+        if name in arrival_of:
+            run_checkpoint_task(name, arrival_of[name])
+        else:
+            copy_alone(name)
 
     try:
-        parallel.for_each(Arrival.begin, arrivals, parallel.for_requests(stores[1]))
+        parallel.for_each(Arrival.begin, arrivals, parallel.for_requests(any_copy.target))
         for stage in Stage:
             names = [name for name in copies if layouts.stage(name) is stage]
-            for batch in _apart_by_case([*first_turns, *names] if stage is Stage.DATA else names, files):
-                parallel.for_files(copy_one, {name: files[name].listed.length for name in batch}, *stores)
-            parallel.for_each(copy_one, last_turns if stage is Stage.DATA else (), 1)
+            tasks = [*early_tasks, *names] if stage is Stage.DATA else names
+            for batch in _apart_by_case(tasks, files):
+                sizes = {name: files[name].listed.length for name in batch}
+                parallel.for_files(copy_one, sizes, any_copy.source, any_copy.target)
+            if stage is Stage.DATA:
+                parallel.for_each(copy_one, patch_tasks, 1)
             sync_parents(files[name].target for name in names)
     finally:
         for arrival in unfinished:
@@ -112,7 +125,7 @@ def _apart_by_case(names: list[str], files: Mapping[str, FileCopy]) -> Iterator[
 
 
 def by_depth(directories: Sequence[str]) -> list[list[str]]:
-    """Names within a tree, level by level from the top, which is "". Those of one level can be worked on at once."""
+    """Groups directory names by level, from the top, which is "". Those of one level can be worked on at once."""
 
     def depth(name: str) -> int:
         return name.count("/") if name else -1
@@ -121,6 +134,7 @@ def by_depth(directories: Sequence[str]) -> list[list[str]]:
 
 
 def remove_if_empty(directory: Location) -> None:
+    """Tries to remove a directory, and ignores any failure."""
     with contextlib.suppress(OpError):
         basic.delete_dir(directory)
 

@@ -33,15 +33,17 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
+        """The name of its first record."""
         return next(iter(self.records))
 
     @property
     def files(self) -> dict[str, FileCopy]:
+        """Its shards, and then its records."""
         return self.shards | self.records
 
 
 class Records:
-    """The records among some files, and what they list."""
+    """Finds the records among the files of a tree, and reads what they list."""
 
     def __init__(self, files: Collection[str], opened: layouts.Opener) -> None:
         self._opened = opened
@@ -57,7 +59,7 @@ class Records:
                 self._listing_any_name[posixpath.dirname(record)].append(record)
 
     def around(self, files: Iterable[str]) -> set[str]:
-        """Those that are among these files, or that may list one. Only they need be read."""
+        """Gives the records that are among these files, or that may list one. Only they need be read."""
         records, directories = set[str](), set[str]()
         for file in files:
             records |= self.names.intersection([file, *layouts.records_of(file)])
@@ -66,7 +68,10 @@ class Records:
         return records.union(*(self._listing_any_name.get(directory, ()) for directory in directories))
 
     def read(self, record: str) -> tuple[dict[str, bool], bool]:
-        """Its shards and whether each must exist; and whether it could be read. If it is no record, it has none."""
+        """Gives a record's shards, each with whether it must exist, and whether the record could be read.
+
+        A file that is no record has no shards.
+        """
         try:
             with self._opened(record) as file:
                 self.needs[record] = layouts.needs_of(record, file)
@@ -77,7 +82,7 @@ class Records:
             return dict.fromkeys(self.named_shards.get(record, ()), True), False
 
     def listing(self, files: Collection[str], but: Container[str]) -> dict[str, set[str]]:
-        """The records that list some of these files, each with those that it lists. Those in `but` are not asked."""
+        """Gives the records that list some of these files, each with those that it lists. It skips those in `but`."""
         answers = {record: self.read(record) for record in sorted(self.around(files)) if record not in but}
         listed = {
             record: set(filter(files.__contains__, each)) for record, (each, was_read) in answers.items() if was_read
@@ -86,7 +91,7 @@ class Records:
 
 
 def _join_sharing(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """A shard can change only together with all the records that list it."""
+    """Merges checkpoints that share a file, since a shard can change only together with all records that list it."""
     owners: dict[str, Checkpoint] = {}
     for each in checkpoints:
         for other in {owners[name] for name in each.files if name in owners}:
@@ -106,7 +111,7 @@ def checkpoints_among(
     top: Location,
     present: Collection[str],
 ) -> list[Checkpoint]:
-    """The source's checkpoints of several files that one of the files `wanted` may belong to.
+    """Gives the source's checkpoints of several files that one of the files `wanted` may belong to.
 
     `copies` has all the source's files, by their names within the target `top`, which has the files `present`.
     """
@@ -124,7 +129,10 @@ def checkpoints_among(
         )
 
     def look_at_target(checkpoint: Checkpoint) -> None:
-        for record in theirs.names.intersection(checkpoint.records) if checkpoint.changed else ():
+        """Fills in `in_use` and `superseded`, from the target's records of the same names."""
+        if not checkpoint.changed:
+            return
+        for record in theirs.names.intersection(checkpoint.records):
             listed, is_readable = theirs.read(record)
             checkpoint.in_use.update(listed)
             if is_readable and checkpoint.is_readable:  # a shard under any other name may be another checkpoint's too
@@ -143,16 +151,22 @@ def checkpoints_among(
 
 
 def older_layouts(copies: Mapping[str, FileCopy], top: Location, present: Collection[str]) -> Iterator[str]:
-    """The files that only the target `top` has, and that a reader would prefer to a checkpoint among `copies`."""
+    """Yields the files that only the target `top` has, and that a reader would prefer to a checkpoint among `copies`.
+
+    For example, an old `model.safetensors` would hide a new `model.safetensors.index.json` and its shards.
+    """
 
     def opened(name: str) -> AbstractContextManager[RandomAccessFile]:
         return copies[name].opened()
 
     only_theirs = {name for name in present if name not in copies}
-    for name in copies if only_theirs else ():
+    if not only_theirs:
+        return
+    for name in copies:
         whole = layouts.checkpoint_of(name)
         bundle, *indexes = layouts.records_for(whole)
-        preferred = only_theirs.intersection(itertools.takewhile(name.__ne__, [bundle, whole, *indexes]))
+        readers_order = [bundle, whole, *indexes]
+        preferred = only_theirs.intersection(itertools.takewhile(name.__ne__, readers_order))  # those before `name`
         older = [other for other in preferred if other == whole or layouts.is_record(other, layouts.opener_in(top))]
         if older and (layouts.is_intact(name, copies, opened) if name == whole else layouts.is_record(name, opened)):
             yield from older

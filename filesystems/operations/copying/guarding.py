@@ -8,10 +8,11 @@ from ..layouts import directories_above
 
 
 class Guards:
-    """For the copy of one tree, from the directory that the caller named. As with `cp`, those above it do not count.
+    """Finds the source directories whose permissions must limit each file in the copy of one tree.
 
     A directory that exists at the target is not ours to close, since it may hold other people's files. If it lets in
-    more people than its source does, that source is a *guard*: a limit on the permissions of what goes in.
+    more people than its source does, that source is a *guard*: a limit on the permissions of what goes in. As with
+    `cp`, the directories above the one that the caller named do not count.
     """
 
     def __init__(self, source: Location, target: Location) -> None:
@@ -30,7 +31,10 @@ class Guards:
         return guards
 
     def _still_needed(self, directory: str, above: list[Location]) -> list[Location]:
-        """A guard is needed down to the first directory at the target that keeps out the same people."""
+        """Gives the guards for what goes into a directory, given those of its parent.
+
+        A guard is needed down to the first directory at the target that keeps out the same people.
+        """
         source, target = (top.child(directory) if directory else top for top in (self._source, self._target))
         with reporting("stat", target):
             return [guard for guard in (*above, source) if target.backend.is_more_open(target.path, guard.path)]

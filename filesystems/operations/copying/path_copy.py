@@ -1,4 +1,4 @@
-"""`Path.copy`: one file, or a whole tree to a new name."""
+"""Carries out `Path.copy`, which copies one file, or a whole tree to a new name."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .transfer import FileCopy
 
 
 def copy_as_pathlib_does(source: Location, target: Location, follows_links: bool, keeps_metadata: bool) -> None:
-    """A file replaces any that is there. A directory needs a new name, and is taken back if its copy fails."""
+    """Copies a file over any that is there, or a directory to a new name. A directory's failed copy is taken back."""
     with reporting("copy", source, target):
         source = source.pinned()
         is_on_disk = source.backend is target.backend is LOCAL
@@ -40,7 +40,7 @@ def copy_as_pathlib_does(source: Location, target: Location, follows_links: bool
 
 
 def _copy_tree(source: Location, target: Location, follows_links: bool) -> list[str]:
-    """Gives the names of what it has copied, other than links, each before its directory."""
+    """Copies a directory, and gives the names of what it has copied, other than links, each before its directory."""
     transfer.check_target(target, overwrite=False)
     if target.backend.guarantees.real_directories:
         checks.require_directory(target.parent)

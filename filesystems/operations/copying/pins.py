@@ -1,4 +1,4 @@
-"""A run's pins, for the commands that work on whole directories. The run's own code writes them."""
+"""Keeps the commands that work on whole directories from harming a run's pinned steps. It only reads the pins."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def _numbers_in(content: bytes, file: Location) -> set[int]:
 
 
 def _pinned_steps(pin_file: Location, neighbours: Iterable[str]) -> set[layouts.StepName]:
-    """Those that have a file. Where a manager has saved that number, another name with it is no step."""
+    """Gives the pinned steps that have a file among `neighbours`.
+
+    Where a manager has saved a step of that number, another name with the same number is no step.
+    """
     numbers = _numbers_in(read_bytes(pin_file), pin_file)
     steps = {step for step in map(layouts.step_of, neighbours) if step and step.number in numbers}
     managed = {step for step in steps if layouts.base_name(step.stem) == layouts.OUR_STEM}
@@ -45,12 +48,15 @@ def _needed_by(top: Location, pinned: set[layouts.StepName], names: Iterable[str
 
 
 def has_any(pin_file: Location) -> bool:
+    """Whether a pin file pins any step."""
     return bool(_numbers_in(read_bytes(pin_file), pin_file))
 
 
-def _refusal(run: Location, number: int, fate: str) -> FailedPreconditionError:
-    way_on = f"tensor_io.CheckpointManager({str(run)!r}).unpin({number})"
-    return FailedPreconditionError(f"step {number} of {run} is pinned, and would {fate}; unpin it first, by {way_on}")
+def _refusal(run: Location, number: int, outcome: str) -> FailedPreconditionError:
+    remedy = f"tensor_io.CheckpointManager({str(run)!r}).unpin({number})"
+    return FailedPreconditionError(
+        f"step {number} of {run} is pinned, and would {outcome}; unpin it first, by {remedy}"
+    )
 
 
 def _raise_unless_passed_over(error: OpError) -> None:
@@ -59,24 +65,27 @@ def _raise_unless_passed_over(error: OpError) -> None:
 
 
 def require_no_pins(top: Location) -> None:
-    """For a directory that is about to be removed or moved, with every run at any depth in it."""
+    """Refuses to let a directory be removed or moved if a run in it, at any depth, has a pinned step."""
     for directory, listing, _ in walking.descend(top, follows=walking.never, on_error=_raise_unless_passed_over):
         if PIN_FILE in listing.files:
-            for step in sorted(_pinned_steps(directory.location.child(PIN_FILE), listing.files)):
-                raise _refusal(directory.location, step.number, "go")
+            pinned = _pinned_steps(directory.location.child(PIN_FILE), listing.files)
+            if pinned:
+                raise _refusal(directory.location, min(pinned).number, "go")
 
 
 def _runs_among(present: Collection[str], others: Collection[str] = ()) -> dict[str, list[str]]:
     """Each pin file that is `present`, with the names of either kind that are beside it."""
     pin_files = [name for name in present if layouts.base_name(name) == PIN_FILE]
+    if not pin_files:
+        return {}
     by_directory: dict[str, list[str]] = collections.defaultdict(list)
-    for name in {*present, *others} if pin_files else ():
+    for name in {*present, *others}:
         by_directory[posixpath.dirname(name)].append(name)
     return {pin_file: by_directory[posixpath.dirname(pin_file)] for pin_file in pin_files}
 
 
 def pinned_among(top: Location, present: Collection[str], wanted: Container[str]) -> Iterator[str]:
-    """Those `wanted` of the tree's files that belong to a pinned step."""
+    """Yields those `wanted` of the tree's files that belong to a pinned step, or to one that a pinned patch needs."""
     for pin_file, names in _runs_among(present).items():
         if steps := {name: step for name in names if name in wanted and (step := layouts.step_of(name))}:
             pinned = _pinned_steps(top.child(pin_file), names)
@@ -110,14 +119,15 @@ def require_pins_kept(
         if not (replaced or removed or pin_file in written or pin_file in deleted):
             continue
         pinned = _pinned_steps(file, [name for name in names if name in present])
-        remaining = {step.number for step in pinned}
+        remaining = {step.number for step in pinned}  # the pins that there will be afterwards
         if pin_file in incoming:
             remaining = _numbers_in(*incoming[pin_file]) if pinned else set()
         elif pin_file in deleted:
             remaining = set()
         follows_source = pin_file not in deleted and is_mirrored(pin_file)
         needed = _needed_by(top, pinned, names) if (replaced or removed) and not follows_source else {}
-        for step in needed.keys() & (replaced | removed):
+        if needed_but_lost := needed.keys() & (replaced | removed):
+            step = next(iter(needed_but_lost))
             raise _refusal(file.parent, needed[step], f"lose step {step.number}, of which it is a patch")
         for step in sorted(pinned):
             if step in removed and step not in replaced and (step.number in remaining or not follows_source):

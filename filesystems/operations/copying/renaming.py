@@ -1,4 +1,4 @@
-"""Renaming a file or a tree, inside one store or between two."""
+"""Renames a file or a tree, inside one store or between two."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _MOST_WAITS = 4
 
 
 def rename(source: Location, target: Location, *, overwrite: bool = True, directories: bool = False) -> None:
-    """Where the store cannot rename, the source goes only once the target is complete and durable."""
+    """Moves a file, or with `directories` also a directory, by the store's own rename or else by copy and delete.
+
+    Where the store cannot rename, the source goes only once the target is complete and durable.
+    """
     with reporting("rename", source, target):
         source.require_writable()
         existing = transfer.check_target(target, overwrite, directory_ok=directories)
@@ -63,7 +66,7 @@ def _is_onto_itself(source: Location, target: Location, is_link: bool) -> bool:
 
 
 def _for_move(source: Location, target: Location, seen: FileStat, overwrite: bool) -> FileCopy:
-    """Within one store, a file that moves keeps its permissions."""
+    """Describes the copy that moves a file. Within one store, a file that moves keeps its permissions."""
     like = source if source.backend is target.backend else None
     return FileCopy(source, target, seen, if_allowed(overwrite), like)
 
@@ -91,7 +94,7 @@ def _move_by_copy(source: Location, target: Location, existing: FileStat | None,
 
 
 def _move_once_hidden(source: Location, target: Location, moved: FileStat) -> None:
-    """For a directory that showed only when the file of its name had moved."""
+    """Moves a directory that showed only when the file of the same name had moved."""
     if moved.length:
         raise FailedPreconditionError(f"{source} was also a directory: the file has moved, and that is still there")
     basic.discard(target)  # it was only the directory's marker
@@ -112,22 +115,27 @@ def _rename_directory(source: Location, target: Location, existing: FileStat | N
 
 
 def _scan_for_move(source: Location, target: Location) -> walking.Tree:
-    """Keys such as `d//a` can move only within their store. Something on the way might resolve dots, so those stay."""
+    """Lists a tree, and refuses it if it holds something that a copy cannot move.
+
+    Keys such as `d//a` can move only within their store. Something on the way might resolve dots, so those stay.
+    """
     tree = walking.scan(source, walking.never, with_unnamed=True)
     if tree.links:
         raise FailedPreconditionError(f"{source.child(tree.links[0])} is a link, which cannot move between stores")
     for name in filter(walking.is_unnamed, tree.files):
-        if source.backend is not target.backend or not {".", ".."}.isdisjoint(name.split("/")):
+        has_dots = any(segment in (".", "..") for segment in name.split("/"))
+        if source.backend is not target.backend or has_dots:
             walking.refuse_unnamed(source, [name])
     return tree
 
 
 def _scan_between_saves(source: Location, target: Location) -> walking.Tree:
-    """Waits for each save that has a journal in the tree, since its shards would move and its record stay."""
+    """Lists a tree once no save is under way in it, since that save's shards would move and its record stay."""
     waited_for: set[str] = set()  # a journal that is still there afterwards is a crashed writer's
     for _ in range(_MOST_WAITS):
         tree = _scan_for_move(source, target)
         claims = {name for name in tree.files if layouts.claimed_name(layouts.base_name(name))}
+        # A journal is named as its lock, with a dash and a token. Only one whose lock exists may have a live writer.
         journals = {name for name in claims - waited_for if name.rpartition("-")[0] in claims}
         if not journals:
             return tree
@@ -142,7 +150,10 @@ def _scan_between_saves(source: Location, target: Location) -> walking.Tree:
 
 
 def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) -> None:
-    """Only what is listed at the start gets deleted, so a file that arrives meanwhile is not lost."""
+    """Copies a tree, checks that no file of it has changed meanwhile, and then deletes it.
+
+    Only what is listed at the start gets deleted, so a file that arrives meanwhile is not lost.
+    """
     _log.info("moving the files of %s to %s by copy and delete", source, target)
     tree = _scan_between_saves(source, target)
     directories = {"": source} | {name: source.child(name) for name in tree.directories}
@@ -170,7 +181,7 @@ def _move_tree_by_copy(source: Location, target: Location, target_exists: bool) 
 
 
 def _remove_moved(directories: dict[str, Location], copies: dict[str, FileCopy]) -> None:
-    """Pointers go first, then records, then data, so that what is left at any instant is whole or is invisible."""
+    """Deletes a tree that has been copied: pointers, records and then data, so that what is left is whole or unseen."""
     top, threads = directories[""], parallel.for_requests(directories[""])
 
     def remove_directory(name: str) -> None:

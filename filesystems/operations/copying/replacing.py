@@ -1,4 +1,4 @@
-"""How the copy of a checkpoint takes effect: at every instant, the target has its old one or the new one.
+"""Commits the copy of a checkpoint so that, at every instant, the target has its old one or the new one.
 
 Shards are sent first, and the record commits them. That is all, unless a new shard needs a name that the target's
 record lists. Then the shards are sent under *spare* names, and:
@@ -48,11 +48,15 @@ def sync_parents(files: Iterable[Location]) -> None:
 
 
 def is_journal(name: str) -> bool:
+    """Whether a file is named as the journal of a copy."""
     return name.endswith(f".tmp-{_JOURNAL_TOKEN}")
 
 
 def _read_journal(journal: Location) -> dict[str, list[str]]:
-    """Its `records`, `spares` and `superseded` shards, by their paths from its directory."""
+    """Gives a journal's `records`, `spares` and `superseded` shards, by their paths from its directory.
+
+    One that is missing or malformed lists nothing.
+    """
     keys = ("records", "spares", "superseded")
     with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         content = json.loads(read_bytes(journal))
@@ -78,18 +82,22 @@ def clear_up(journal: Location, wanted: Container[str] = (), prefix: str = "") -
     ]
     parallel.for_each(basic.discard, list(map(directory.child, unused)), parallel.for_requests(directory))
     sync_parents(map(directory.child, unused))
-    if in_use.isdisjoint(content["spares"]):
+    bridge_stands = not in_use.isdisjoint(content["spares"])
+    if not bridge_stands:
         basic.discard(journal)
 
 
 def clear_journals(top: Location, names: Iterable[str], wanted: Container[str]) -> None:
-    """`clear_up` for the journals among these files of the tree `top`, which earlier copies have left."""
+    """Runs `clear_up` on each journal among these files of the tree `top`, which earlier copies have left."""
     for journal in filter(is_journal, names):
         clear_up(top.child(journal), wanted, layouts.beside(journal, ""))
 
 
 class Arrival:
-    """One checkpoint on its way: `begin`, then `send` for each of `early` from any thread, then `commit`."""
+    """The copy of one checkpoint: `begin`, then `send` for each of `early` from any thread, then `commit`.
+
+    `early` has the shards that have changed. After a failure, call `abandon`.
+    """
 
     def __init__(self, checkpoint: Checkpoint, meter: Meter, on_copied: OnCopied) -> None:
         self.checkpoint, self._meter, self._on_copied = checkpoint, meter, on_copied
@@ -106,7 +114,8 @@ class Arrival:
     def begin(self) -> None:
         """Chooses where the shards go, and writes the journal if anything is to be deleted afterwards."""
         checkpoint = self.checkpoint
-        if not checkpoint.in_use.isdisjoint(self.early):
+        would_overwrite_shard_in_use = not checkpoint.in_use.isdisjoint(self.early)
+        if would_overwrite_shard_in_use:
             spares = None
             if checkpoint.is_readable:
                 spares = layouts.spare_names(checkpoint.name, checkpoint.shards, self._are_free)
@@ -123,7 +132,7 @@ class Arrival:
         return not any(found) and self._files.keys().isdisjoint(names)
 
     def _write_journal(self) -> None:
-        """It takes over what an earlier one lists."""
+        """Writes down the files that may have to be deleted later, with those that an earlier journal lists."""
         checkpoint, content = self.checkpoint, _read_journal(self._journal)
         start = len(layouts.beside(checkpoint.name, ""))
         ours = {"records": checkpoint.records, "spares": self._spares.values(), "superseded": checkpoint.superseded}
@@ -136,6 +145,7 @@ class Arrival:
         sync_parents([self._journal])
 
     def _place(self, name: str) -> Location:
+        """Where a file is sent: to its spare name if it has one, and otherwise to its real name."""
         return self._top.child(self._spares[name]) if name in self._spares else self._files[name].target
 
     def send(self, name: str) -> None:
@@ -151,12 +161,19 @@ class Arrival:
             self._on_copied(name, made)
 
     def count_down(self) -> bool:
-        """Is called once after each `send`, and once more. True the last time, when the commit is due."""
+        """Counts one task as done, and says whether it was the last, so that the commit is due.
+
+        Call it once after each `send`, and once more.
+        """
         with self._counting:
             self._waiting -= 1
             return not self._waiting
 
     def commit(self) -> None:
+        """Makes the new checkpoint the target's, and deletes what it no longer needs.
+
+        Raises `ReplacedError` if the source's checkpoint has changed since it was listed.
+        """
         unsent = [copy for name, copy in self._files.items() if name not in self._sent]
         parallel.for_each(FileCopy.require_as_listed, unsent, parallel.for_requests(unsent[0].source))
         if self._has_bridge:
@@ -169,8 +186,9 @@ class Arrival:
                 self._on_copied(name, self._write_record(name, self._files[name].over))
         if self._has_journal:
             clear_up(self._journal)
-        for name in self._files if self._spares else ():  # only now, since losing a link changes a file's version
-            self._on_copied(name, basic.find(self._files[name].target))
+        if self._spares:
+            for name in self._files:  # only now, since losing a link changes a file's version
+                self._on_copied(name, basic.find(self._files[name].target))
 
     def _write_record(self, name: str, over: Condition, bridge: bytes | None = None) -> FileStat | None:
         """Writes a record, or its bridge. Its bytes pass through this machine, so that the listed version arrives."""
@@ -187,6 +205,7 @@ class Arrival:
         return made
 
     def _commit_over_bridge(self) -> None:
+        """Takes steps 1 to 3 of the module's list, once the unchanged shards have spare names too."""
         shards, records, threads = self.checkpoint.shards, self.checkpoint.records, parallel.for_requests(self._top)
 
         # ONNX's own loader refuses a data file that has a second link.
@@ -212,6 +231,7 @@ class Arrival:
             self._write_record(name, bridge or ANY)
 
     def _commit_by_renames(self) -> None:
+        """Renames the staged files into place, for a checkpoint whose record cannot be rewritten as a bridge."""
         records = self.checkpoint.records
         # One rename is atomic, and several are not, so a reader could pair the old record with new shards.
         delete_record_first = len(self.checkpoint.changed) > 1
@@ -230,7 +250,10 @@ class Arrival:
             sync_parents([target])
 
     def abandon(self, kept: Container[str] = ()) -> None:
-        """Takes back all but the shards `kept`. Not once a record is on its way, since that may yet land."""
+        """Takes back what was sent, but for the shards `kept`.
+
+        It does nothing once a record is on its way, since that may yet land.
+        """
         if self._may_be_visible:
             return
         for name, made in self._sent.items():

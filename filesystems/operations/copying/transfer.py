@@ -1,4 +1,4 @@
-"""Copying one file, inside a store or between two. The copy appears whole or not at all."""
+"""Copies one file, inside a store or between two. The copy appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ class FileCopy(NamedTuple):
     may_replace_any: bool = False  # and so `over` only guards against late requests
 
     def opened(self) -> AbstractContextManager[RandomAccessFile]:
+        """Opens the source for a `with` block. One that is `held` stays open afterwards."""
         return contextlib.nullcontext(self.held) if self.held else RandomAccessFile(self.source)
 
     def require_as_listed(self) -> None:
@@ -53,7 +54,7 @@ class FileCopy(NamedTuple):
 
 
 def check_target(target: Location, overwrite: bool, *, directory_ok: bool = False) -> FileStat | None:
-    """Refuses a target that cannot be written. Gives what is there."""
+    """Refuses a target that cannot be written. Gives the stat of what is there, or None if nothing can be seen."""
     target.require_writable()
     try:
         found = target.backend.stat(target.path)
@@ -76,7 +77,10 @@ def _copy_in_store(source: Location, target: Location, over: Condition) -> bool:
 
 
 def _link(copy: FileCopy) -> bool:
-    """False where a link cannot be made, or would be too open: it shares its mode with the source's other names."""
+    """Makes the copy as a hard link, and says whether it could.
+
+    It does not where the link would be too open, since a link shares its mode with the source's other names.
+    """
     source, target, backend = copy.source, copy.target, copy.target.backend
     if not (copy.may_link and source.backend is backend):
         return False
@@ -102,7 +106,10 @@ def _staged(copy: FileCopy, durable: bool) -> StagedFile:
 
 
 def _transfer(copy: FileCopy, durable: bool, on_bytes: OnBytes | None) -> FileStat | None:
-    """Gives the version that it made, where the store's answer tells it."""
+    """Copies in the cheapest way: by a hard link, by the store's own copy, or through this process.
+
+    Gives the version that it made, where the store's answer tells it.
+    """
     count = on_bytes or (lambda size: None)
     is_plain = copy.content is None and not (copy.held or copy.on_chunk)
     if is_plain and (_link(copy) or _copy_in_store(copy.source, copy.target, copy.over)):

@@ -1,4 +1,4 @@
-"""A look at some files that can later tell whether they have changed."""
+"""Takes snapshots of files and trees, by which a later look can tell whether they have changed."""
 
 from __future__ import annotations
 
@@ -29,19 +29,24 @@ class FileVersion(NamedTuple):
 
     @property
     def proof(self) -> str | None:
+        """The text of its stamp, if it has one."""
         return self.stamp.text if self.stamp else None
 
     @property
     def is_file(self) -> bool:
-        """As opposed to a link that leads nowhere, or to a directory."""
+        """Whether it is a file, as opposed to a link that leads nowhere, or to a directory."""
         return self.stat is not walking.DANGLING and not self.stat.is_directory
 
     def is_like(self, other: FileVersion | None) -> bool:
+        """Whether two looks have found the same version: by their proofs, or by their stats where they have none."""
         return other is not None and (self.proof or self.stat) == (other.proof or other.stat)
 
 
 def _is_only_size_and_time(store: Location, found: FileStat) -> bool:
-    """As on SFTP and HTTP. A web server's ETag is no better, since most make it of those two."""
+    """Whether the store tells a file's versions apart only by size and time, as SFTP and HTTP do.
+
+    A web server's ETag is no better, since most make it of those two.
+    """
     return store.is_remote and not store.backend.reads_by_version and bool(found.mtime_nsec)
 
 
@@ -57,7 +62,7 @@ def _with_ends(file: Location, stamp: Stamp) -> Stamp | None:
 
 
 def see(file: Location, found: FileStat | None) -> FileVersion | None:
-    """The version of the file that has this stat. None if it has gone."""
+    """Gives the version of the file that has this stat, by adding its stamp. None if it has gone."""
     if found is None or found is walking.DANGLING or found.is_directory:
         return found and FileVersion(found, None)
     with reporting("stat", file), contextlib.suppress(FileNotFoundError):
@@ -69,19 +74,23 @@ def see(file: Location, found: FileStat | None) -> FileVersion | None:
 
 
 def see_all(directory: Location, stats: Mapping[str, FileStat]) -> dict[str, FileVersion]:
+    """Gives the versions of these files of a directory, without those that have gone."""
     threads = 1 if directory.backend.reads_by_version else parallel.for_requests(directory)
     found = parallel.mapped(lambda name: see(directory.child(name), stats[name]), list(stats), threads)
     return {name: version for name, version in zip(stats, found, strict=True) if version}
 
 
 def wait_out(files: Iterable[FileVersion | None]) -> None:
-    """After this, any change to one of these files gives it another stamp."""
+    """Sleeps for one tick of these files' clock, after which any change to one of them gives it another stamp."""
     time.sleep(max((file.stamp.tick for file in files if file and file.stamp), default=0))
 
 
 @dataclasses.dataclass
 class Snapshot:
-    """Of a tree, by the names within it."""
+    """The files and directories of a tree at one listing, by their names within it.
+
+    Staging files, locks and journals are set apart as `scaffolding`.
+    """
 
     top: Location
     files: dict[str, FileVersion] = dataclasses.field(default_factory=dict)
@@ -90,6 +99,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, top: Location, follows: walking.Follows = walking.always) -> Snapshot:
+        """Lists the tree `top`, and takes the version of each file."""
         tree = walking.scan(top, follows)
         scaffolding = [name for name, found in tree.files.items() if layouts.is_scaffolding(name, found.length)]
         for name in scaffolding:
@@ -97,7 +107,7 @@ class Snapshot:
         return cls(top, see_all(top, tree.files), tree.directories, scaffolding)
 
     def require_no_dangling_link(self) -> None:
-        """What it led to may only be unmounted."""
+        """Raises NOT_FOUND for a link that leads nowhere. Its file may only be unmounted, so it is not skipped."""
         for name, seen in self.files.items():
             if seen.stat is walking.DANGLING:
                 basic.stat(self.top.child(name))

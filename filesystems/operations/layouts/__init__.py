@@ -1,4 +1,4 @@
-"""Which files make a checkpoint, in tensorenv's formats and in other libraries'. It never decodes a tensor.
+"""Tells which files make a checkpoint, in tensorenv's formats and in other libraries'. It never decodes a tensor.
 
 A checkpoint is a *record* and the *shards* that it lists, or one file. `names` has what names alone tell, `records`
 reads a record through the module of its format, and `finding` asks a store for one checkpoint's files.

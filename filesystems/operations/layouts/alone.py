@@ -1,4 +1,4 @@
-"""What one file tells by itself, without a record: whether it is a checkpoint, and which check it can be given."""
+"""Tells from one file alone, without a record, whether it is a checkpoint, and which check it can be given."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def has_telling_ending(name: str) -> bool:
 
 
 def starts_as_checkpoint(start: bytes) -> bool:
-    """Given a file's `START_BYTES`: whether it is an npz, either of torch's layouts, Flax's, or our safetensors."""
+    """Whether a file's first `START_BYTES` are those of an npz, a file of torch's or Flax's, or our safetensors."""
     if start.startswith(ZIP_START):
         name_end = 30 + int.from_bytes(start[26:28], "little")  # of its first member
         return start[:name_end].endswith((b".npy", b".pkl")) or start[name_end:].startswith(_TORCH_PADDING)

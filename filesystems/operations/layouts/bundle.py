@@ -1,4 +1,7 @@
-"""A TensorFlow bundle's index: a sorted table of a header, and an entry for each tensor. See docs/formats.md."""
+"""Reads and rewrites the index of a TensorFlow bundle.
+
+The index is a sorted table of a header, and an entry for each tensor. See docs/formats.md.
+"""
 
 from __future__ import annotations
 
@@ -51,10 +54,11 @@ def _block(table: bytes, handle: Stream) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _entries(table: bytes) -> list[tuple[bytes, bytes]]:
-    """The header first."""
+    """Gives the keys and values of a whole table, the header first."""
     require(table.endswith(TABLE_END), "its footer is missing")
     footer = io.BytesIO(table[-_FOOTER_BYTES:])
-    read_varint(footer), read_varint(footer)  # the metaindex, which is empty
+    read_varint(footer)  # skips the offset and the size of the metaindex, which is empty
+    read_varint(footer)
     entries, expanded = [], 0
     for _, handle in _block(table, footer):
         for key, value in _block(table, io.BytesIO(handle)):
@@ -70,7 +74,10 @@ def _check_raw(crc: int, stream: Stream, size: int) -> None:
 
 
 def _check_strings(entry: bytes, stream: Stream, size: int) -> None:
-    """The lengths come first as varints, but the checksum takes them as 32-bit numbers."""
+    """Checks the checksum of a tensor of strings.
+
+    The lengths come first as varints, but the checksum takes them as 32-bit numbers.
+    """
     message, stop = io.BytesIO(entry), stream.tell() + size
     shape = read_span(message, dict(fields(message, 0, len(entry))).get(_SHAPE, range(0)))
     axes = io.BytesIO(shape)
@@ -82,13 +89,16 @@ def _check_strings(entry: bytes, stream: Stream, size: int) -> None:
 
 
 def shard_names(index: str, count: int, stored: int | None = None) -> list[str]:
-    """The first `stored` of the `count` names, or all."""
+    """Gives the names of an index's shards: the first `stored` of the `count` names, or all."""
     numbers = range(min(stored or count, count))
     return [f"{index.removesuffix('.index')}.data-{number:05d}-of-{count:05d}" for number in numbers]
 
 
 def listed(stream: Stream, name: str) -> Listed:
-    """Only the shards that hold a tensor need exist: the count in their names may be a generation."""
+    """Gives the shards that an index lists, with the extent of each tensor in them.
+
+    Only the shards that hold a tensor need exist: the count in their names may be a generation.
+    """
     (_, header), *entries = _entries(read_all(stream))
     settings = numbers_in(header)
     require(0 < settings.get(_COUNT, 0) <= MOST_SHARDS, "its header has no count of shards")
@@ -110,12 +120,13 @@ def listed(stream: Stream, name: str) -> Listed:
 def extras(stream: Stream) -> dict[str, Any]:
     """The JSON that tensorenv has added to the header."""
     header = _entries(read_all(stream))[0][1]
-    span = dict(fields(message := io.BytesIO(header), 0, len(header))).get(_EXTRAS)
+    message = io.BytesIO(header)
+    span = dict(fields(message, 0, len(header))).get(_EXTRAS)
     return dict(json.loads(read_span(message, span))) if span else {}
 
 
 def renamed(stream: Stream, new_names: Mapping[str, str]) -> bytes:
-    """The same index, for the count that the new names have. Its table has a single block of entries."""
+    """Gives the same index, for the count of shards that the new names have. Its table has one block of entries."""
     count = int(next(iter(new_names.values())).rpartition("-")[2])
     entries = _entries(read_all(stream))
     settings = numbers_in(entries[0][1])

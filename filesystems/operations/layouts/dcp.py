@@ -1,4 +1,7 @@
-"""The `.metadata` of torch.distributed.checkpoint. It is a pickle, of which only the strings and numbers are read."""
+"""Reads and rewrites the `.metadata` of torch.distributed.checkpoint.
+
+It is a pickle, of which only the strings and numbers are read.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ _FETCHES = ("GET", "BINGET", "LONG_BINGET")
 
 
 def _instructions(pickle: bytes) -> Iterator[tuple[Any, Any, int | None]]:
-    """Each one's opcode, argument and position. None is run."""
+    """Yields the opcode, argument and position of each instruction of a pickle, and runs none of them."""
     import pickletools  # which is slow to import, and seldom needed
 
     return pickletools.genops(pickle)
@@ -33,7 +36,10 @@ def _atoms(pickle: bytes) -> Iterator[object]:
 
 
 def listed(stream: Stream, name: str) -> Listed:
-    """Each item is a `torch.save` within a shard, and the pickle has its fields in a row, each after its name."""
+    """Gives the shards that the metadata lists, with the extent of each item in them.
+
+    Each item is a `torch.save` within a shard, and the pickle has its fields in a row, each after its name.
+    """
     pickle = read_all(stream)
     require(b"torch.distributed.checkpoint" in pickle[:64], "it is not torch's")
     shards: Listed = collections.defaultdict(list)
@@ -48,7 +54,10 @@ def listed(stream: Stream, name: str) -> Listed:
 
 
 def renamed(stream: Stream, new_names: Mapping[str, str]) -> bytes:
-    """Each new name is as long as the old one, so nothing else in the pickle moves."""
+    """Gives the same metadata, with new names for its shards.
+
+    Each new name is as long as the old one, so nothing else in the pickle moves.
+    """
     pickle = read_all(stream)
     changed = bytearray(pickle)
     for _, argument, position in _instructions(pickle):

@@ -1,4 +1,4 @@
-"""What a record asks of a run of a file's bytes, and the checks that files carry in themselves."""
+"""Describes the bytes that a record expects of its shards, and checks zip and safetensors files by their checksums."""
 
 from __future__ import annotations
 
@@ -32,24 +32,27 @@ Listed: TypeAlias = dict[str, list[Extent]]
 
 
 def require(condition: object, fault: str) -> None:
+    """Raises DATA_LOSS with the message `fault`, unless the condition holds."""
     if not condition:
         raise DataLossError(fault)
 
 
 def read_all(stream: Stream) -> bytes:
+    """Reads a whole index, unless it is too large to be one."""
     require(stream.seek(0, io.SEEK_END) <= LARGEST_INDEX, "it is too large for an index")
     stream.seek(0)
     return stream.read()
 
 
 def crc32c(data: bytes, so_far: int = 0) -> int:
+    """Gives the CRC32C of `data`, going on from the checksum `so_far`."""
     from fastcrc import crc32
 
     return int(crc32.iscsi(data, so_far))
 
 
 def crc32c_of(stream: Stream, size: int, so_far: int = 0) -> int:
-    """Of the next `size` bytes."""
+    """Reads the next `size` bytes, and gives their CRC32C."""
     for done in range(0, size, _CHUNK):
         so_far = crc32c(stream.read(min(_CHUNK, size - done)), so_far)
     return so_far
@@ -75,7 +78,7 @@ class _Window(io.RawIOBase):
 
 
 def check_zip(stream: Stream, size: int) -> None:
-    """An npz, a Keras model, or what `torch.save` writes."""
+    """Checks the CRC of each member of a zip, such as an npz, a Keras model, or what `torch.save` writes."""
     import zipfile  # which is slow to import, and seldom needed
 
     try:
@@ -90,7 +93,7 @@ def check_zip(stream: Stream, size: int) -> None:
 
 
 def check_zip_if_any(stream: Stream, size: int) -> None:
-    """For bytes that may also be in a form without checksums."""
+    """Checks the next `size` bytes if they begin as a zip. They may also be in a form without checksums."""
     start = stream.read(min(size, len(ZIP_START)))
     if ZIP_START.startswith(start):
         stream.seek(-len(start), io.SEEK_CUR)
@@ -113,6 +116,7 @@ def safetensors_header(stream: Stream, size: int) -> tuple[dict[str, Any], int |
 
 
 def check_safetensors(stream: Stream, size: int) -> None:
+    """Checks that a safetensors file is as long as its header says, and its checksums if tensorenv wrote it."""
     header, header_crc = safetensors_header(stream, size)
     metadata = header.pop("__metadata__", None)
     spans = sorted(tuple(entry["data_offsets"]) for entry in header.values())

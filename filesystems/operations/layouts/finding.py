@@ -1,4 +1,4 @@
-"""From the path of one checkpoint to its files, by asking its store."""
+"""Finds the files of one checkpoint from its path, by asking its store."""
 
 from __future__ import annotations
 
@@ -65,4 +65,5 @@ def listed_by_others(directory: Location, records: Collection[str]) -> set[str]:
 
 
 def _with_shards(record: Location) -> dict[str, FileStat]:
+    """Gives the stats of a record and its shards, or nothing if the record is missing."""
     return {record.name: stat} | shards_beside(record) if (stat := basic.find(record)) else {}

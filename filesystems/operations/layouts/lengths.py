@@ -1,4 +1,4 @@
-"""Checks for the formats that carry no checksum: whether a file is as long as its own structure says."""
+"""Checks the formats that carry no checksum, by whether a file is as long as its own structure says."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def _require_length(size: int, needed: int) -> None:
 
 
 def check_hdf5(stream: Stream, size: int) -> None:
-    """The third address in the superblock is the file's end. A user's block of 512 bytes, 1024, ... may come first."""
+    """Checks that an HDF5 file is as long as its superblock says.
+
+    The third address in the superblock is the file's end. A user's block of 512 bytes, 1024, ... may come first.
+    """
     offset = 0
     while not (start := stream.read(16)).startswith(HDF5_START):
         offset = stream.seek(2 * offset or 512)
@@ -52,7 +55,10 @@ def check_hdf5(stream: Stream, size: int) -> None:
 
 
 def check_gguf(stream: Stream, size: int) -> None:
-    """A quantized tensor is taken to have at least a bit for each value."""
+    """Checks that a GGUF file is long enough for the tensors that it lists.
+
+    A quantized tensor is taken to have at least a bit for each value.
+    """
     require(stream.read(len(GGUF_START)) == GGUF_START, "it is no GGUF")
     if _number(stream, 4) not in (2, 3):  # or else it is big-endian, or has another layout
         return
@@ -80,7 +86,10 @@ def check_gguf(stream: Stream, size: int) -> None:
 
 
 def check_msgpack(stream: Stream, size: int) -> None:
-    """Flax's file is one value. More may follow it in a file of another kind, such as a log."""
+    """Checks that a file holds one whole msgpack value.
+
+    Flax's file is one value. More may follow it in a file of another kind, such as a log.
+    """
     require(_number(stream, 1) or size == 1, "it begins with zeros")
     stream.seek(0)
     values_left = 1

@@ -1,4 +1,4 @@
-"""What names alone tell of checkpoints. A name is a file's, or a path within a tree, such as `run/ckpt-1.index`."""
+"""Tells what names alone say of checkpoints. A name is a file's, or a path in a tree, such as `run/ckpt-1.index`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class Kind(enum.Enum):
 
 
 class Stage(enum.IntEnum):
-    """Files are written in this order, and deleted in the reverse."""
+    """A file's place in the order of a copy. Files are written in this order, and deleted in the reverse.
+
+    A record lists files of data, and a pointer names a checkpoint or declares a directory ready.
+    """
 
     DATA = 0
     RECORD = 1
@@ -62,27 +65,29 @@ class Stage(enum.IntEnum):
 
 
 def base_name(name: str) -> str:
+    """Gives the part of a name after its last slash."""
     return name.rpartition("/")[2]
 
 
 def beside(name: str, other: str) -> str:
-    """The name within the tree of a file that is `other` from the directory of `name`."""
+    """Gives the name of `other` in the directory of `name`: `run/b` for `run/a` and `b`."""
     return name[: name.rfind("/") + 1] + other
 
 
 def directories_above(name: str) -> list[str]:
-    """From the top of the tree, which is "", down to the file's own."""
+    """Gives the directories that hold a name, from the top of the tree, which is "", down to its own."""
     segments = name.split("/")
     return ["/".join(segments[:depth]) for depth in range(len(segments))]
 
 
 @functools.lru_cache(maxsize=1 << 12)  # a sync asks a dozen times for each name
 def kind_of(name: str) -> Kind | None:
-    """None unless it is named as a record is."""
+    """Gives the kind of record that a file is named as, or None if it is named as none."""
     return next((kind for kind in Kind if kind.value.fullmatch(name)), None)
 
 
 def stage(name: str) -> Stage:
+    """Tells by its name whether a file is a pointer, a record or data."""
     if base_name(name) in _POINTERS:
         return Stage.POINTER
     return Stage.RECORD if kind_of(name) else Stage.DATA
@@ -98,7 +103,10 @@ def records_for(checkpoint: str) -> list[str]:
 
 
 def checkpoint_of(record: str) -> str:
-    """The reverse of `records_for`. Any other file is a checkpoint under its own name, if it is one at all."""
+    """Gives the name of the checkpoint that a record stands for, which is the reverse of `records_for`.
+
+    Any other file is a checkpoint under its own name, if it is one at all.
+    """
     if match := _VARIANT_INDEX.fullmatch(record) or _LATE_VARIANT_INDEX.fullmatch(record):
         stem, ending, variant = match.groups()
         return stem + variant + ending
@@ -135,7 +143,7 @@ def is_named_as_our_shard(name: str) -> bool:
 
 
 class StepName(NamedTuple):
-    """`run/ckpt-7` has the stem `run/ckpt`."""
+    """One step of a run: `run/ckpt-7` has the stem `run/ckpt` and the number 7."""
 
     stem: str
     number: int
@@ -143,14 +151,18 @@ class StepName(NamedTuple):
 
 def step_of(name: str) -> StepName | None:
     """The step of a run that a file is named as a part of, as `ckpt-7.npz` and `ckpt-7.index` are."""
-    whole = checkpoint_of([*records_of(name), name][0])
+    records = records_of(name)
+    whole = checkpoint_of(records[0] if records else name)
     match = _STEP.fullmatch(whole)
     is_checkpoint = match and (match[3] or whole != name or base_name(match[1]) == OUR_STEM)
     return StepName(match[1], int(match[2])) if match and is_checkpoint else None
 
 
 def model_directories(record: str, present: Container[str]) -> set[str]:
-    """Where the files are that make one model with this checkpoint, as a SavedModel's graph does. As prefixes."""
+    """Gives the directories whose files make one model with this checkpoint, as a SavedModel's graph does.
+
+    Each is a prefix of names: empty, or ending in a slash.
+    """
     home = beside(record, "")
     if f"/{record}".endswith("/variables/variables.index"):
         top = home.removesuffix("variables/")
@@ -167,6 +179,7 @@ class Place(NamedTuple):
 
 
 def place_of(name: str) -> Place:
+    """Splits a checkpoint's name into its series and its numbers: `epoch#.pt` and `(7,)` for `epoch7.pt`."""
     if records_of(name):  # a rank's own file, such as `rank-0-of-8.pth`, since a shard has no place
         whole = name
     elif step := step_of(name):  # whose format may change
@@ -190,6 +203,6 @@ def claimed_name(file: str) -> str | None:
 
 
 def is_scaffolding(name: str, length: int) -> bool:
-    """A staging file, a journal or a lock, which means something only to a writer at that very place."""
+    """Whether a file is a staging file, a journal or a lock, which means something only to a writer at that place."""
     match = _LOCK_OR_JOURNAL.fullmatch(base_name(name))
     return bool(match and (match[2] or length < _LONGEST_LEASE)) or staged_for(base_name(name)) is not None

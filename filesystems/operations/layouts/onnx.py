@@ -1,4 +1,4 @@
-"""An ONNX model, any of whose tensors may name a file for its data. The walk hops over the data that is inside."""
+"""Reads and rewrites the names of an ONNX model's external data files. It skips the data that is inside the model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _KEY, _VALUE = 1, 2
 
 
 def _external_tensors(stream: Stream, span: range, message: str) -> Iterator[dict[bytes, range]]:
-    """For each, where the values of its `location`, `offset` and `length` are."""
+    """Yields, for each tensor with external data, where the values of its `location`, `offset` and `length` are."""
     if message != "tensor":
         for field, value in fields(stream, span.start, span.stop):
             if field in _LEADS_TO[message] and isinstance(value, range):
@@ -49,6 +49,7 @@ def _file_at(stream: Stream, span: range) -> str:
 
 
 def listed(stream: Stream, name: str) -> Listed:
+    """Gives the data files that a model names, with the extent of each tensor in them."""
     whole = range(stream.seek(0, io.SEEK_END))
     require(_GRAPH in dict(fields(stream, 0, whole.stop)), "it has no graph")
     shards: Listed = collections.defaultdict(list)
@@ -59,7 +60,10 @@ def listed(stream: Stream, name: str) -> Listed:
 
 
 def renamed(stream: Stream, new_names: Mapping[str, str]) -> bytes:
-    """Each new name is as long as the old one, so no message changes its length."""
+    """Gives the same model, with new names for its data files.
+
+    Each new name is as long as the old one, so no message changes its length.
+    """
     stream.seek(0)
     changed = bytearray(stream.read())
     for place in _external_tensors(stream, range(len(changed)), "model"):

@@ -1,4 +1,4 @@
-"""As much of protobuf's wire format as finding shards takes."""
+"""Reads and writes as much of protobuf's wire format as finding shards takes."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 def varint(value: int) -> bytes:
+    """Encodes a number as a varint."""
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 def read_varint(stream: Stream) -> int:
+    """Reads the varint at the stream's position."""
     value = 0
     for shift in range(0, 70, 7):
         [byte] = stream.read(1)
@@ -25,7 +27,10 @@ def read_varint(stream: Stream) -> int:
 
 
 def fields(stream: Stream, start: int, stop: int) -> Iterator[tuple[int, int | range]]:
-    """Each field of a message, with its number or with where its bytes are. The caller may seek in between."""
+    """Yields the tag number of each field of a message, with its value or the range of its bytes.
+
+    The caller may seek in between.
+    """
     while start < stop:
         stream.seek(start)
         field, kind = divmod(read_varint(stream), 8)
@@ -33,7 +38,8 @@ def fields(stream: Stream, start: int, stop: int) -> Iterator[tuple[int, int | r
         value: int | range
         if kind == _BYTES:
             size = read_varint(stream)
-            value = range(stream.tell(), start := stream.tell() + size)
+            value = range(stream.tell(), stream.tell() + size)
+            start = value.stop
         else:
             is_fixed32 = kind == _FIXED32
             value = (
@@ -47,6 +53,7 @@ def fields(stream: Stream, start: int, stop: int) -> Iterator[tuple[int, int | r
 
 
 def read_span(stream: Stream, span: int | range) -> bytes:
+    """Reads the bytes of a field, given the range that `fields` has yielded."""
     if not isinstance(span, range):
         raise TypeError("a number stands where bytes belong")
     stream.seek(span.start)

@@ -1,4 +1,4 @@
-"""Reading a record of any kind: which files it lists, whether they are intact, and how it reads under other names."""
+"""Reads a record of any kind: which files it lists, whether they are intact, and how it reads under other names."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _BUFFER_BYTES = 1 << 16
 
 
 class _Borrowed(Source):
-    """Closing it leaves the file open. It remembers a failure of the store, which `zipfile` would report as damage."""
+    """A stream over a file that someone else owns.
+
+    Closing it leaves the file open. It remembers a failure of the store, which `zipfile` would report as damage.
+    """
 
     failure: OSError | None = None
 
@@ -47,7 +50,7 @@ class _Borrowed(Source):
 
 @contextlib.contextmanager
 def _parsing(file: RandomAccessFile, name: str) -> Iterator[Stream]:
-    """Whatever is wrong with the file's bytes becomes DATA_LOSS, under its name."""
+    """Gives a stream of a file. Whatever is wrong with the file's bytes becomes DATA_LOSS, under its name."""
     raw = _Borrowed(file)
     try:
         yield io.BufferedReader(raw, _BUFFER_BYTES)
@@ -58,13 +61,13 @@ def _parsing(file: RandomAccessFile, name: str) -> Iterator[Stream]:
 
 
 def is_within_directory(path: str) -> bool:
-    """For a path that a file gives."""
+    """Whether a relative path that was read from a file is sure to stay within that file's directory."""
     has_odd_sign = any(sign in path for sign in ("\\", "\0", "::")) or (os.name == "nt" and ":" in path)
     return not has_odd_sign and all(segment.rstrip(" ") not in ("", ".", "..") for segment in path.split("/"))
 
 
 def _listed(record: str, file: RandomAccessFile) -> Listed:
-    """By names within the tree. A record cannot reach a file outside its own directory, or another record."""
+    """Gives what a record lists, by names within the tree, without files outside its directory or that are not data."""
     kind = names.kind_of(record)
     if kind is None:
         return {}
@@ -136,7 +139,7 @@ def damage_in(record: str, present: Container[str], opened: Opener) -> str | Non
 
 
 def _check_own_files(record: str, present: Container[str], opened: Opener) -> dict[str, int]:
-    """Gives what `needs_of` does."""
+    """Checks a record and its shards, and raises DATA_LOSS at any damage. Gives what `needs_of` does."""
     kind = names.kind_of(record)
     with opened(record) as file:
         shards, needs = _listed(record, file), needs_of(record, file)
@@ -161,6 +164,7 @@ def is_intact(record: str, present: Container[str], opened: Opener) -> bool:
 
 
 def _under_another_count(record: str, shards: Collection[str]) -> dict[str, str]:
+    """Gives a bundle's shards new names, by changing the count at their end."""
     count = int(next(iter(shards)).rpartition("-")[2])
     spare = 1 + (count + secrets.randbelow(_SPARE_COUNTS)) % bundle.MOST_SHARDS
     pairs = zip(bundle.shard_names(record, count), bundle.shard_names(record, spare), strict=False)
@@ -168,7 +172,10 @@ def _under_another_count(record: str, shards: Collection[str]) -> dict[str, str]
 
 
 def _under_other_stems(shards: Collection[str]) -> dict[str, str]:
-    """Each keeps its length and its ending, by which its format is known. Those that share a stem share the new one."""
+    """Gives shards new names with random stems.
+
+    Each keeps its length and its ending, by which its format is known. Those that share a stem share the new one.
+    """
     stems: dict[str, str] = {}
     new_names = {}
     for shard in shards:
@@ -182,7 +189,9 @@ def _under_other_stems(shards: Collection[str]) -> dict[str, str]:
 def spare_names(record: str, shards: Collection[str], are_free: Callable[[list[str]], bool]) -> dict[str, str] | None:
     """Other names for all of a checkpoint's shards, for `renamed`. None if its record cannot list any others."""
     kind = names.kind_of(record)
-    for _ in range(_TRIES if kind in _FORMATS else 0):
+    if kind not in _FORMATS:
+        return None
+    for _ in range(_TRIES):
         spares = _under_another_count(record, shards) if kind is Kind.BUNDLE else _under_other_stems(shards)
         if len(set(spares.values())) == len(shards) and are_free(list(spares.values())):
             return spares
@@ -200,4 +209,5 @@ def renamed(record: str, file: RandomAccessFile, spares: Mapping[str, str]) -> b
 
 
 def opener_in(top: Location) -> Opener:
+    """Gives a function that opens a file by its name within the tree `top`."""
     return lambda name: RandomAccessFile(top.child(name))

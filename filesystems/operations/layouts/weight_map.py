@@ -1,4 +1,4 @@
-"""An index in JSON, whose `weight_map` gives each tensor's file, as for safetensors, torch, Flax and Keras."""
+"""Reads and rewrites a JSON index whose `weight_map` gives each tensor's file: safetensors, torch, Flax and Keras."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def _check_belongs(tensors: list[str], header_crcs: list[int] | None, stream: St
 
 
 def listed(stream: Stream, name: str) -> Listed:
+    """Gives the shards that an index lists. A safetensors shard gets a check that it belongs to this index."""
     index = json.loads(read_all(stream))
     metadata, header_crcs = index.get("metadata"), None
     if isinstance(metadata, dict) and "tensorenv.crc32c" in metadata:
@@ -36,6 +37,8 @@ def listed(stream: Stream, name: str) -> Listed:
 
 
 def renamed(stream: Stream, new_names: Mapping[str, str]) -> bytes:
+    """Gives the same index, with new names for its shards."""
+
     def new_name(file: str) -> str:
         return new_names.get(file.removeprefix("./"), file)
 

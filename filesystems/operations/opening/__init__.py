@@ -1,1 +1,1 @@
-"""The calls that give a file object: `open`, `GFile` and `atomic_write`."""
+"""Holds the calls that give a file object: `open`, `GFile` and `atomic_write`."""

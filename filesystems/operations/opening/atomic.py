@@ -1,4 +1,4 @@
-"""`atomic_write`: a file that appears whole, or not at all."""
+"""Implements `atomic_write`, whose file appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class _Commit:
         return found
 
     def _check_and_outdate(self) -> None:
-        """On a disk, the new file gets a later time than the old, as it may get the number of an older one."""
+        """Checks the old file's version once more, and on a disk gives the new file a later time than the old.
+
+        The new file may get the inode number of an older one, and only its time then tells their versions apart.
+        """
         old = self._require_version()
         if isinstance(old.version, DiskVersion):
             staged, step = self._file.written.path, 1000
@@ -65,6 +68,7 @@ class _Commit:
                 step *= 10  # until it outlasts the rounding of this disk's clock
 
     def finish(self) -> None:
+        """Gives the file its name, under the lock if one is needed, and syncs the directory if it is to be durable."""
         if self._needs_lock:
             LockFile(self._target.sibling(hidden_name(self._target.name, ".lock"))).run(self.raw.commit)
         else:
@@ -132,6 +136,7 @@ class _Committing(layers.Layer):
             self._commit_and_close()
 
     def begin(self, commit: _Commit) -> None:
+        """Takes charge of a commit, and notes any exception that was being handled already."""
         self._commit, self._owner_pid = commit, os.getpid()
         self._error_at_start = sys.exception()
 

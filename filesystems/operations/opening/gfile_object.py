@@ -1,4 +1,4 @@
-"""GFile: a file object that acts as TensorFlow's does."""
+"""Defines `GFile`, a file object that acts as TensorFlow's does."""
 
 from __future__ import annotations
 
@@ -111,6 +111,7 @@ class GFile(_File):
             self._text = TextReader(stream, self._encoding) if self._is_plain else PythonText(stream, *options)
 
     def _ready(self, operation: str, allowed: bool = True) -> Any:
+        """Gives the stream for an operation, and opens it on first use. It refuses a closed file or the wrong mode."""
         if self._is_closed:
             raise ClosedFileError(f"{operation} {self._shown}: the file is closed")
         if not allowed:
@@ -135,7 +136,7 @@ class GFile(_File):
 
     @property
     def encoding(self) -> str:
-        """A binary file has none, which is how many libraries tell it from text."""
+        """The text's encoding. A binary file has no such attribute, which is how many libraries tell it from text."""
         return self._of_text("encoding", self._encoding)
 
     @property
@@ -161,6 +162,7 @@ class GFile(_File):
         return self.readable()
 
     def size(self) -> int:
+        """Gives the file's length in bytes, with all that has been written through this object."""
         if self._stream is not None and not self._is_closed and self.writable():
             self._stream.drain()
             return int(self._stream.raw.size())
@@ -181,9 +183,11 @@ class GFile(_File):
         return int(self._stream.readinto(buffer))
 
     def readline(self, size: int | None = -1) -> Any:
+        """Reads one line, with its ending, or at most `size` bytes or characters of it."""
         return self._reader().readline(-1 if size is None else size)
 
     def readlines(self, hint: int | None = -1) -> list[Any]:
+        """Reads the remaining lines. With a positive `hint`, it stops once they are about that long in all."""
         return list(self) if hint is None or hint <= 0 else super().readlines(hint)
 
     def __iter__(self) -> Iterator[Any]:
@@ -198,7 +202,7 @@ class GFile(_File):
     next = __next__
 
     def write(self, file_content: Any) -> int:
-        """Takes str or bytes in either mode."""
+        """Writes str or bytes, in either mode, and gives the number of characters or bytes."""
         try:
             if type(file_content) is not str:
                 return self._write_directly(file_content)
@@ -240,15 +244,20 @@ class GFile(_File):
         return size
 
     def writelines(self, lines: Iterable[Any]) -> None:
+        """Writes each item, and adds no line endings."""
         for line in lines:
             self.write(line)
 
     def tell(self) -> int:
+        """Gives the position in bytes. For text read with `newline` or `errors`, it may be an opaque number."""
         stream = self._ready("tell")
         return int((self._text or stream).tell())
 
     def seek(self, offset: int | None = None, whence: int = os.SEEK_SET, position: int | None = None) -> int:
-        """`position` is an older name for `offset`. In `r` and `a+`, past the end is the end, and OUT_OF_RANGE."""
+        """Moves to a position, and gives it. The file must be readable.
+
+        `position` is an older name for `offset`. In `r` and `a+`, past the end is the end, and OUT_OF_RANGE.
+        """
         if (offset is None) == (position is None):
             raise TypeError("seek() takes exactly one of offset and position")
         stream = self._ready("seek", self.seekable())
@@ -292,6 +301,7 @@ class GFile(_File):
             stream.raw.sync()
 
     def close(self) -> None:
+        """Publishes what was written, and closes the file. A second call does nothing."""
         if self._is_closed:
             return
         self._is_closed = True

@@ -1,4 +1,4 @@
-"""`open`: the builtin, on any store."""
+"""Implements `open`, which does on any store what the builtin does on a disk."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ class Mode(NamedTuple):
 
     @classmethod
     def parse(cls, mode: str) -> Mode:
+        """Takes a mode apart, and refuses one that `open` does not know."""
         require_type("mode", mode, str, "text such as 'rb'")
         letter = mode.replace("+", "", 1).replace("b" if "b" in mode else "t", "", 1)
         if letter not in _WRITE_MODES:
@@ -101,7 +102,7 @@ class Layering:
         return layers.DiskRandom if self.mode.has_plus else layers.DiskWriter
 
     def over(self, raw: Any, location: Location) -> Any:
-        """The file that the caller gets."""
+        """Puts the buffer and the text layer over a raw stream, and gives the file that the caller gets."""
         if self.buffering == 0:
             return raw
         size = self.buffering if self.buffering > 1 else io.DEFAULT_BUFFER_SIZE

@@ -1,1 +1,5 @@
-"""`sync`. Start at `passes`, which looks at both sides, has `plan` decide, and copies from the live `source`."""
+"""Makes one directory a mirror of another, while a trainer may be saving and pruning checkpoints in the source.
+
+Start at `passes`, which tells the steps of a sync and carries them out. `plan` decides what a pass copies and deletes,
+and `source` copes with a source that changes. The copying itself is `copying.copier`'s.
+"""

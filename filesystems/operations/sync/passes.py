@@ -1,4 +1,20 @@
-"""`sync`. A pass looks at both sides, makes a plan and refuses what it must, copies, and only then deletes."""
+"""Carries out `sync`, in passes that each list both sides, make a plan, copy, and only then delete.
+
+One pass is `_Mirror.run_pass`:
+
+1. List the source and the target. A file is *doubtful* unless an earlier pass, or the `Memo` of an earlier sync, proves
+   that both sides have the same bytes.
+2. Read the doubtful *pointers*, which are small files such as `checkpoint` that name other files or declare them ready.
+   If the order of files matters, list the source again: that listing shows all that those pointers name.
+3. Make a `Plan`. It compares the doubtful files, groups them into checkpoints, and refuses what would do harm.
+4. Prepare the target: remove what is in the way and what a killed sync has left, and make directories.
+5. Copy shards before their records, and pointers last, so that a reader of the target finds whole checkpoints.
+6. With `delete`, remove what the source lacks, in the reverse order. That is left out if something must be copied
+   again, or if a checkpoint of the source is damaged.
+
+If a file changed under its copy, the pass raises `_BehindError` and another begins, up to `_PASSES` in all. An old step
+that was pruned meanwhile needs no further pass.
+"""
 
 from __future__ import annotations
 
@@ -39,12 +55,12 @@ from .source import LiveSource
 
 _log = logger(__name__)
 _PASSES = 4
-_IN_PARTS_FROM = 16 << 20
+_MULTIPART_FROM = 16 << 20  # only for a larger file is it worth asking about unfinished uploads
 
 
 @dataclasses.dataclass(frozen=True)
 class SyncReport:
-    """Files, by their names within the two directories."""
+    """What a sync did: the files that it copied, deleted and left alone, by their names within the two directories."""
 
     copied: list[str]
     deleted: list[str]
@@ -107,8 +123,8 @@ class _BehindError(ReplacedError):
         return cls(f"the target is behind, since {name} changed faster than it could be copied")
 
 
-def _close_mirrored(file: Location, limits: list[Location]) -> None:
-    """Closes a file of the target to whoever one of `limits` keeps out. What a link there leads to is not ours."""
+def _limit_permissions(file: Location, limits: list[Location]) -> None:
+    """Closes a file of the target to whoever one of `limits` keeps out. It leaves a link, whose file is not ours."""
     with contextlib.suppress(FileNotFoundError):
         if file.paths_on_store(limits) and not basic.is_link(file):
             basic.limit_permissions(file, limits)
@@ -126,18 +142,19 @@ class _Mirror:
         self._memo = Memo(source, target)
         self._done: dict[str, FileStat] = {}  # the source's files that a pass has left equal to the target's
         self._failed: set[str] = set()  # what has changed at the source under this pass, and so has not arrived
-        self._disturbed: set[str] = set()  # those of them that another pass must bring
+        self._to_retry: set[str] = set()  # those of them that another pass must bring
         self._arrived: dict[str, FileVersion | None] = {}  # in this pass
         self.copied: set[str] = set()
         self.deleted: set[str] = set()
         self.unchanged: set[str] = set()
 
     def close(self) -> None:
+        """Saves the memo for the next sync."""
         self._memo.close(self._source.files)
 
     def run_pass(self) -> None:
-        """Gives a `_BehindError` if something must be copied again."""
-        self._failed, self._disturbed, self._arrived = set(), set(), {}
+        """Runs the steps that the module lists. Raises `_BehindError` if another pass is needed."""
+        self._failed, self._to_retry, self._arrived = set(), set(), {}
         with contextlib.closing(LiveSource(self._look_at_source())) as live:
             target_exists = self._look_at_target()
             doubtful = self._look_again(live)
@@ -148,13 +165,15 @@ class _Mirror:
                 if self._dry_run:
                     self.copied |= plan.to_write()
                     self.deleted |= plan.superseded() | (plan.extras & self._target.files.keys())
-                    return plan.require_no_damage()
-                self._make_room(plan, doubtful, target_exists)
-                self._note_equal(plan, doubtful)
+                    plan.require_no_damage()
+                    return
+                self._prepare_target(plan, doubtful, target_exists)
+                self._keep_equal_files(plan, doubtful)
                 self._copy(plan, meter)
         self._finish(plan)
 
     def _look_at_source(self) -> Snapshot:
+        """Lists the source, and starts again if a directory in it goes meanwhile."""
         top = self._source.top
 
         def look() -> Snapshot:
@@ -170,7 +189,10 @@ class _Mirror:
         return self._source
 
     def _look_at_target(self) -> bool:
-        """Whether it exists. No link there is followed: it may lead into the source, or to an older version."""
+        """Lists the target, and says whether it exists.
+
+        No link there is followed: it may lead into the source, or to an older version.
+        """
         top = self._target.top
         try:
             self._target = Snapshot.of(top, walking.never)
@@ -181,7 +203,7 @@ class _Mirror:
         return True
 
     def _in_doubt(self) -> list[str]:
-        """The files not known to be equal. The newest first, since the oldest may be pruned before their turn."""
+        """Gives the files not known to be equal, newest first, since the oldest may be pruned before their turn."""
         ours, theirs = self._source.files, self._target.files
 
         def is_known_equal(name: str) -> bool:
@@ -192,13 +214,18 @@ class _Mirror:
         return sorted(names, key=lambda name: -ours[name].stat.mtime_nsec)
 
     def _look_again(self, live: LiveSource) -> list[str]:
-        """Gives the files in doubt, of which the newest are now held open."""
+        """Reads the pointers, lists the source again if need be, and gives the doubtful files.
+
+        Where the source has real directories, the newest of them are then held open, so that pruning cannot take them
+        away. It also refuses to let an empty source empty the target.
+        """
         names = self._in_doubt()
         wait_out(side.files.get(name) for side in (live.first, self._target) for name in names)
         live.read_pointers(names)
         # A listing takes time. Only one that began after a record was seen is sure to show all that came before it.
         has_extras = self._may_delete and self._target.files.keys() - live.first.files.keys()
-        if has_extras or any(map(layouts.stage, names)):
+        has_record_or_pointer = any(layouts.stage(name) is not Stage.DATA for name in names)
+        if has_extras or has_record_or_pointer:
             live.now = self._look_at_source()
             names = self._in_doubt()
         if self._may_delete and self._target.files and not (live.now.files or self._allow_empty):
@@ -210,7 +237,8 @@ class _Mirror:
             live.hold([name for name in names if not live.is_small_pointer(name)])
         return names
 
-    def _make_room(self, plan: Plan, doubtful: list[str], target_exists: bool) -> None:
+    def _prepare_target(self, plan: Plan, doubtful: list[str], target_exists: bool) -> None:
+        """Removes from the target what is in the way or left over, and makes the directories that it lacks."""
         source, top = self._source, self._target.top
         self._remove(plan.in_the_way)
         self._clear_after_kill(plan.changed, set(doubtful))
@@ -225,6 +253,11 @@ class _Mirror:
             replacing.sync_parents(map(top.child, new))
 
     def _clear_after_kill(self, coming: set[str], unproven: set[str]) -> None:
+        """Removes the staging files and the unfinished uploads that a killed sync may have left at the target.
+
+        `coming` has the files that are about to be copied. Without `delete`, a staging file goes only if it was meant
+        for one of the files `unproven`, since any other may be another writer's.
+        """
         top = self._target.top
         for leftover in self._target.scaffolding:
             meant_for = staged_for(layouts.base_name(leftover))
@@ -236,13 +269,15 @@ class _Mirror:
             if is_ours and not replacing.is_journal(leftover):
                 basic.discard(top.child(leftover))
         for name in coming:
-            if self._source.files[name].stat.length > _IN_PARTS_FROM:
+            if self._source.files[name].stat.length > _MULTIPART_FROM:
                 with contextlib.suppress(OpError):  # they are invisible, and only cost money
                     top.backend.drop_unfinished([top.child(name).path])
 
-    def _note(self, plan: Plan, name: str, at_target: FileVersion | None) -> None:
+    def _remember_equal(self, plan: Plan, name: str, at_target: FileVersion | None) -> None:
         """Remembers that the two sides are equal in a file, if any later change to the source's is sure to show."""
-        live, is_mirror = plan.live, name in plan.sourced_pins if name in self._arrived else None
+        live = plan.live
+        was_copied = name in self._arrived
+        is_mirror = (name in plan.sourced_pins) if was_copied else None  # None keeps what the memo says of its origin
         if name in live.pointers:
             # Even under a stamp that no file has, the note tells that this version of the target's came from here.
             version = live.pointers[name].version
@@ -252,36 +287,39 @@ class _Mirror:
             if live.now.files[name].is_like(live.first.files[name]):
                 self._memo.note_equal(name, live.now.files[name], at_target, is_mirror)
 
-    def _note_equal(self, plan: Plan, doubtful: list[str]) -> None:
-        """Files that need no copy may have become private since: with their directory, or by a chmod of their own."""
+    def _keep_equal_files(self, plan: Plan, doubtful: list[str]) -> None:
+        """Remembers the files that the plan has found equal, and limits the permissions of all that need no copy.
+
+        Those may have become private since they were copied: with their directory, or by a chmod of their own.
+        """
         compared = plan.equal.intersection(doubtful)
         source, top = self._source.top, self._target.top
         limits = {name: plan.guards.of(name) for name in plan.equal}
         for name in compared:
-            self._note(plan, name, self._target.files[name])
+            self._remember_equal(plan, name, self._target.files[name])
             limits[name] = [source.child(name), *limits[name]]
         limited = [name for name in limits if limits[name]]
         parallel.for_each(
-            lambda name: _close_mirrored(top.child(name), limits[name]), limited, parallel.for_requests(top)
+            lambda name: _limit_permissions(top.child(name), limits[name]), limited, parallel.for_requests(top)
         )
 
     def _copy(self, plan: Plan, meter: Meter) -> None:
-        """Pointers go only if all else has arrived."""
+        """Copies the plan's checkpoints and other files. Its pointers follow only if nothing must be copied again."""
         live, top, failed = plan.live, self._target.top, self._failed
 
         def on_copied(name: str, made: FileStat | None) -> None:
             self._arrived[name] = see(top.child(name), made)
-            self._note(plan, name, self._arrived[name])
+            self._remember_equal(plan, name, self._arrived[name])
 
         def on_error(names: list[str], error: OpError) -> None:
-            """A live run prunes and replaces its files, which is no failure."""
+            """Notes files that have changed at the source, as those of a live run do. Any other failure is raised."""
             is_explained = isinstance(error, FileNotFoundError | AbortedError) and any(map(live.has_changed, names))
             if not (is_explained or isinstance(error, ReplacedError)):
                 raise error
             _log.info("%s changed as it was being copied", self._source.top.child(names[-1]))
             failed.update(names)
             if not plan.was_pruned(names[-1]):
-                self._disturbed.add(names[-1])
+                self._to_retry.add(names[-1])
 
         def send(copies: dict[str, FileCopy], checkpoints: list[Checkpoint]) -> None:
             copy_many(copies, checkpoints, meter=meter, on_copied=on_copied, on_error=on_error, resumable=True)
@@ -290,28 +328,33 @@ class _Mirror:
         for names in plan.unsteady:
             on_error(names, ReplacedError("it has changed"))
         send(copies, checkpoints)
-        self._disturbed.update(name for name in pointers if plan.points_past(name, self._arrived.keys() - failed))
-        if not self._disturbed:
+        # A pointer must not name a step that the target lacks, if another pass can bring that step.
+        self._to_retry.update(name for name in pointers if plan.points_past(name, self._arrived.keys() - failed))
+        if not self._to_retry:
             send(pointers, [])
         self.copied |= (self._arrived.keys() - failed) & plan.changed
         superseded = set[str]().union(*(each.superseded for each in checkpoints if each.name not in failed))
         self.deleted |= superseded
 
     def _finish(self, plan: Plan) -> None:
+        """Deletes what the source lacks if that is safe, and tidies up. Raises if there is damage, or more to copy."""
         source, top = self._source, self._target.top
-        if not (self._disturbed or plan.damaged):
+        if not (self._to_retry or plan.damaged):
             self._remove(plan.extras - self.deleted - plan.still_needed(self._failed))
         replacing.clear_journals(top, self._target.scaffolding, source.files)
         if not top.backend.guarantees.real_directories:
+            # Here an empty directory needs a marker. One that the target had may have gone with its last file.
             empty = {"", *source.directories} - set(map(posixpath.dirname, [*source.files, *source.directories]))
-            for name in empty if self.deleted else empty.difference(self._target.directories):
+            may_be_missing = empty if self.deleted else empty.difference(self._target.directories)
+            for name in may_be_missing:
                 basic.create_dirs(top.child(name) if name else top)
-        wait_out(self._arrived.values())
+        wait_out(self._arrived.values())  # so that a later change to a copy cannot keep the stamp that the memo has
         plan.require_no_damage()
-        if again := self._disturbed or plan.postponed:
+        if again := self._to_retry or plan.postponed:
             raise _BehindError.because_of(min(again))
 
     def _remove(self, names: set[str]) -> None:
+        """Deletes these names from the target: pointers, then records, then data, and then directories."""
         target, top = self._target, self._target.top
         files = {name: target.files.pop(name).stat for name in names & target.files.keys()}
         directories = names.intersection(target.directories)

@@ -1,4 +1,16 @@
-"""What one pass of `sync` is to copy and to delete. Making the plan only reads, so its refusals change nothing."""
+"""Decides what one pass of `sync` is to copy and to delete. It only reads, so its refusals change nothing.
+
+A file is copied if the target lacks it or has other bytes. With `delete`, what only the target has (its *extras*) goes.
+The rest of this module keeps those two rules from costing the target a good checkpoint:
+
+- The shards of a save in progress are left out, and a checkpoint that is changing is not copied in this pass.
+- A damaged checkpoint does not replace an intact one, and the rest of its model stays behind with it.
+- Nothing is deleted if a checkpoint that is to succeed the deleted ones is damaged or lost.
+- A step that the target has pinned is neither replaced nor deleted, unless that pin came from the source.
+
+Here `ours` is the source's and `theirs` is the target's. A *loose* file is one that is copied by itself, and not as a
+part of a checkpoint of several files.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +38,7 @@ _TEXT = re.compile(rb"[ -~\s]{5}")  # as no checkpoint begins
 
 
 def is_below(name: str, directories: set[str]) -> bool:
+    """Whether a name within a tree lies in one of these directories, at any depth."""
     return not directories.isdisjoint(layouts.directories_above(name))
 
 
@@ -37,13 +50,13 @@ def _is_equal(copy: FileCopy) -> bool:
 
 
 def _places_among(names: Iterable[str], tree: Container[str]) -> dict[str, Place]:
-    """Those files of a tree that are named as a checkpoint's record, or as its only file."""
+    """Gives the place in its series of each of `names` that is named as a checkpoint's record or its only file."""
     wholes = (name for name in names if not any(record in tree for record in layouts.records_of(name)))
     return {name: layouts.place_of(name) for name in wholes if layouts.may_be_checkpoint(name)}
 
 
 def _successors(leaving: Iterable[Place], staying: dict[str, Place]) -> set[str]:
-    """The checkpoints that are to stand for those that leave.
+    """Gives those of the checkpoints `staying` that are to stand for those that leave.
 
     Any of its numbers may be the step. So for each, they are those that share the numbers before it, and have the
     highest there: for `seed0/epoch7` that seed's last epoch, and for `step7/rank0` all ranks of the last step.
@@ -58,7 +71,10 @@ def _successors(leaving: Iterable[Place], staying: dict[str, Place]) -> set[str]
 
 
 class Plan:
-    """Names are those within the two trees. `doubtful` has the files not known to be equal, newest first."""
+    """What one pass is to do. The constructor makes the decisions, and the methods report them.
+
+    Names are those within the two trees. `doubtful` has the files not known to be equal, newest first.
+    """
 
     def __init__(
         self, live: LiveSource, target: Snapshot, doubtful: list[str], memo: Memo, may_delete: bool, meter: Meter
@@ -79,7 +95,10 @@ class Plan:
         # A pointer that has changed since it could have been read waits for the next sync.
         ready = [name for name in doubtful if name in live.pointers or not live.is_small_pointer(name)]
         self.changed = self._compare(ready, meter)
-        self.equal = self._source.files.keys() - (set(doubtful) - set(ready)) - self.changed
+        unread_pointers = set(doubtful) - set(ready)
+        self.equal = self._source.files.keys() - unread_pointers - self.changed
+
+        # Sort what has changed into checkpoints and loose files, and then hold back or refuse what would do harm.
         checkpoints = checkpoints_among(self._files, self.changed, self.changed | self.extras, target.top, target.files)
         self._loose = self._sort_out_loose([name for name in ready if name in self.changed], checkpoints)
         self._checkpoints = self._without_damaged(checkpoints)
@@ -89,7 +108,7 @@ class Plan:
         self._require_pins_kept(memo)
 
     def _copy_of(self, name: str) -> FileCopy:
-        """Without its guards, which can be known only once its directory exists at the target."""
+        """Describes the copy of one file. `copies` adds its guards, once its directory exists at the target."""
         source, target = self._source.top.child(name), self._target.top.child(name)
         old, pointer = self._target.files.get(name), self.live.pointers.get(name)
         return FileCopy(
@@ -117,7 +136,7 @@ class Plan:
         return clashes | {name for name in (*target.files, *target.directories) if is_below(name, clashes)}
 
     def _extras(self) -> set[str]:
-        """What neither look at the source has shown."""
+        """Gives the target's names that neither listing of the source has shown, and those that are in the way."""
         seen = {name for look in (self.live.first, self._source) for name in (*look.files, *look.directories)}
         return ({*self._target.files, *self._target.directories} - seen) | self.in_the_way
 
@@ -130,7 +149,7 @@ class Plan:
             raise FailedPreconditionError(f"{cause}: remove it, or sync with delete")
 
     def _compare(self, names: list[str], meter: Meter) -> set[str]:
-        """Gives those that the target lacks, or has with other bytes."""
+        """Gives those of `names` that the target lacks, or has with other bytes. It reads only files of equal size."""
         equal = set()
 
         def compare(name: str) -> None:
@@ -159,7 +178,9 @@ class Plan:
         self.postponed = {name for each in checkpoints for name in each.in_use}.intersection(loose)
         theirs, opened = self._target.files, layouts.opener_in(self._target.top)
         replaced = listed.union(loose) & self.changed & theirs.keys()
-        for record, shards in (Records(theirs, opened).listing(replaced, but=self._files) if replaced else {}).items():
+        # Records that only the target has may list files that are about to be replaced.
+        affected = Records(theirs, opened).listing(replaced, but=self._files) if replaced else {}
+        for record, shards in affected.items():
             if record not in self.extras:
                 if not layouts.is_intact(record, theirs, opened):
                     continue
@@ -174,14 +195,14 @@ class Plan:
         return layouts.is_named_as_our_shard(name) and not self._being_written.isdisjoint(layouts.records_of(name))
 
     def _without_damaged(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-        """Gives the checkpoints that may go, newest first, and takes from the loose files those that may not."""
+        """Gives the checkpoints that may be copied, newest first, and drops from the loose files those that may not."""
         lone = [name for name in self._loose if layouts.may_be_checkpoint(name) and not self._is_text_pointer(name)]
         wholes = [*checkpoints, *map(self._as_checkpoint, lone)]
         threads = max(map(parallel.for_requests, (self._source.top, self._target.top)))
         refused = {
             each
-            for each, may_go in zip(wholes, parallel.mapped(self._may_go, wholes, threads), strict=True)
-            if not may_go
+            for each, may_copy in zip(wholes, parallel.mapped(self._may_copy, wholes, threads), strict=True)
+            if not may_copy
         }
         refused_names = {name for each in refused for name in each.records}
         self._loose = [name for name in self._loose if name not in refused_names]
@@ -189,14 +210,18 @@ class Plan:
         return sorted(going, key=lambda each: -each.records[each.name].listed.mtime_nsec)
 
     def _is_text_pointer(self, name: str) -> bool:
-        """Some programs give a checkpoint itself the name `checkpoint` or `latest`."""
+        """Whether a pointer holds text. Some programs give a checkpoint itself the name `checkpoint` or `latest`."""
         return name in self.live.pointers and _TEXT.match(self.live.pointers[name].content) is not None
 
     def _as_checkpoint(self, name: str) -> Checkpoint:
+        """Makes a checkpoint of one file, so that it can be checked as those of several are."""
         return Checkpoint(self._target.top, {name: self._files[name]}, {}, {name}, set(), True)
 
-    def _may_go(self, checkpoint: Checkpoint) -> bool:
-        """False for one that is damaged where the target's is intact, and for one that is changing."""
+    def _may_copy(self, checkpoint: Checkpoint) -> bool:
+        """Whether a checkpoint may be copied. If not, it is noted in `unsteady` or in `damaged`.
+
+        It may not while it is changing, nor if it is damaged where the target's is intact.
+        """
         if not (checkpoint.changed or checkpoint.missing):
             return True
         try:
@@ -217,15 +242,18 @@ class Plan:
         """What is wrong with the source's checkpoint, if the target has an intact one of its name, in any layout."""
         theirs, whole = self._target.files, layouts.checkpoint_of(record)
         other_layouts = [name for name in (whole, *layouts.records_for(whole)) if name not in self._files]
-        rivals = [name for name in (record, *other_layouts) if name in theirs and theirs[name].is_file]
-        if not rivals or self._is_stale_index(record):
+        counterparts = [name for name in (record, *other_layouts) if name in theirs and theirs[name].is_file]
+        if not counterparts or self._is_stale_index(record):
             return None
         fault = layouts.damage_in(record, self._files, self._opened)
         opened = layouts.opener_in(self._target.top)
-        return fault if fault and any(layouts.is_intact(name, theirs, opened) for name in rivals) else None
+        return fault if fault and any(layouts.is_intact(name, theirs, opened) for name in counterparts) else None
 
     def _is_stale_index(self, record: str) -> bool:
-        """transformers deletes a set's shards when it saves the model as one file, but leaves the index."""
+        """Whether an index has none of its shards, and stands beside an intact file with the whole checkpoint.
+
+        transformers deletes a set's shards when it saves the model as one file, but leaves the index.
+        """
         whole = layouts.checkpoint_of(record)
         if whole == record or whole not in self._files:
             return False
@@ -234,7 +262,10 @@ class Plan:
         return is_bare and layouts.is_intact(whole, self._files, self._opened)
 
     def _note_lost_records(self, checkpoints: list[Checkpoint]) -> None:
-        """A checkpoint that has all its shards and no record, and that nobody is removing, has lost it."""
+        """Notes as damaged each checkpoint whose record only the target has, though the source has all its shards.
+
+        Unless a writer is at work on it, the source has lost that record, and the target's must not be deleted.
+        """
         theirs, opened = self._target.files, layouts.opener_in(self._target.top)
         listed = {name for each in checkpoints for name in each.files}
         leaving = [name for name in self.extras - self._being_written if name in theirs and layouts.kind_of(name)]
@@ -243,24 +274,32 @@ class Plan:
             shards = set(ours.named_shards.get(record, ()))
             if layouts.kind_of(record) is layouts.Kind.ONNX:  # whose data may have any name, and be another model's too
                 shards = set(Records([record], opened).read(record)[0])
-                shards = set() if shards and ours.listing(shards, but=()) else shards
-            if shards and shards <= self.equal - listed and layouts.is_intact(record, shards, opened):
+                if shards and ours.listing(shards, but=()):
+                    continue
+            are_unchanged_and_unlisted = bool(shards) and shards <= self.equal - listed
+            if are_unchanged_and_unlisted and layouts.is_intact(record, shards, opened):
                 self.damaged[record] = f"{record} is missing"
 
     def _hold_back_rest_of_models(self) -> None:
-        """Where the target keeps its weights, a new graph or configuration would make them another model, or none."""
+        """Keeps from being copied the other files of each model whose weights are damaged at the source.
+
+        Where the target keeps its weights, a new graph or configuration would make them another model, or none.
+        """
         homes = {home for record in self.damaged for home in layouts.model_directories(record, self._target.files)}
 
-        def may_go(name: str) -> bool:
+        def may_copy(name: str) -> bool:
             is_of_a_run = layouts.step_of(name) or layouts.base_name(name) in (layouts.STATE_FILE, layouts.PIN_FILE)
             return bool(is_of_a_run) or layouts.beside(name, "") not in homes
 
         if homes:
-            self._loose = list(filter(may_go, self._loose))
-            self._checkpoints = [each for each in self._checkpoints if may_go(each.name)]
+            self._loose = list(filter(may_copy, self._loose))
+            self._checkpoints = [each for each in self._checkpoints if may_copy(each.name)]
 
     def _note_damaged_successors(self) -> None:
-        """Intact checkpoints may be deleted only if those that are to stand for them are intact too."""
+        """Checks the checkpoints that will remain in each series that loses some, and notes any damage.
+
+        Intact checkpoints may be deleted only if those that are to stand for them are intact too.
+        """
         theirs, opened = self._target.files, layouts.opener_in(self._target.top)
         if not (leaving := _places_among(self.extras & theirs.keys(), theirs)):
             return
@@ -270,7 +309,9 @@ class Plan:
         faults = self._lost_latest(leaving)
         for record in _successors(leaving.values(), staying).union(filter(self._is_named_latest, staying)):
             with contextlib.suppress(FileNotFoundError, ReplacedError):  # its copy will tell
-                fault = not self._is_stale_index(record) and layouts.damage_in(record, self._files, self._opened)
+                if self._is_stale_index(record):
+                    continue
+                fault = layouts.damage_in(record, self._files, self._opened)
                 if fault and not self.live.has_changed(record):
                     faults[record] = fault
         for record, place in _places_among(faults, self._files).items():
@@ -279,7 +320,10 @@ class Plan:
                 self.damaged[record] = faults[record]
 
     def _latest_beside(self, name: str) -> str | None:
-        """What the `checkpoint` file there names. After a rollback, that step's number is not the highest."""
+        """Gives the checkpoint that the `checkpoint` file beside `name` names as the latest, if there is one.
+
+        After a rollback, that step's number is not the highest.
+        """
         state_file = layouts.beside(name, layouts.STATE_FILE)
         if state_file not in self._latest:
             is_there = state_file in self._files and self.live.is_small_pointer(state_file)
@@ -290,7 +334,7 @@ class Plan:
         return self._latest_beside(record) == layouts.checkpoint_of(record)
 
     def _lost_latest(self, leaving: Iterable[str]) -> dict[str, str]:
-        """The records that a `checkpoint` file beside one of `leaving` names as the latest, and that are gone."""
+        """Gives a fault for each missing record that a `checkpoint` file beside one of `leaving` calls the latest."""
         lost, top = {}, self._source.top
         for latest in filter(None, set(map(self._latest_beside, leaving))):
             names = [*layouts.records_for(latest), latest]
@@ -302,11 +346,12 @@ class Plan:
         return lost
 
     def _has_moved_on(self, pointer: str) -> bool:
-        """Since it was read."""
+        """Whether a pointer has changed at the source since it was read."""
         read = self.live.pointers[pointer].version if pointer in self.live.pointers else self._source.files[pointer]
         return basic.find(self._source.top.child(pointer)) != read.stat
 
     def _require_pins_kept(self, memo: Memo) -> None:
+        """Refuses a plan that would cost the target a pinned step or its pin, and fills in `sourced_pins`."""
         theirs = self._target.files
         pointers = self.changed.intersection(self.live.pointers)
         incoming = {name: (self.live.pointers[name].content, self._files[name].source) for name in pointers}
@@ -314,7 +359,7 @@ class Plan:
         def is_mirrored(name: str) -> bool:
             return name in self._source.files and memo.has_mirrored(name, theirs[name])
 
-        deleted = set() if self.damaged else self.extras
+        deleted = set() if self.damaged else self.extras  # damage calls off the deletions
         pins.require_pins_kept(
             self._target.top, theirs, self.to_write(), deleted | self.in_the_way, incoming, is_mirrored
         )
@@ -326,26 +371,32 @@ class Plan:
         }
 
     def to_write(self) -> set[str]:
+        """Gives the names of all files that this pass is to copy."""
         return set(self._loose).union(*(each.changed for each in self._checkpoints))
 
     def superseded(self) -> set[str]:
-        """The old shards of checkpoints that are to be replaced. They go even without `delete`."""
+        """Gives the old shards of checkpoints that are to be replaced. They go even without `delete`."""
         return set[str]().union(*(each.superseded for each in self._checkpoints))
 
     def still_needed(self, failed: set[str]) -> set[str]:
-        """The shards of the target's records that stay as they are, since the source's went during the pass."""
+        """Gives the shards that must not be deleted, because a record of the target that lists them stays as it is.
+
+        That happens when the source's record has gone during the pass, or is among the copies that have `failed`.
+        """
         gone = failed | (self.live.first.files.keys() - self._source.files.keys())
-        theirs = Records(gone & self._target.files.keys() if self.extras else (), layouts.opener_in(self._target.top))
+        staying = gone & self._target.files.keys() if self.extras else ()
+        theirs = Records(staying, layouts.opener_in(self._target.top))
         return {shard for record in theirs.names for shard in theirs.read(record)[0]}
 
     def require_no_damage(self) -> None:
+        """Raises DATA_LOSS if the plan has found damage at the source, and names the first such checkpoint."""
         for record, fault in sorted(self.damaged.items()):
             cause = f"the source's {layouts.checkpoint_of(record)} is damaged ({fault}), so the target keeps its own"
             advice = "unless it is still being written, copy an intact one back, or remove the damaged one"
             raise DataLossError(f"{cause}; {advice}")
 
     def copies(self) -> tuple[list[Checkpoint], dict[str, FileCopy], dict[str, FileCopy]]:
-        """The checkpoints, the other files and the pointers, ready for `copy_many`. Their directories must exist."""
+        """Gives the checkpoints, the other files and the pointers, for `copy_many`. Their directories must exist."""
 
         def guarded(name: str) -> FileCopy:
             return self._files[name]._replace(limits=[*self._files[name].limits, *self.guards.of(name)])
@@ -359,7 +410,10 @@ class Plan:
             if copy.content is None and copy.source.backend.guarantees.real_directories:  # an object's reader notices
                 least_length = max(copy.listed.length, old.stat.length if old else 0)
                 copy = copy._replace(check=functools.partial(require_current, copy, least_length))
-            (pointers if layouts.stage(name) is Stage.POINTER else files)[name] = copy
+            if layouts.stage(name) is Stage.POINTER:
+                pointers[name] = copy
+            else:
+                files[name] = copy
         return self._checkpoints, files, pointers
 
     @functools.cached_property

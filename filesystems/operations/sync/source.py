@@ -1,4 +1,4 @@
-"""The source of one pass of `sync`, which a trainer may be changing meanwhile."""
+"""Reads the source of one pass of `sync`, which a trainer may be changing meanwhile."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LATEST = re.compile(rb'model_checkpoint_path: *"(?:.*[/\\])?([^"/\\]+)"')
 
 
 def _most_held(store: Location) -> int:
-    """A quarter of the files that the process may have open, and few on a server."""
+    """How many files to hold open: a quarter of those that the process may have, and few on a server."""
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no `sysconf`
         if not store.is_remote:
             return max(0, min(os.sysconf("SC_OPEN_MAX") // 4, 4096))
@@ -31,12 +31,18 @@ def _most_held(store: Location) -> int:
 
 
 class Pointer(NamedTuple):
+    """The bytes of a small file that names others or declares them ready, as they were read early in a pass."""
+
     content: bytes
     version: FileVersion  # with no stamp, if it was not the listed one that was read
 
 
 class LiveSource:
-    """Two looks at a tree, `first` and `now`, and what was taken from it before it could change."""
+    """Two listings of a tree, `first` and `now`, and what was taken from it before it could change.
+
+    The two are the same until the pass lists the source again. `pointers` has the pointers that were read, and `held`
+    the files that were opened early.
+    """
 
     def __init__(self, first: Snapshot) -> None:
         self.first = self.now = first
@@ -44,7 +50,10 @@ class LiveSource:
         self.held: dict[str, RandomAccessFile] = {}
 
     def read_pointers(self, names: Iterable[str]) -> None:
-        """Before the second look, which is then sure to show all that they point to and that still exists."""
+        """Reads the small pointers among `names` into `pointers`.
+
+        Call it before the second listing, which is then sure to show all that they point to and that still exists.
+        """
 
         def read(name: str) -> None:
             version = self.first.files[name]
@@ -58,6 +67,7 @@ class LiveSource:
         parallel.for_each(read, list(filter(self.is_small_pointer, names)), parallel.for_requests(top))
 
     def is_small_pointer(self, name: str) -> bool:
+        """Whether a file is named as a pointer, and is small enough to be one. A pin file may have any size."""
         version = self.first.files.get(name) or self.now.files[name]
         is_small = version.stat.length <= layouts.LARGEST_POINTER or layouts.base_name(name) == layouts.PIN_FILE
         return layouts.stage(name) is Stage.POINTER and is_small
@@ -77,6 +87,7 @@ class LiveSource:
         parallel.for_each(open_early, names[: _most_held(top)], parallel.for_requests(top))
 
     def close(self) -> None:
+        """Closes the files that are held open."""
         for file in self.held.values():
             with contextlib.suppress(OpError):
                 file.close()
@@ -86,24 +97,26 @@ class LiveSource:
         return name in self.first.files and self.first.files[name].stat == self.now.files[name].stat
 
     def may_change_unseen(self, name: str) -> bool:
-        """It is new, on a store whose times are so coarse that the next version may have the same."""
+        """Whether a file is new, on a store whose times are so coarse that its next version may have the same."""
         stamp = self.now.files[name].stamp
         return not self.is_steady(name) and stamp is not None and stamp.tick > _FINE_TICK
 
     def has_changed(self, name: str) -> bool:
+        """Asks the store whether a file has changed or gone since the last listing."""
         return basic.find(self.now.top.child(name)) != self.now.files[name].stat
 
     def checkpoints_being_written(self) -> set[str]:
-        """The records of those that have a lock or a journal, or that were there at the first look and have gone."""
+        """Gives the records of checkpoints with a lock or a journal, and the files that went between the listings."""
         claims = (name for look in (self.first, self.now) for name in look.scaffolding)
-        claimed = {
-            layouts.beside(name, each) for name in claims if (each := layouts.claimed_name(layouts.base_name(name)))
-        }
+        claimed = set()
+        for name in claims:
+            if checkpoint := layouts.claimed_name(layouts.base_name(name)):
+                claimed.add(layouts.beside(name, checkpoint))
         gone = self.first.files.keys() - self.now.files.keys()
         return gone.union(*map(layouts.records_for, claimed))
 
     def newest_steps(self) -> dict[str, layouts.StepName]:
-        """Of each run, by its stem: the step that was committed last."""
+        """Gives the step of each run that was committed last, by the run's stem."""
         oldest_first = sorted(self.now.files, key=lambda name: self.now.files[name].stat.mtime_nsec)
         steps = (layouts.step_of(name) for name in oldest_first if not layouts.records_of(name))
         return {step.stem: step for step in steps if step}
@@ -116,10 +129,11 @@ class LiveSource:
 
 
 def require_current(copy: FileCopy, least_length: int, taken: Fingerprint) -> None:
-    """A disk lets a file be rewritten under its reader, whose copy is then stale, or a mix of two versions.
+    """Raises `ReplacedError` unless the bytes `taken` are the listed version, or the start of a file that has grown.
 
-    A log that has only grown since is neither: it would never hold still. A file that was emptied and is being
-    written again grows too, but is shorter than it has been: than `least_length`.
+    A disk lets a file be rewritten under its reader, whose copy is then stale, or a mix of two versions. A log that has
+    only grown is neither, and would never hold still. A file that was emptied and is being written again grows too, but
+    is told from a log by being shorter than `least_length`, which it has had before.
     """
     try:
         copy.require_as_listed()

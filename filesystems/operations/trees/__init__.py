@@ -1,1 +1,1 @@
-"""Work on a whole directory tree, all of it built on the one walker in `walking`."""
+"""Works on whole directory trees. Start at `walking`, whose one walker the other modules are built on."""

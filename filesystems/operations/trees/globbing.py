@@ -1,4 +1,7 @@
-"""Glob patterns: `*`, `?` and `[set]` in one name, `**` across names, and `\\` to escape where it is no separator."""
+"""Finds the paths that match a glob pattern.
+
+`*`, `?` and `[set]` match within one name, and `**` across names. `\\` escapes, where it is no separator.
+"""
 
 from __future__ import annotations
 
@@ -58,10 +61,12 @@ def _set_regex(negated: bool, body: str) -> str:
             members += f"{re.escape(low)}-{re.escape(high or low)}"
     if not members:
         return "." if negated else "(?!)"
-    return f"[{'^' * negated}{members}]"
+    return f"[^{members}]" if negated else f"[{members}]"
 
 
 class Part(NamedTuple):
+    """One name of a pattern, compiled."""
+
     prefix: str  # the literal text before the first wildcard
     regex: re.Pattern[str] | None = None  # if there is any wildcard
 
@@ -134,6 +139,7 @@ class Search:
         self._is_flat = False
 
     def expand(self, root: str, parts: Sequence[Part], only_directories: bool = False) -> list[str]:
+        """Gives the URLs below `root` that exist and match the parts of a pattern."""
         urls, is_certain = [root], False
         first_wildcard = next((depth for depth, part in enumerate(parts) if part.regex), None)
         for depth, part in enumerate(parts):
@@ -158,12 +164,12 @@ class Search:
         return [url for url, found in stats if found and (found.is_directory or not only_directories)]
 
     def _for_each(self, ask: Callable[[str], T], urls: list[str]) -> list[T]:
-        """Several at a time, where each may take a request."""
+        """Calls `ask` on each URL, several at a time where each may take a request."""
         threads = parallel.for_requests(self._locate(urls[0])) if urls and not self._is_flat else 1
         return parallel.mapped(ask, urls, threads)
 
     def _list_at_once(self, url: str, prefix: str) -> bool:
-        """False if that has shown that nothing is there."""
+        """Takes one flat listing of a tree, if the store has those. False if that has shown that nothing is there."""
         try:
             listings = walking.flat_listings(self._locate(url), prefix)
         except FileNotFoundError:
@@ -205,5 +211,8 @@ class Search:
 
 
 def _is_private(error: OpError, directory: Location) -> bool:
-    """On a remote store, wrong credentials must not look like an empty result."""
+    """Whether an error only means a local directory that we may not read, which a search passes over.
+
+    On a remote store, wrong credentials must not look like an empty result.
+    """
     return isinstance(error, PermissionError) and not directory.is_remote

@@ -1,4 +1,4 @@
-"""Removing directory trees."""
+"""Removes directory trees."""
 
 from __future__ import annotations
 
@@ -38,7 +38,11 @@ class TreeRemoval:
         self._counting = threading.Lock()
 
     def run(self, top: Location, *, file_as_parent_is_missing: bool = False) -> None:
-        """TensorFlow's shipped calls say NOT_FOUND below a file, where its filesystem interface says otherwise."""
+        """Removes a file or a whole directory, and raises the first failure once it has removed all that it can.
+
+        With `file_as_parent_is_missing`, a path below a file is NOT_FOUND. TensorFlow's shipped calls say that, where
+        its filesystem interface says otherwise.
+        """
         with reporting("delete", top):
             top.require_writable()
             try:
@@ -56,7 +60,10 @@ class TreeRemoval:
                 raise self._first_error
 
     def run_counting(self, top: Location, *, file_as_parent_is_missing: bool = False) -> tuple[int, int]:
-        """For the C-style calls, which give both counts on failure too."""
+        """Like `run`, and gives the counts of undeleted files and directories, as the C-style calls do.
+
+        A failure is a `FailsWith` that carries both counts.
+        """
         try:
             self.run(top, file_as_parent_is_missing=file_as_parent_is_missing)
         except Exception as error:
@@ -94,7 +101,10 @@ class TreeRemoval:
                 self._note(NotEmptyError("the directory is still not empty"))
 
     def _remove_files(self, files: dict[Location, FileStat | None]) -> None:
-        """Where the store takes no batch or refuses this one, each file is tried alone, which gives its own error."""
+        """Deletes files in one batch.
+
+        Where the store takes no batch or refuses this one, each file is tried alone, which gives its own error.
+        """
         if not files:
             return
         first, seen = next(iter(files)), {file.path: stat for file, stat in files.items()}

@@ -1,4 +1,4 @@
-"""`scandir`: a directory's entries, with what its listing says of each."""
+"""Implements `scandir`, which gives a directory's entries with what its listing says of each."""
 
 from __future__ import annotations
 
@@ -39,10 +39,14 @@ class DirEntry(OwnPath):
         self._stat = stat
 
     def is_dir(self) -> bool:
+        """Whether it is a directory, or a link to one."""
         return self._is_directory
 
     def is_file(self) -> bool:
-        """False also for a link that leads nowhere, and on a local disk for a pipe or a device."""
+        """Whether it is a file.
+
+        False also for a link that leads nowhere, and on a local disk for a pipe or a device.
+        """
         if self._is_directory:
             return False
         if self._location.backend is LOCAL:
@@ -53,6 +57,7 @@ class DirEntry(OwnPath):
         return True
 
     def is_symlink(self) -> bool:
+        """Whether it is a symbolic link."""
         if self._is_link is None:
             self._is_link = basic.is_link(self._location)
         return self._is_link

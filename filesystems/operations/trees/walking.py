@@ -1,4 +1,4 @@
-"""The one walker of directory trees, `descend`, and what is built straight on it: `walk` and `scan`."""
+"""Walks directory trees. `descend` is the one walker, and `walk` and `scan` are built straight on it."""
 
 from __future__ import annotations
 
@@ -26,10 +26,12 @@ _MOST_LINKS = 32  # on the way to one directory; Linux gives up at 40
 
 
 def always(link: str) -> bool:
+    """The `Follows` that follows every link."""
     return True
 
 
 def never(link: str) -> bool:
+    """The `Follows` that follows no link."""
     return False
 
 
@@ -53,11 +55,12 @@ class Directory(NamedTuple):
     level: int = 1  # of its entries: 1 in the top, 2 in a directory there
 
     def child(self, name: str, is_link: bool) -> Directory:
+        """Gives a directory in this one. It refuses to go through so many links that they must form a cycle."""
         if is_link and self.links_followed == _MOST_LINKS:  # on a store that cannot say where they lead
             cause = f"it is {_MOST_LINKS} links deep, so they must form a cycle"
             raise described(FailedPreconditionError(cause), "walk", self.location)
         url = child_url(self.url, name, self.location.syntax)
-        links_followed = self.links_followed + is_link
+        links_followed = self.links_followed + (1 if is_link else 0)
         return Directory(self.location.child(name), url, self.name_of(name), self, links_followed, self.level + 1)
 
     def name_of(self, entry: str) -> str:
@@ -86,6 +89,7 @@ class _Links:
         )
 
     def require_progress(self, directory: Directory) -> None:
+        """Raises `_CycleError` if links have led the walk back to a directory that it has been in."""
         if not directory.links_followed:
             return
         with reporting("walk", directory.location):
@@ -145,7 +149,8 @@ def descend(
         found = ahead.pop(directory.name, None)
         try:
             links.require_progress(directory)
-            if isinstance(found := found or listed(directory), OpError):
+            found = found or listed(directory)
+            if isinstance(found, OpError):
                 raise found
             listing = links.sort_out(directory, found)
         except OpError as error:
@@ -160,7 +165,7 @@ def descend(
 
 
 def flat_listings(top: Location, prefix: str = "") -> dict[str, Listing] | None:
-    """Those of a whole tree, by each directory's name within it, from one listing. None where a store has no such one.
+    """Gives the listing of each directory of a tree, by name, from one flat listing. None if the store has none.
 
     It is empty if there is no such directory, or nothing in it starts with `prefix`.
     """
@@ -187,7 +192,7 @@ def by_url(spelling: str, listings: Mapping[str, Listing]) -> dict[str, Listing]
 
 
 def whole_tree(top: Location, spelling: str, prefix: str = "") -> dict[str, Listing]:
-    """The `known` of `descend`, for those of the top's entries that start with `prefix`.
+    """Gives the `known` of `descend` from one flat listing, for the top's entries that start with `prefix`.
 
     It is empty where the tree must be listed level by level, which is all that some credentials allow.
     """
@@ -238,8 +243,9 @@ def is_unnamed(name: str) -> bool:
 
 
 def refuse_unnamed(directory: Location, names: Iterable[str]) -> None:
-    """For work on a whole tree that would leave them out."""
-    for name in names:
+    """Raises FAILED_PRECONDITION if there is any such key, for work on a whole tree that would leave it out."""
+    name = next(iter(names), None)
+    if name is not None:
         raise FailedPreconditionError(f"it holds the key {directory}/{name}, which no path can name")
 
 
@@ -252,12 +258,12 @@ class Tree(NamedTuple):
 
 
 def _entry(file: Location) -> FileStat | None:
-    """A link that leads nowhere is listed, with no length and no time."""
+    """Gives a file's stat, `DANGLING` for a link that leads nowhere, or None if it has gone."""
     return basic.find(file) or (DANGLING if file.backend.is_link(file.path) else None)
 
 
 def with_stats(directory: Location, listing: Listing) -> dict[str, FileStat]:
-    """Its files, without those that have gone since."""
+    """Gives the stat of each file of a listing, and asks for those that it lacks. Files that have gone are left out."""
     known = listing.stats or {}
     unknown = [name for name in listing.files if name not in known]
     found = parallel.mapped(lambda name: _entry(directory.child(name)), unknown, parallel.for_requests(directory))

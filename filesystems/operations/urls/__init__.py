@@ -1,1 +1,1 @@
-"""From a path or a URL to a `Location`: the registry of backends, their options, and work on a URL's text."""
+"""Turns a path or a URL into a `Location`. Start at `registry`, which finds the backend, with its `options`."""

@@ -1,4 +1,4 @@
-"""Storage options: those of `configure`, those of `TENSORENV_OPTIONS`, and those that a path has brought along."""
+"""Keeps the storage options: those of `configure`, of `TENSORENV_OPTIONS`, and those that a path has brought along."""
 
 from __future__ import annotations
 
@@ -64,6 +64,7 @@ def configure(prefix: str, /, **options: Any) -> None:
 
 
 def configure_if_unset(scheme: str, options: Options) -> None:
+    """Sets the options of a whole scheme, unless it has some already."""
     _configured.setdefault(_key(scheme, ""), {scheme: options})
 
 
@@ -78,7 +79,7 @@ def _checked(scheme: str, options: Options) -> Options:
 
 
 def options_for(url: str) -> Options:
-    """All that apply to a URL. Its own win over those of `configure`, and those over the variable's."""
+    """Gives all options that apply to a URL. Its own win over those of `configure`, and those over the variable's."""
     scheme, rest = split_scheme(url)
     key, own = _key(scheme, rest), options_of(url)
     protocol = protocol_of(scheme)
@@ -172,7 +173,7 @@ def _sent(own: Mapping[str, Any], protocol: str, layers: list[_Layer]) -> _SentO
 
 
 def for_worker(root: str) -> Options:
-    """What a path takes along: all that is configured for anything within its `root`, and nothing for other stores."""
+    """Gives the options that a path takes to a worker: all for anything within `root`, and none for other stores."""
     import multiprocessing
 
     own = options_of(root)

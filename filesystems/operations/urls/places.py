@@ -1,4 +1,4 @@
-"""Paths that were most likely meant to be somewhere else, where no checkpoint, mirror or cache must go.
+"""Detects paths that were most likely meant to be somewhere else, where no checkpoint, mirror or cache must go.
 
 gfile does not ask: its paths are literal, as TensorFlow's are.
 """
@@ -63,7 +63,10 @@ def _holds_something(path: str) -> bool:
 
 
 def _why_not_at_home(path: PathArg) -> str | None:
-    """Programs that take `~` literally, as release 0.1.0 did, leave their files below the working directory."""
+    """Explains a `~` path that has nothing at home, but something in a directory that is literally named so.
+
+    Programs that take `~` literally, as release 0.1.0 did, leave their files below the working directory.
+    """
     text = as_text(path)
     if text.startswith("~") and _holds_something(text) and not _holds_something(at_home := os.path.expanduser(text)):
         return f"nothing is at {at_home}, but ./{text} exists; move that there, or give the one that you mean"
@@ -78,7 +81,7 @@ def why_misplaced(path: PathArg | Location) -> str | None:
 
 
 def require_meant(path: PathArg | Location) -> None:
-    """Refuses such a path, before it becomes a directory that nobody looks in, or passes for a run that is new."""
+    """Refuses a misplaced path, before it becomes a directory that nobody looks in, or passes for a run that is new."""
     location = locate_expanded(path)
     location.require_intact_url()
     if isinstance(path, Location):

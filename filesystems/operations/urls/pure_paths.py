@@ -1,4 +1,4 @@
-"""The half of `Path` that only works on text. pathlib does that for the part after a URL's root."""
+"""Defines the half of `Path` that only works on text. pathlib does that for the part after a URL's root."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ def _parse(text: str) -> _Parsed:
 
 @functools.total_ordering
 class PurePath(OwnPath):
+    """A local path or a URL, with the methods of `pathlib.PurePath`. None of them asks a store."""
+
     __slots__ = ("_inner", "_is_literal", "_query", "_root")
 
     def __init__(self, *segments: PathArg) -> None:
@@ -80,8 +82,10 @@ class PurePath(OwnPath):
     @property
     def _dot(self) -> str:
         """The `./` that it began with, where it would name another place without that."""
-        is_needed = self._is_literal and kept_literal(inner := self._inner.as_posix()) != inner
-        return "./" if is_needed else ""
+        if not self._is_literal:
+            return ""
+        inner = self._inner.as_posix()
+        return "./" if kept_literal(inner) != inner else ""
 
     def _as_url(self) -> str:
         if not self._root:
@@ -153,9 +157,11 @@ class PurePath(OwnPath):
         return type(self)(other, self) if is_path(other) else NotImplemented
 
     def joinpath(self, *segments: PathArg) -> Self:
+        """Appends each segment, as `/` does. A whole URL replaces what came before it."""
         return self.with_segments(self, *segments)
 
     def with_segments(self, *segments: PathArg) -> Self:
+        """Makes a new path of the same class from these segments alone."""
         return type(self)(*segments)
 
     @property
@@ -165,60 +171,76 @@ class PurePath(OwnPath):
 
     @property
     def drive(self) -> str:
+        """A URL's root, such as `s3://bucket`, or a local path's drive on Windows."""
         return str(self._root) or self._inner.drive
 
     @property
     def root(self) -> str:
+        """The separator that follows the drive; empty for a relative path."""
         return self._inner.root
 
     @property
     def anchor(self) -> str:
+        """The drive and the root together, such as `s3://bucket/`."""
         return child_url(self._root, "") if self._root else self._inner.anchor
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The anchor, if there is one, and then each name."""
         return (self.anchor, *self._inner.parts[1:]) if self._root else self._inner.parts
 
     @property
     def parent(self) -> Self:
+        """The path without its last name. The parent of an anchor is itself."""
         return self._with(self._inner.parent)
 
     @property
     def parents(self) -> tuple[Self, ...]:
+        """Its parent, that one's parent, and so on."""
         return tuple(map(self._with, self._inner.parents))
 
     @property
     def name(self) -> str:
+        """The last name; empty for an anchor."""
         return self._inner.name
 
     @property
     def stem(self) -> str:
+        """The last name without its suffix."""
         return self._inner.stem
 
     @property
     def suffix(self) -> str:
+        """The last extension of its name, such as `.gz`; empty if there is none."""
         return self._inner.suffix
 
     @property
     def suffixes(self) -> list[str]:
+        """All extensions of its name, such as `['.tar', '.gz']`."""
         return self._inner.suffixes
 
     def with_name(self, name: str) -> Self:
+        """Gives the path with another last name."""
         return self._with(self._inner.with_name(name))
 
     def with_stem(self, stem: str) -> Self:
+        """Gives the path with another stem, and the same suffix."""
         return self._with(self._inner.with_stem(stem))
 
     def with_suffix(self, suffix: str) -> Self:
+        """Gives the path with another suffix, or with none for an empty one."""
         return self._with(self._inner.with_suffix(suffix))
 
     def as_posix(self) -> str:
+        """Gives its text, with forward slashes."""
         return str(self) if self._root else self._dot + self._inner.as_posix()
 
     def as_uri(self) -> str:
+        """Gives a URL as it is, and an absolute local path as a `file:` URI."""
         return str(self) if self._root else pathlib.Path(self._inner).as_uri()
 
     def is_absolute(self) -> bool:
+        """Whether it is a URL, or an absolute local path."""
         return self._inner.is_absolute()
 
     def is_reserved(self) -> bool:
@@ -231,8 +253,9 @@ class PurePath(OwnPath):
         return not self._root and SYNTAX.ignores_case if case_sensitive is None else not case_sensitive
 
     def _pattern(self, pattern: PathArg) -> pathlib.PurePath | None:
-        """None for one that is on another store."""
-        root, inner, query = _parse(text := as_text(pattern))
+        """Parses a pattern as a path. None for one that is on another store."""
+        text = as_text(pattern)
+        root, inner, query = _parse(text)
         if not root:
             return type(self._inner)(text)
         return pathlib.PurePosixPath(f"{inner}{query}") if root == self._root else None
@@ -255,6 +278,7 @@ class PurePath(OwnPath):
         return _all_match(self._inner.parts, parsed.parts, self._ignores_case(case_sensitive), crosses=True)
 
     def is_relative_to(self, other: PathArg) -> bool:
+        """Whether it is `other` or lies below it, by their text alone."""
         base = PurePath(other)
         return self._root == base._root and self._inner.is_relative_to(base._inner)
 

@@ -74,11 +74,12 @@ def register(scheme: str, backend: Backend | None) -> None:
 
 
 def registered_schemes() -> list[str]:
+    """Gives the schemes that `register` has been given a backend for."""
     return list(_registered)
 
 
 def split_root(url: str) -> tuple[str, str]:
-    """The root, such as `s3://bucket/`, and the rest."""
+    """Splits a URL or a path into its root, such as `s3://bucket/`, and the rest."""
     if chain := split_chain(url):
         if chain.is_archive:
             return f"{chain.protocol}://::{chain.outer}", chain.member
@@ -97,9 +98,11 @@ def split_root(url: str) -> tuple[str, str]:
 
 
 def locate(path: PathArg | Location) -> Location:
+    """Gives the `Location` of a path or a URL: its backend, and its tidy path there. A `~` is taken literally."""
     if isinstance(path, Location):
         return path
-    location = _locate(url := as_text(path))
+    url = as_text(path)
+    location = _locate(url)
     location.head = location.head and with_options(location.head, options_of(url))
     return location
 
@@ -131,7 +134,7 @@ def pinning_locator() -> Callable[[PathArg], Location]:
 
 
 def is_known_scheme(scheme: str) -> bool:
-    """Whether we or fsspec know it."""
+    """Whether we or fsspec know a scheme."""
     import fsspec
 
     return scheme.lower() in {*ALIASES, *_registered, *fsspec.registry, *fsspec.available_protocols()}
@@ -177,7 +180,7 @@ def _locate_remote(scheme: str, rest: str, options: Options) -> Location:
 
 
 def _connect(protocol: str, authority: str, options: Options) -> Backend:
-    """One backend for each origin, which lives while it is in use or among the last few that were."""
+    """Gives the one backend of an origin, which lives while it is in use or among the last few that were."""
     origin = _Origin(protocol, authority, options)
     with _lock:
         if protocol in _WEB and "query" in options:
@@ -185,7 +188,8 @@ def _connect(protocol: str, authority: str, options: Options) -> Backend:
             backend: Backend = host.with_query(options["query"])
         else:
             alive = (each for each, known in itertools.chain(reversed(_recent), _origins.items()) if known == origin)
-            _keep(backend := next(alive, None) or _create(origin), origin)
+            backend = next(alive, None) or _create(origin)
+            _keep(backend, origin)
         _origins.setdefault(backend, origin)
         return backend
 
@@ -200,6 +204,7 @@ def _create(origin: _Origin) -> Backend:
 
 
 def _keep(backend: Backend, origin: _Origin) -> None:
+    """Notes a backend as the last used, and lets go of the oldest beyond the limits."""
     if not (_recent and _recent[-1][0] is backend):
         others = [entry for entry in _recent if entry[0] is not backend]
         outdated = [each for each, known in others if known[:2] == origin[:2]][: 1 - _KEPT_FOR_A_ROOT]
@@ -219,7 +224,7 @@ def url_with_options(location: Location) -> str:
 
 
 def digest_of(location: Location) -> str:
-    """Tells places apart, even those of one URL on two endpoints, and stays when credentials change."""
+    """Gives a hash that tells places apart, even those of one URL on two endpoints, and outlasts new credentials."""
     origin = _origin_of(location)
     settings = _settings(origin.options) if origin else []
     return hashlib.sha256(ascii((location.absolute().url, settings)).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""URLs that let someone without credentials make one kind of request of one file."""
+"""Signs URLs, which let someone without credentials make one kind of request of one file."""
 
 from __future__ import annotations
 

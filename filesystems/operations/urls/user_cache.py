@@ -1,4 +1,4 @@
-"""Where the user's cache is."""
+"""Finds the user's cache directory."""
 
 from __future__ import annotations
 
@@ -9,5 +9,6 @@ from .registry import locate_expanded
 
 
 def user_cache(purpose: str) -> Location:
+    """Gives the directory `tensorenv/PURPOSE` in `$XDG_CACHE_HOME`, or else in `~/.cache`. It need not exist."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return locate_expanded(os.path.join(home, "tensorenv", purpose)).absolute()
