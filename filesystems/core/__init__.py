@@ -1,1 +1,5 @@
-"""What all the rest stands on: paths, failures, the `Backend` that a store implements, locks, and `Location`."""
+"""Holds what the rest of the package stands on: paths, failures, locks, and the interface of a store.
+
+Start at `backend`, which a store implements, and `location`, which pairs a path with its backend. `checks` and
+`failures` then give every store the same errors.
+"""

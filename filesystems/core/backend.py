@@ -1,4 +1,4 @@
-"""The seam between tensorenv and a store.
+"""Defines the interface between tensorenv and a store.
 
 A backend supplies a few primitives and declares what it guarantees. It may be naive: unless it declares
 `precise_errors`, the layer above checks for directories and parents, and works out the status code. It may raise an
@@ -40,6 +40,8 @@ class Guarantees(NamedTuple):
 
 
 class FileStat(NamedTuple):
+    """The size in bytes, the time of the last change and the version of a file or a directory."""
+
     length: int
     mtime_nsec: int
     is_directory: bool
@@ -57,7 +59,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def by_clock(cls, text: str, changed_nsec: int, tick: float) -> Stamp:
-        """No clock is wrong by a day, so an older file's tick is over."""
+        """Makes a stamp that rests on a file's time. No clock is wrong by a day, so an older file's tick is over."""
         return cls(text, tick if time.time() - changed_nsec / 1e9 < 86400 else 0)
 
 
@@ -75,7 +77,10 @@ UNNAMED = ("", ".", "..")  # the segments that no tidy path has
 
 
 def listing_of_keys(stats: dict[str, FileStat], directories: dict[str, None]) -> Listing:
-    """For one level of a store of flat keys, where an empty key may only mark a directory. It changes both."""
+    """Makes the listing of one level of a store of flat keys. It changes both of its arguments.
+
+    An object without bytes is left out if it only marks a directory.
+    """
     for name in ["", *directories]:
         if name in stats and not stats[name].length:
             del stats[name]
@@ -94,7 +99,7 @@ class Headers(NamedTuple):
     tags: Mapping[str, str] = {}
 
     def require_unencoded(self) -> None:
-        """Before plain bytes are added to the stored ones."""
+        """Refuses an object with an encoding such as gzip, before plain bytes are added to the stored ones."""
         encoding = self.content.get("Content-Encoding", "").lower()
         if encoding not in ("", "identity", "aws-chunked"):  # some of S3's imitators store how a request was framed
             raise FailedPreconditionError(f"its Content-Encoding is {encoding}, so adding to it would corrupt it")
@@ -104,6 +109,8 @@ CONTENT_HEADERS = ("Cache-Control", "Content-Disposition", "Content-Encoding", "
 
 
 class WriteMode(enum.Enum):
+    """How a file is opened for writing. The values are the matching modes of `open`."""
+
     CREATE = "w"
     EXCLUSIVE = "x"  # ALREADY_EXISTS, on opening or on closing, if the file exists
     APPEND = "a"
@@ -149,9 +156,11 @@ class Reader(ABC):
         return None
 
     def stored_headers(self) -> Headers | None:
+        """Gives the object's headers, or None where the store keeps none."""
         return None
 
     def close(self) -> None:
+        """Frees whatever the reader holds."""
         return None
 
 
@@ -172,7 +181,7 @@ class Writer(ABC):
         return len(data)
 
     def count_taken(self) -> int:
-        """A count that `write_some` raises by what it takes, in the same instant; always 0 where there is none.
+        """Gives a count that `write_some` raises in the instant that it takes bytes; always 0 where there is none.
 
         After Ctrl-C it tells how much of a log has been written, so that no byte is written twice.
         """
@@ -183,7 +192,7 @@ class Writer(ABC):
         self.write(as_bytes(buffers[0] if len(buffers) == 1 else b"".join(buffers)))
 
     def write_lent(self, buffers: Sequence[Buffer], size: int) -> None:
-        """`write_gathered` by a staged file, for buffers that stay as they are until its end, and so need no copy."""
+        """Like `write_gathered`, for buffers that stay as they are until the file's end, and so need no copy."""
         self.write_gathered(buffers, size)
 
     def flush(self) -> None:
@@ -207,42 +216,44 @@ class Writer(ABC):
         return None
 
     def only_over(self, seen: FileStat | None) -> None:
-        """Asked before the first write, under `atomic_upload`: publish only over that version, or with None, over none.
+        """Makes the writer publish only over the version `seen`, or with None, only if there is no file.
 
-        The failure is ABORTED or ALREADY_EXISTS. A store without such a condition does what it can.
+        It is called before the first write, under `atomic_upload`. The failure is ABORTED or ALREADY_EXISTS. A store
+        without such a condition does what it can.
         """
         return None
 
     def skip_check(self) -> None:
-        """Asked after `only_over`, where that only guards against late requests: it is worth no request of its own."""
+        """Says that the condition of `only_over` only guards against late requests, and is worth no request itself."""
         return None
 
     def prepare(self) -> None:
-        """Asked before the first write, at the same time as other requests: make any that `close` would need."""
+        """Makes early any request that `close` would need. Call it before the first write, beside other requests."""
         return None
 
     def keep_old_until_closed(self) -> None:
-        """Asked before the first write by a staged file, which would rather fail than replace a file in two steps."""
+        """Tells the writer, before the first write, to fail rather than replace a file in two steps."""
         return None
 
     def use_headers(self, headers: Headers) -> None:
-        """Asked before the first write. A store keeps what it can."""
+        """Sets the new object's headers, before the first write. A store keeps what it can."""
         return None
 
     def can_rewrite(self, size: int) -> bool:
-        """Asked before the first write: may `write_at` replace the first `size` bytes later?"""
+        """Whether `write_at` may replace the first `size` bytes later. It is asked before the first write."""
         return False
 
     def write_at(self, offset: int, data: memoryview) -> None:
+        """Writes `data` at an offset. It needs `update_in_place`, or a yes from `can_rewrite`."""
         raise UnimplementedError("this store cannot overwrite part of a file")
 
     def truncate(self, size: int) -> None:
-        """Under `update_in_place`: cuts the file, or extends it with zeros."""
+        """Cuts the file, or extends it with zeros. It needs `update_in_place`."""
         raise UnimplementedError("this store cannot change a file's length")
 
 
 class PiecewiseWriter(Writer):
-    """For a writer whose own step is `write_some`."""
+    """A writer that implements `write_some`, and gets `write` and `write_gathered` from that."""
 
     def write(self, data: memoryview) -> None:
         while data:
@@ -254,7 +265,10 @@ class PiecewiseWriter(Writer):
 
 
 def write_and_close(writer: Writer, data: bytes) -> None:
-    """A failed write aborts: an empty lease would name no holder, and the next writer would have to wait it out."""
+    """Writes a small file's whole content and closes it, or aborts if the write fails.
+
+    Closing would then publish an empty lease, which names no holder, and which the next writer would have to wait out.
+    """
     try:
         writer.write(memoryview(data))
     except BaseException:
@@ -264,13 +278,14 @@ def write_and_close(writer: Writer, data: bytes) -> None:
 
 
 class Lock(ABC):
-    """What `Backend.native_lock` gives."""
+    """An exclusive lock on one file: a store's own, from `Backend.native_lock`, or a lease."""
 
     was_abandoned = False  # its file was there already, without a holder
     holder = ""  # for `has_ended`. Empty where the store itself ends whatever a holder was doing
 
     @abstractmethod
-    def try_acquire(self) -> bool: ...
+    def try_acquire(self) -> bool:
+        """Takes the lock if it is free, without waiting for it, and says whether it did."""
 
     def check(self) -> None:
         """Gives ABORTED if the lock has passed to someone else."""
@@ -278,21 +293,24 @@ class Lock(ABC):
 
     @abstractmethod
     def release(self, *, leave_file: bool = False) -> None:
-        """`leave_file` lets go as a crash would, so that the next writer clears up. Unless it is held, a no-op."""
+        """Lets go of the lock, if it is held. `leave_file` does so as a crash would, for the next writer to see."""
 
 
 class Backend(ABC):
-    """A store. A read-only one needs only `stat`, `list_dir` and `open_reader`."""
+    """The primitives of one store. A read-only one needs only `stat`, `list_dir` and `open_reader`."""
 
     guarantees = Guarantees()
     why_read_only = ""  # for the refusal of a write, where a user would expect the store to take one
-    reads_by_version = False
+    reads_by_version = False  # `open_unread` works
     unanswered_changes = 0  # how many writes and deletes so far have got no answer, and so may yet land
     _syntax = SLASHES
 
     @abstractmethod
     def stat(self, path: str) -> FileStat:
-        """Follows links. NOT_FOUND must mean that the store said so, never that it could not be asked."""
+        """Gives the size, time and version of a file or a directory, following links.
+
+        NOT_FOUND must mean that the store said so, never that it could not be asked.
+        """
 
     @abstractmethod
     def list_dir(self, path: str, prefix: str = "") -> Listing:
@@ -300,9 +318,10 @@ class Backend(ABC):
 
     @abstractmethod
     def open_reader(self, path: str) -> Reader:
-        """Fails unless `path` is a file."""
+        """Opens a file for reading. Fails unless `path` is a file."""
 
     def open_writer(self, path: str, mode: WriteMode) -> Writer:
+        """Opens a file for writing, in a mode that the store's guarantees allow."""
         raise UnimplementedError("this store cannot write")
 
     def delete_file(self, path: str) -> None:
@@ -354,7 +373,7 @@ class Backend(ABC):
         return overwrite and self.copy(source, target)
 
     def stamp(self, path: str, found: FileStat) -> Stamp | None:
-        """For the file of that stat. None has the layer above look at the bytes instead."""
+        """Gives the stamp of the file that has this stat. None has the layer above look at the bytes instead."""
         return None if found.version is None else Stamp(f"{found.length} {found.mtime_nsec} {found.version}")
 
     def openness(self, path: str) -> int:
@@ -411,7 +430,7 @@ class Backend(ABC):
         self.delete_file(path)
 
     def unnamed_files(self, path: str) -> Mapping[str, FileStat]:
-        """Those below a directory that no tidy path names, such as `/a` for the key `d//a` below `d`.
+        """Gives the files below a directory that no tidy path names, such as `/a` for the key `d//a` below `d`.
 
         The other methods take `path`, a slash and one of these.
         """
@@ -426,13 +445,14 @@ class Backend(ABC):
         return None
 
     def is_directory(self, path: str) -> bool:
-        """Worth overriding where this is cheaper than `stat`."""
+        """Whether a path is a directory; False if it is missing. Worth overriding where this is cheaper than `stat`."""
         try:
             return self.stat(path).is_directory
         except (FileNotFoundError, NotADirectoryError):
             return False
 
     def is_link(self, path: str) -> bool:
+        """Whether the path itself is a symbolic link."""
         return False
 
     def real_path(self, path: str) -> str:

@@ -1,4 +1,4 @@
-"""The checks that give every store the status codes of a POSIX disk, whatever its own primitives say."""
+"""Gives every store the status codes of a POSIX disk, by checking what its own primitives may not."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .location import Location
 
 
 def find(location: Location) -> FileStat | None:
-    """None only if the store says that nothing is there."""
+    """Gives the stat of a path, or None if the store says that nothing is there."""
     try:
         return location.backend.stat(location.path)
     except (FileNotFoundError, NotADirectoryError):
@@ -28,26 +28,33 @@ def find(location: Location) -> FileStat | None:
 
 
 def find_in_way(location: Location) -> FileStat | None:
-    """Before a write, which needs no right to look: its own condition, or its own denial, has the last word."""
+    """Like `find`, but also None if the credentials may not look.
+
+    It is for use before a write, which needs no right to look: its own condition, or its own denial, has the last word.
+    """
     with contextlib.suppress(UnseenError):
         return find(location)
     return None
 
 
 def require_absent(location: Location) -> None:
+    """Raises ALREADY_EXISTS if something can be seen at the path."""
     if find_in_way(location):
         raise AlreadyExistsError("the file exists")
 
 
 def is_also_directory(file: Location) -> bool:
-    """An object store can have `a` and `a/`."""
+    """Whether a directory has the same name as this file. An object store can have both `a` and `a/`."""
     with contextlib.suppress(UnseenError):
         return not file.backend.guarantees.real_directories and file.backend.is_directory(file.path)
     return False
 
 
 def parent_exists(location: Location) -> bool:
-    """Gives FAILED_PRECONDITION if the nearest ancestor that exists, and that the credentials reach, is a file."""
+    """Whether the path's directory exists.
+
+    Gives FAILED_PRECONDITION if the nearest ancestor that exists, and that the credentials reach, is a file.
+    """
     ancestor = location.parent
     with contextlib.suppress(UnseenError):
         while not ancestor.is_root and not location.backend.is_directory(ancestor.path):
@@ -72,6 +79,7 @@ def explain_link(location: Location) -> None:
 
 
 def require(location: Location) -> FileStat:
+    """Gives the stat of a path. Raises NOT_FOUND if it is missing, or FAILED_PRECONDITION if it lies below a file."""
     try:
         return location.backend.stat(location.path)
     except FileNotFoundError as error:
@@ -83,6 +91,7 @@ def require(location: Location) -> FileStat:
 
 
 def require_file(location: Location, role: str = "path") -> FileStat:
+    """Like `require`, and refuses a directory. `role` is what the message calls the path."""
     found = require(location)
     if found.is_directory:
         raise IsDirectoryError(f"{role} is a directory")
@@ -90,18 +99,23 @@ def require_file(location: Location, role: str = "path") -> FileStat:
 
 
 def require_directory(location: Location) -> None:
+    """Raises unless the path is a directory."""
     if not require(location).is_directory:
         raise NotDirectoryError("path is a file, not a directory")
 
 
 def require_parent(location: Location) -> None:
+    """Refuses a path below a file, or in a missing directory where directories are real.
+
+    A store with `precise_errors` is not asked, since its own primitives refuse those.
+    """
     guarantees = location.backend.guarantees
     if not guarantees.precise_errors and not parent_exists(location) and guarantees.real_directories:
         raise NotFoundError(f"the directory {location.parent} does not exist")
 
 
 def for_new_file(location: Location) -> list[Callable[[], None]]:
-    """The checks that there is room for it, which can share a round trip."""
+    """Gives the checks that a file can be made at this path, as calls that can share a round trip."""
     location.require_writable()
     if not location.path:
         raise NotFoundError("the path is empty")
@@ -121,7 +135,10 @@ def for_new_file(location: Location) -> list[Callable[[], None]]:
 
 @contextlib.contextmanager
 def expecting(location: Location, *, directory: bool) -> Iterator[None]:
-    """Asks why only after the block has failed, so that success costs no extra request."""
+    """Makes a vague failure of the block precise, by asking whether the path is the expected kind of thing.
+
+    It asks only after the block has failed, so that success costs no extra request.
+    """
     try:
         yield
     except Exception as error:
@@ -129,5 +146,8 @@ def expecting(location: Location, *, directory: bool) -> Iterator[None]:
             explain_link(location)
         if not location.backend.guarantees.precise_errors and isinstance(classify(error), NotFoundError | UnknownError):
             with contextlib.suppress(NotFoundError):  # the backend's own words for that may say more
-                (require_directory if directory else require_file)(location)
+                if directory:
+                    require_directory(location)
+                else:
+                    require_file(location)
         raise

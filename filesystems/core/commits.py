@@ -1,4 +1,4 @@
-"""Stores whose files change together, commit by commit, as those of a repository on the Hub do.
+"""Defines the stores whose files change together, commit by commit, as those of a repository on the Hub do.
 
 Work that reads several files of one calls `Location.pinned` first, and then cannot see a part of a later commit.
 """

@@ -1,4 +1,4 @@
-"""What a write may find under its name: any file or none, no file, or one version of the file."""
+"""Defines the preconditions of a write: that its name has any file or none, no file, or one version of the file."""
 
 from __future__ import annotations
 

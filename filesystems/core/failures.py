@@ -42,14 +42,14 @@ def classify(error: BaseException) -> OpError:
 
 
 class FailsWith(Exception):
-    """Raised from an error, by a call that has a result even when it fails."""
+    """Carries the result of a call that has one even when it fails. It is raised from the real error."""
 
     def __init__(self, result: object) -> None:
         self.result = result
 
 
 def as_status(call: str, error: BaseException) -> tuple[int, str]:
-    """The code and the message, for a caller who gets no exceptions."""
+    """Gives the status code and the message of an exception, for a caller who gets no exceptions."""
     if isinstance(error, FailsWith):
         error = error.__cause__ or error
     if isinstance(error, TypeError | ValueError | OverflowError) and not isinstance(error, OpError):
@@ -96,13 +96,19 @@ class reporting:
 
 
 def require_type(name: str, value: object, kind: Any, wanted: str) -> None:
-    """Keeps a caller's mistake from surfacing further in, as a failure of the store or of our own code."""
+    """Raises `WrongTypeError` unless an argument is of that kind, which `wanted` says in words.
+
+    Keeps a caller's mistake from surfacing further in, as a failure of the store or of our own code.
+    """
     if not isinstance(value, kind):
         raise errors.WrongTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def require_options(options: Iterable[str], known: Sequence[str]) -> None:
-    """For `**options` that are handed on, where Python's own error would name a function that the caller never saw."""
+    """Raises `WrongTypeError` for an option that is not known.
+
+    For `**options` that are handed on, where Python's own error would name a function that the caller never saw.
+    """
     for name in options:
         if name not in known:
             raise errors.WrongTypeError(f"there is no option {name!r}, only {', '.join(known)}")

@@ -1,4 +1,4 @@
-"""Makes names survive a power cut."""
+"""Makes the names of files survive a power cut, by calling fsync on their directories."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _log = logger(__name__)
 
 
 def sync_dir(location: Location) -> None:
+    """Makes the entries of one directory durable."""
     with reporting("sync directory", location):
         started = time.monotonic()
         location.backend.sync_dir(location.path)

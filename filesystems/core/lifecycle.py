@@ -1,4 +1,9 @@
-"""Hooks for the two moments at which threads and connections stop working: fork and exit."""
+"""Runs hooks at the two moments at which threads and connections stop working: fork and exit.
+
+At exit, unfinished work is *settled*: a log is flushed, for example, and a staged file is aborted. The first round
+comes when the main thread ends, while thread pools still work. The last round comes as an exit handler, and is repeated
+after all other handlers.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,7 @@ STORE_THREAD = "fsspecIO"  # runs every driver's requests, and so can never wait
 
 
 def after_fork(hook: Callable[[], None]) -> Callable[[], None]:
+    """Has `hook` run in the child after each fork. It can be used as a decorator."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=hook)
     return hook
@@ -34,8 +40,12 @@ class Closing:
 
 
 class Unfinished(Protocol):
+    """Work that must be finished or dropped before the process ends."""
+
     def settle(self, last_round: bool) -> None:
-        """Called when the main thread ends, and again after all other threads have, and after the exit handlers.
+        """Finishes or drops the work, as far as this round calls for.
+
+        Called when the main thread ends, and again after all other threads have, and after the exit handlers.
 
         An exception is printed. If the object has a true `decides_exit_status`, it also fails the process.
         """
@@ -46,6 +56,7 @@ after_fork(_unfinished.clear)
 
 
 def settle_at_exit(work: Unfinished) -> None:
+    """Has `work` settled at exit, if it is still alive then. A forked child does not inherit that."""
     _unfinished.add(work)
 
 
@@ -77,7 +88,10 @@ _stand_ins: list[_FailingAtExit] = []  # until the interpreter is torn down
 
 
 def is_forked_worker() -> bool:
-    """multiprocessing ends such a process without Python's exit handlers, so that it has only the first round."""
+    """Whether multiprocessing has started this process by a fork.
+
+    multiprocessing ends such a process without Python's exit handlers, so that it has only the first round.
+    """
     processes = sys.modules.get("multiprocessing")
     if processes is None or processes.parent_process() is None:
         return False
@@ -85,6 +99,7 @@ def is_forked_worker() -> bool:
 
 
 def settle_all(last_round: bool) -> None:
+    """Runs one round over all unfinished work. Failures are printed, and some also fail the process."""
     must_fail = False
     # Those go first whose thread may still be writing, since settling its files would abort them.
     for work in sorted(_unfinished, key=lambda work: not getattr(work, "writes_in_a_thread", False)):
@@ -108,7 +123,10 @@ def _settle_after(threads: list[threading.Thread]) -> None:
 
 
 def _first_round() -> None:
-    """A forked worker has no other, so there it is repeated after the threads that outlive the main one."""
+    """Settles all work as the main thread ends.
+
+    A forked worker has no other round, so there it is repeated after the threads that outlive the main one.
+    """
     ending = (threading.main_thread(), threading.current_thread())
     running = [each for each in threading.enumerate() if not (each.daemon or each in ending)]
     settle_all(False)
@@ -158,11 +176,12 @@ _hook_exit()
 
 
 def is_store_thread() -> bool:
+    """Whether this is the thread that runs the drivers' requests."""
     return threading.current_thread().name == STORE_THREAD
 
 
 def finalize(owner_pid: int, action: Callable[[], None]) -> bool:
-    """Runs an `action` that talks to a store from `__del__`, if that is safe.
+    """Runs an `action` that talks to a store from `__del__`, if that is safe, and says whether it was.
 
     A forked child must leave its parent's files alone, and a finalizing interpreter would wait for ever.
     """
@@ -176,4 +195,5 @@ def finalize(owner_pid: int, action: Callable[[], None]) -> bool:
 
 
 def available_cores() -> int:
+    """Gives the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,4 +1,4 @@
-"""A path that has found its backend."""
+"""Defines `Location`, which pairs a path with the backend that serves it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from .redaction import without_credentials
 
 
 class Location:
-    """`path` is what the backend is given. The URL is `head + path + tail`; as a string it hides credentials.
+    """A path that has found its backend.
+
+    `path` is what the backend is given. The URL is `head + path + tail`; as a string it hides credentials.
 
     `lost_scheme` is the `s3` of a local path that was given as `s3:/bucket`. Only that spelling can tell, so it is
     decided once, and every location that is made from this one inherits it.
@@ -43,6 +45,7 @@ class Location:
 
     @property
     def url(self) -> str:
+        """The text that leads to this place again. Unlike `str`, it keeps any credentials and options."""
         if not (self.head or self.lost_scheme):
             return kept_literal(self.path)
         return with_options(self.head + self.path + self.tail, options_of(self.head))
@@ -58,6 +61,7 @@ class Location:
 
     @property
     def is_root(self) -> bool:
+        """Whether it has no parent that its text can name: a root, `.`, or a path that ends in `..`."""
         directory, name = self.syntax.module.split(self.path)
         return self.path in (directory, ".") or name == ".."
 
@@ -70,10 +74,11 @@ class Location:
         return self._at(self.syntax.module.dirname(self.path) or ".")
 
     def child(self, name: str) -> Location:
+        """Gives the location of a name in this directory. The name may have several parts, as `a/b` has."""
         return self._at(self.syntax.child("" if self.path == "." else self.path, name))
 
     def untidy_child(self, name: str) -> Location:
-        """For a name from `Backend.unnamed_files`."""
+        """Like `child`, for a name from `Backend.unnamed_files`, which is appended as it is."""
         return self._at(f"{self.path.rstrip('/')}/{name}")
 
     def resolve(self, path: str) -> Location:
@@ -91,9 +96,11 @@ class Location:
         return None if is_other_share else there
 
     def sibling(self, name: str) -> Location:
+        """Gives the location of another name in the same directory."""
         return self.parent.child(name)
 
     def plus(self, suffix: str) -> Location:
+        """Gives the location whose path is this one's with `suffix` appended."""
         return self._at(self.path + suffix)
 
     def absolute(self) -> Location:
@@ -105,6 +112,7 @@ class Location:
         return self._at(self.backend.real_path(self.absolute().path))
 
     def following_links(self) -> Location:
+        """Gives the file that writing to this one would change."""
         return self._at(self.backend.follow_links(self.path))
 
     def on(self, backend: Backend) -> Location:
@@ -127,7 +135,7 @@ class Location:
         return self.unwrap(self.path)._holder() if self.unwrap else self
 
     def paths_on_store(self, others: Iterable[Location]) -> list[str]:
-        """The paths of those that are on this one's store, where alone their permissions mean anything to it."""
+        """Gives the paths of those `others` that are on this store, since only their permissions mean anything here."""
         return [holder.path for holder in map(Location._holder, others) if holder.backend is self.backend]
 
     def require_intact_url(self) -> None:
@@ -140,6 +148,7 @@ class Location:
             )
 
     def require_writable(self) -> None:
+        """Refuses a store that is read-only, and a URL that has become a local path."""
         self.require_intact_url()
         if not self.backend.guarantees.writable:
             why = self.backend.why_read_only

@@ -1,4 +1,4 @@
-"""Locks that outlive no holder: the store's own where it has one, and a lease anywhere else.
+"""Provides locks that outlive no holder: the store's own where it has one, and a lease anywhere else.
 
 A lock is a small file that exists only while it is held. One that a crash left behind blocks nobody for long, and
 tells the next writer that there may be something to clear up.
@@ -27,7 +27,7 @@ _log = logger(__name__)
 LEASE_SECONDS = 15.0
 _RENEWALS_PER_LEASE = 5
 _FIRST_PAUSE = 0.005
-_LEAST_RIVALS_TIME = 0.05
+_LEAST_RACE_SECONDS = 0.05
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class LockFile:
         self.lock = location.backend.native_lock(location.path) or Lease(location)
 
     def take(self, timeout: float | None = None) -> None:
-        """Waits while a live holder has the lock, at most `timeout` seconds if that is given."""
+        """Takes the lock. It waits for a live holder, and raises `BusyError` after any `timeout`, in seconds."""
         started = time.monotonic()
         pause = _FIRST_PAUSE
         with reporting("lock", self._location):
@@ -74,6 +74,7 @@ class LockFile:
         return self.lock.try_acquire()
 
     def run(self, work: Callable[[], T]) -> T:
+        """Calls `work` while it holds the lock, and gives the result."""
         try:
             try:
                 self.take()
@@ -105,6 +106,7 @@ def _process_space() -> str:
 
 
 def _holder_is_gone(content: str) -> bool:
+    """Whether a lease's content names a holder on this machine that is known to have ended."""
     match content.split():
         case [space, pid, token, _] if space == _process_space() != "-" and pid.isdecimal():
             if int(pid) == os.getpid():
@@ -126,7 +128,10 @@ def _now() -> tuple[float, float]:
 
 
 class Lease(Lock):
-    """Its holder keeps rewriting the file. Whoever sees it unchanged for LEASE_SECONDS takes it: no clocks compared."""
+    """A lock for a store that has none: a file that its holder keeps rewriting.
+
+    Whoever sees it unchanged for LEASE_SECONDS takes it over, so no two clocks are ever compared.
+    """
 
     def __init__(self, location: Location) -> None:
         self._location = location.absolute()
@@ -153,6 +158,7 @@ class Lease(Lock):
                 reader.close()
 
     def _create(self) -> None:
+        """Creates the lease's file. Raises ALREADY_EXISTS if another writer has it."""
         backend, path = self._location.backend, self._location.path
         exclusive, is_won = backend.guarantees.exclusive_create, False
         started = time.monotonic()
@@ -162,10 +168,11 @@ class Lease(Lock):
                     backend.stat(path)
                     raise AlreadyExistsError("it is held")
             writer = backend.open_writer(path, WriteMode.EXCLUSIVE if exclusive else WriteMode.CREATE)
-            write_and_close(writer, content := self._content())
+            content = self._content()
+            write_and_close(writer, content)
         if not backend.guarantees.exclusive_create:  # which that write may just have shown
-            # A rival may have looked before our write. Its own lands in about the time that ours took, and wins.
-            time.sleep(max(2 * (time.monotonic() - started), _LEAST_RIVALS_TIME))
+            # Another writer may have looked before our write. Its own lands in about the time that ours took, and wins.
+            time.sleep(max(2 * (time.monotonic() - started), _LEAST_RACE_SECONDS))
             with contextlib.suppress(NotFoundError):
                 is_won = self._token in self._read()[0]
             if not is_won:
@@ -173,6 +180,7 @@ class Lease(Lock):
         self._made = FileStat(len(content), 0, False, writer.version) if writer.version else None
 
     def _take_over(self) -> bool:
+        """Takes another writer's lease if its holder has ended or it has expired, and says whether that worked."""
         content, stat = self._read()
         url, now = self._location.url, time.monotonic()
         if (sighting := _sightings.get(url)) is None or sighting.content != content:
@@ -184,7 +192,10 @@ class Lease(Lock):
         return self._token in self._read()[0]
 
     def _take(self) -> bool:
-        """A waiter only reads: GCS counts even a refused write against the rate that the holder's renewals need."""
+        """Tries once to create the lease or to take it over.
+
+        A waiter only reads: GCS counts even a refused write against the rate that the holder's renewals need.
+        """
         if not self._is_held_by_another:
             with contextlib.suppress(AlreadyExistsError):
                 self._create()
@@ -222,6 +233,7 @@ class Lease(Lock):
         raise AbortedError("another writer took over while this one was stalled")
 
     def renew(self) -> None:
+        """Rewrites the file, to show that its holder lives. Raises ABORTED if another writer has taken over."""
         with self._renewing, reporting("lock", self._location):
             if not self._released.is_set():
                 started, self._made = _now(), None
@@ -252,7 +264,7 @@ class Lease(Lock):
 
 
 def _keep_alive(reference: weakref.ref[Lease], released: threading.Event) -> None:
-    """A lease that nothing else refers to is left to expire."""
+    """Renews a lease until it is released. A lease that nothing else refers to is left to expire."""
     while not released.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE) and (lease := reference()):
         with contextlib.suppress(OpError):  # the holder learns of it from its own `check`
             lease.renew()

@@ -1,4 +1,4 @@
-"""The standard `logging`, at INFO and DEBUG only, and so silent unless the program asks."""
+"""Makes the package's loggers. They log at INFO and DEBUG only, and so are silent unless the program asks."""
 
 import logging
 
@@ -17,7 +17,7 @@ def _make_safe(entry: logging.LogRecord) -> bool:
 
 
 def logger(module: str) -> logging.Logger:
-    """No line of it shows a credential, and no file's name can forge a line."""
+    """Gives a module's logger. No line of it shows a credential, and no file's name can forge a line."""
     log = logging.getLogger(module)
     log.addFilter(_make_safe)
     return log

@@ -1,4 +1,4 @@
-"""What the mode of a private file or directory means for its copies."""
+"""Works out the permissions that keep a copy as private as the file or directory that it came from."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class AclEntry(NamedTuple):
+    """One entry of a POSIX access control list."""
+
     kind: int
     rights: int
     owner: int  # the user or the group that it names

@@ -1,4 +1,4 @@
-"""A few threads for the length of one call. Unlike a pool, this works after a fork and while Python exits."""
+"""Runs work on a few threads for the length of one call. Unlike a pool, this works after a fork and at exit."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class _Helpers:
         self.awaited: set[Future[Any]] = set()
 
     def interrupt(self) -> None:
+        """Cancels the requests that they are waiting for."""
         for future in list(self.awaited):
             future.cancel()
 
@@ -61,7 +62,10 @@ def _wait_for(helpers: list[threading.Lock]) -> None:
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
-    """Takes items in order, the first in this thread. A failure stops the rest, and is raised once all have ended."""
+    """Calls `work` on each item, on up to `threads` threads.
+
+    Items are taken in order, the first in this thread. A failure stops the rest, and is raised once all have ended.
+    """
     source = iter(items)
     taking = threading.Lock()
     failures: list[BaseException] = []
@@ -112,13 +116,17 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
 
 
 def mapped(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """Like `for_each`, and gives the results in the order of the items."""
     results: list[Any] = [None] * len(items)
     for_each(lambda index: results.__setitem__(index, work(items[index])), range(len(items)), threads)
     return results
 
 
 def together(store: Location, *calls: Callable[[], Any]) -> list[Any]:
-    """Lets independent requests share a round trip. Of several failures, the first in this order is raised."""
+    """Makes independent calls at once on a remote store, so that they share a round trip, and gives their results.
+
+    Of several failures, the first in this order is raised.
+    """
     if not store.is_remote or len(calls) < 2:
         return [each() for each in calls]
     failures: dict[int, Exception] = {}
@@ -139,7 +147,10 @@ def together(store: Location, *calls: Callable[[], Any]) -> list[Any]:
 
 
 def for_files(work: Callable[[T], object], sizes: Mapping[T, int], *stores: Location) -> None:
-    """For moving the bytes of many files. The smaller they are, the more go at once, so memory stays bounded."""
+    """Calls `work` on each of many files, to move its bytes, the small files first.
+
+    The smaller they are, the more go at once, so memory stays bounded.
+    """
     is_remote, smaller = any(store.is_remote for store in stores), -1.0
     for largest, threads in _THREADS_BY_SIZE:
         items = [item for item, size in sizes.items() if smaller < size <= largest]

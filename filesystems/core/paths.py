@@ -1,4 +1,4 @@
-"""Paths as text: their accepted types, tidying, and the parts of a URL."""
+"""Works on paths as text: their accepted types, tidying, the parts of a URL, and the names of staging files."""
 
 from __future__ import annotations
 
@@ -75,10 +75,12 @@ def _reduce_whole(url: _UrlWithOptions) -> tuple[Any, ...]:
 
 
 def options_of(url: str) -> Mapping[str, Any]:
+    """Gives the storage options that a URL carries, if any."""
     return url.options if isinstance(url, _UrlWithOptions) else {}
 
 
 def with_options(url: str, options: Mapping[str, Any]) -> str:
+    """Gives the URL as a `str` that carries these storage options, if there are any."""
     if options:
         pickle_for_workers(_UrlWithOptions, _reduce_whole)
         url = _UrlWithOptions(url)
@@ -87,7 +89,7 @@ def with_options(url: str, options: Mapping[str, Any]) -> str:
 
 
 def _from_upath(path: _UPath) -> str:
-    """It moves a URL's host, and an archive's own path, into its options."""
+    """Gives a UPath's URL with its options. A UPath moves a URL's host, and an archive's own path, into those."""
     url, options = str(path), dict(path.storage_options)
     if path.protocol in _ARCHIVE_PROTOCOLS and not split_chain(url):
         url += f"::{options.get('fo', '')}"
@@ -99,6 +101,7 @@ def _from_upath(path: _UPath) -> str:
 
 
 def is_path(value: object) -> bool:
+    """Whether a value is of a type that our calls take as a path."""
     return isinstance(value, str | bytes | os.PathLike | _UPath)
 
 
@@ -110,6 +113,7 @@ def fspath(path: Any) -> Any:
 
 
 def as_text(path: PathArg) -> str:
+    """Gives any accepted kind of path as a `str`. It refuses one with a NUL character."""
     text = path if isinstance(path, str) else os.fsdecode(fspath(path))
     if "\0" in text:
         raise InvalidArgumentError(f"path {without_credentials(text)!r} contains a NUL character")
@@ -117,13 +121,13 @@ def as_text(path: PathArg) -> str:
 
 
 def split_scheme(url: str) -> tuple[str, str]:
-    """("s3", "bucket/key"), or ("", url) for a plain path."""
+    """Splits a URL into its scheme and the rest: ("s3", "bucket/key"), or ("", url) for a plain path."""
     match = _SCHEME.match(url)
     return (match[1].lower(), url[match.end() :]) if match else ("", url)
 
 
 def split_authority(scheme: str, rest: str) -> tuple[str, str]:
-    """What follows `://`, as the bucket, host or Hugging Face repository, and the path within it."""
+    """Splits what follows `://` into the bucket, host or Hugging Face repository, and the path within it."""
     repository = _HUB_REPOSITORY.match(rest) if scheme == "hf" else None
     authority = repository[0] if repository else rest.partition("/")[0]
     return authority, rest[len(authority) + 1 :]
@@ -137,7 +141,7 @@ def hub_hierarchy(rest: str) -> str:
 
 
 class Chain(NamedTuple):
-    """`zip://member::s3://bucket/a.zip`."""
+    """The parts of a chained URL, such as `zip://member::s3://bucket/a.zip`."""
 
     protocol: str
     member: str
@@ -149,7 +153,7 @@ class Chain(NamedTuple):
 
 
 def split_chain(url: str) -> Chain | None:
-    """None if any `::` in it is part of a name."""
+    """Splits a chained URL at its first `::`. None if it is not chained, so that any `::` is part of a name."""
     match = _CHAIN.fullmatch(url) if "::" in url else None
     return Chain(match[1], match[2] or "", with_options(match[3], options_of(url))) if match else None
 
@@ -201,6 +205,7 @@ class Syntax:
     forbidden = ""  # in a name
 
     def tidy(self, path: str) -> str:
+        """Removes `.`, `..` and spare separators as text."""
         return tidy(path)
 
     def through_links(self, path: str) -> str:
@@ -214,10 +219,14 @@ class Syntax:
         return path if real == os.path.realpath(tidy(head)) else "/".join([real, *names[end:]])
 
     def absolute(self, path: str) -> str:
+        """Puts the working directory before a relative path."""
         return os.path.abspath(path)
 
     def child(self, directory: str, name: str) -> str:
-        """`name` may have several parts with slashes between them, and may come from a file or another store."""
+        """Joins a directory and a name.
+
+        `name` may have several parts with slashes between them, and may come from a file or another store.
+        """
         return posixpath.join(directory, name)
 
     def extend(self, spelling: str, name: str) -> str:
@@ -252,10 +261,12 @@ def hidden_name(name: str, suffix: str) -> str:
 
 
 def new_token() -> str:
+    """Gives 16 random hex digits, to make a name unique."""
     return secrets.token_hex(8)
 
 
 def staging_name(name: str, token: str | None = None) -> str:
+    """Gives the hidden name under which a file waits until it is complete: `.NAME.tmp-TOKEN`."""
     return hidden_name(name, f".tmp-{token or new_token()}")
 
 

@@ -15,12 +15,13 @@ Progress: TypeAlias = bool | Callable[[int, int], object] | None
 
 
 def require_progress(progress: object) -> None:
+    """Refuses a `progress=` that is neither None, a bool nor a function."""
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise InvalidArgumentError(f"progress must be True or a function of (done, total), not {progress!r}")
 
 
 class _Bar:
-    """Plain text, so that it works in a terminal, a notebook and a log alike."""
+    """A progress bar on stderr. It is plain text, so that it works in a terminal, a notebook and a log alike."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -52,6 +53,7 @@ class Meter:
         self._lock = threading.Lock()
 
     def add(self, size: int) -> None:
+        """Counts `size` more bytes as done."""
         if self._report is not None and size:
             with self._lock:
                 self._done += size

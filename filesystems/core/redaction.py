@@ -28,6 +28,7 @@ _secrets: set[str] = set()
 
 
 def is_secret_option(name: str) -> bool:
+    """Whether a storage option's name suggests that its value is a credential."""
     return _SECRET_OPTION.search(name) is not None
 
 
@@ -46,7 +47,10 @@ def _hide_user(match: re.Match[str]) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """For a URL, or any text that has some. A web server may take a token under any name, so no long value shows."""
+    """Replaces the credentials in a URL, or in any text that has URLs, by `***`.
+
+    A web server may take a token under any name, so no long value of a query shows.
+    """
     if "://" in text:
         text = _USER_AND_PASSWORD.sub(_hide_user, text)
         text = _WEB_QUERY.sub(lambda query: query[1] + _QUERY_ITEM.sub(r"\1\2***", query[2]), text)
@@ -54,7 +58,7 @@ def without_credentials(text: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """For a driver's words, which may also repeat a storage option."""
+    """Like `without_credentials`, and also hides the secret storage options, which a driver's words may repeat."""
     text = without_credentials(text)
     for secret in tuple(_secrets):
         text = text.replace(secret, "***")
@@ -71,7 +75,10 @@ def without_login(url: str) -> str:
 
 
 def without_secret_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that say where a store is, and how it is used. An object may hold anything, so only plain values stay."""
+    """Gives the options that say where a store is and how it is used, without any that may hold a credential.
+
+    An object may hold anything, so only plain values stay.
+    """
     kept: dict[str, Any] = {}
     for name, value in options.items():
         is_harmless = name.lower().endswith("kmskeyid") or (name == "token" and value in _WAYS_TO_LOG_IN)

@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Parses and formats sizes as people type and read them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.I)
 
 
 def parse_size(size: int | float | str) -> int:
-    """`500MB` and `2g` are powers of 1000, `2GiB` of 1024."""
+    """Gives a size as a number of bytes. `500MB` and `2g` are powers of 1000, and `2GiB` of 1024."""
     count = 0.0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        count = float(match[1]) * (1024 if match[3] else 1000) ** (
-            "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
-        )
+        number, prefix, is_binary = match.groups()
+        power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+        count = float(number) * (1024 if is_binary else 1000) ** power
     elif isinstance(size, int | float):
         count = size
     if not 1 <= count < math.inf:
@@ -25,6 +25,7 @@ def parse_size(size: int | float | str) -> int:
 
 
 def format_size(size: float) -> str:
+    """Gives a number of bytes as text such as `1.5 GB`, in powers of 1000."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if size < 999.95 or unit == "TB":
             break
