@@ -1,1 +1,6 @@
-"""Open files over any backend: reading at an offset, writing plain or staged, and the raw `io` streams on both."""
+"""Provides open files over any backend.
+
+Start at `reading` and `writing`, whose files the rest of the package uses. Python's file objects are built on them in
+layers: `drafts` lets a file be changed at any offset, `raw` and `duplex` are the raw `io` streams, and `layers` adds
+buffers and text.
+"""

@@ -1,4 +1,4 @@
-"""Read-ahead, for a caller that makes small reads."""
+"""Reads ahead for a caller that makes small reads."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class _Fetch:
                 self._data = room
 
     def result(self) -> bytearray | None:
+        """Waits for the window, and gives its bytes; None if they could not all be read."""
         if self._pid == os.getpid():
             self._thread.join()
         return self._data
@@ -53,19 +54,22 @@ class ReadAhead:
         self._coming: collections.deque[_Fetch] = collections.deque()
 
     def read_into(self, offset: int, view: memoryview) -> int:
-        """The count is short only at the end of the file."""
+        """Fills `view` from an offset, and gives the count, which is short only at the end of the file."""
         done = self.read_some(offset, view)
         while 0 < done < len(view) and (count := self.read_some(offset + done, view[done:])):
             done += count
         return done
 
     def read_some(self, offset: int, view: memoryview) -> int:
+        """Fills the start of `view`, from the window if it can, and gives the count."""
         if self._holds(offset) or self._refill(offset, len(view)):
             taken = memoryview(self._held)[offset - self._held_at :][: len(view)]
             view[: len(taken)] = taken
             count = len(taken)
+        elif self._in_background:
+            count = self._file.read_in_parts(offset, view)
         else:
-            count = (self._file.read_in_parts if self._in_background else self._file.read_into)(offset, view)
+            count = self._file.read_into(offset, view)
         self._next_in_sequence = offset + count
         return count
 
@@ -73,8 +77,9 @@ class ReadAhead:
         return 0 <= offset - self._held_at < len(self._held)
 
     def _refill(self, offset: int, wanted: int) -> bool:
-        """False if the caller had better read for itself."""
-        fetch, used_up = self._coming.popleft() if self._coming else None, self._held
+        """Gets a window that begins at or holds `offset`. False if the caller had better read for itself."""
+        fetch = self._coming.popleft() if self._coming else None
+        used_up = self._held
         if fetch and fetch.offset <= offset < fetch.end and (data := fetch.result()):
             self._held, self._held_at = data, fetch.offset
         else:
@@ -90,7 +95,10 @@ class ReadAhead:
         return True
 
     def _fetch_more(self, spare: bytearray) -> None:
-        """It fills `spare` again if it can, since new memory costs more than the bytes that come into it."""
+        """Starts fetching the next windows in the background.
+
+        It fills `spare` again if it can, since new memory costs more than the bytes that come into it.
+        """
         offset = self._coming[-1].end if self._coming else self._held_at + len(self._held)
         with contextlib.suppress(RuntimeError):  # no thread can start once Python is exiting
             while len(self._coming) < _BACKGROUND_FETCHES and offset < self._file.size:

@@ -1,4 +1,4 @@
-"""The content of a file that is open for writing, as something to read and write at any offset.
+"""Holds the content of a file that is open for writing, as a *draft* that can be read and written at any offset.
 
 Stores differ in what they allow, so there is a kind of draft for each case. `duplex` puts a raw stream on top.
 
@@ -35,14 +35,16 @@ class AlreadySentError(Exception):
 
 
 class Draft(ABC):
+    """The content of a file that is open for writing. Others are sure to see a change only once it is published."""
+
     @property
     @abstractmethod
     def size(self) -> int:
-        """Is worked out from what holds the bytes, so that it is right even after Ctrl-C."""
+        """The file's length. It is worked out from what holds the bytes, so that it is right even after Ctrl-C."""
 
     @abstractmethod
     def read_into(self, offset: int, view: memoryview) -> int:
-        """The count is short only at the end of the file."""
+        """Fills `view` from an offset, and gives the count, which is short only at the end of the file."""
 
     @abstractmethod
     def write_some(self, offset: int, view: memoryview) -> int:
@@ -91,13 +93,16 @@ class _Written(Draft):
         return self._reader.read_into(offset, view)
 
     def _close_reader(self) -> None:
-        """Before any change, since a reader may keep to the version that it opened."""
+        """Drops the reader before any change, since a reader may keep to the version that it opened."""
         reader, self._reader = self._reader, None
         if reader is not None:
             reader.close()
 
     def publish(self, durable: bool) -> None:
-        (self._file.sync if durable else self._file.flush)()
+        if durable:
+            self._file.sync()
+        else:
+            self._file.flush()
 
     def close(self) -> None:
         with self._file:
@@ -109,6 +114,8 @@ class _Written(Draft):
 
 
 class InPlace(_Written):
+    """A draft on a store that can overwrite part of a file, where each change goes straight to the file."""
+
     def write_some(self, offset: int, view: memoryview) -> int:
         self._close_reader()
         self._file.write_at(offset, view)
@@ -120,7 +127,7 @@ class InPlace(_Written):
 
 
 class Appending(_Written):
-    """Each write goes to the end, whatever its offset."""
+    """A draft in which each write goes to the end, whatever its offset."""
 
     _from_others = 0  # how many bytes other appenders are known to have added
 
@@ -146,7 +153,10 @@ class Appending(_Written):
 
 
 def _truncated(file: WritableFile, size: int) -> WritableFile:
-    """For a file that can only grow. Gives the one that goes on at its new end, and leaves `file` open on a failure."""
+    """Changes the length of a file that is open for appending, and gives one that goes on at its new end.
+
+    On a failure it leaves `file` open.
+    """
     whole = open_draft(file.written, WriteMode.UPDATE, will_read=False)
     try:
         whole.truncate(size)
@@ -197,9 +207,11 @@ class Stream(Draft):
     def write_some(self, offset: int, view: memoryview) -> int:
         sent = self._file.tell()
         if offset < sent and min(offset + len(view), sent) <= self._rewritable:
-            self._file.write_at(offset, view := view[: sent - offset])
+            view = view[: sent - offset]
+            self._file.write_at(offset, view)
             return len(view)
-        if self._has_sought or offset != self.size or (not sent and offset + len(view) <= _HELD_BYTES):
+        is_still_small = not sent and offset + len(view) <= _HELD_BYTES
+        if self._has_sought or offset != self.size or is_still_small:
             return self._held.write_some_at(self._in_spool(offset), view)
         self._send_held()
         return self._file.append_some(view)
@@ -208,7 +220,7 @@ class Stream(Draft):
         self._held.truncate(self._in_spool(size))
 
     def _send_held(self) -> None:
-        """After a failure it goes on from the first byte that the store has not taken."""
+        """Sends the spool to the store. After a failure it goes on from the first byte that the store has not taken."""
         while self._held.size and (start := self._file.tell() - self._held_from) < self._held.size:
             self._file.append_some(memoryview(self._held.read(start, start + _CHUNK_BYTES)))
         self._held.clear()
@@ -218,7 +230,10 @@ class Stream(Draft):
             return
         self._send_held()
         self._rewritable = 0
-        (self._file.sync if durable else self._file.flush)()
+        if durable:
+            self._file.sync()
+        else:
+            self._file.flush()
 
     def as_copy(self) -> LocalCopy:
         """Publishes what it has, since no store hands back an unfinished upload, and goes on from that."""

@@ -1,4 +1,4 @@
-"""The raw streams that write and can seek, over a draft."""
+"""Defines the raw `io` streams that write and can seek, over a draft."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ class Duplex(SafelyClosed, PositionedFile):
         return self._draft.size
 
     def _with_draft(self, operation: str, step: Callable[[Draft], T]) -> T:
+        """Runs a step on the draft. If that needs bytes which have been sent, it runs again on a local copy."""
         with self._busy, reporting(operation, self.location):
             try:
                 log_handlers.writing.depth += 1
@@ -191,6 +192,7 @@ class StagedDuplex(Duplex):
         self.closed = True
 
     def commit(self) -> None:
+        """Gives the file its name. In a forked child it does nothing."""
         if not self._is_parents:
             self._with_draft("commit", lambda draft: draft.close())
 

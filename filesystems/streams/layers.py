@@ -1,4 +1,4 @@
-"""The standard library's buffers and text layer, over our raw streams or a disk's own.
+"""Puts the standard library's buffers and text layer over our raw streams, or over a disk's own.
 
 A file for reading gets those very classes. One that writes gets subclasses, whose `flush` reaches the store.
 """
@@ -102,23 +102,26 @@ class _DiskBuffer(_Buffer):
 
 
 class BufferedWriter(_Buffer, io.BufferedWriter):
-    pass
+    """The buffer over a raw stream of ours that only writes."""
 
 
 class BufferedRandom(_Buffer, io.BufferedRandom):
-    pass
+    """The buffer over a raw stream of ours that reads and writes."""
 
 
 class DiskWriter(_DiskBuffer, io.BufferedWriter):
-    pass
+    """The buffer over a local file that only writes."""
 
 
 class DiskRandom(_DiskBuffer, io.BufferedRandom):
-    pass
+    """The buffer over a local file that reads and writes."""
 
 
 class TextIOWrapper(Layer, io.TextIOWrapper):
-    """Its base flushes whenever it looks at the position, which must not be an upload."""
+    """The text layer of a file that writes.
+
+    Its base flushes whenever it looks at the position, which must not be an upload.
+    """
 
     def __init__(self, buffer: Any, *options: Any) -> None:
         # Text that waited here would be lost if the buffer could not take it, though its `write` had succeeded.

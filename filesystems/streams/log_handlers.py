@@ -43,7 +43,8 @@ def shield() -> None:
     """Keeps the stores' records from each handler that writes to a remote file."""
     # Only logging's own list has them all: a QueueListener's belong to no logger.
     for reference in list(getattr(logging, "_handlerList", ())):
+        handler = reference()
         # One whose lock we hold has called us, wherever it keeps its file.
-        is_calling = getattr(getattr(handler := reference(), "lock", None), "_is_owned", bool)()
+        is_calling = getattr(getattr(handler, "lock", None), "_is_owned", bool)()
         if is_calling or _is_remote(handler):
             handler.addFilter(_is_from_outside)  # which it keeps once

@@ -1,4 +1,4 @@
-"""Our files as unbuffered `io` streams, for the standard library's buffers to sit on."""
+"""Wraps our files as unbuffered `io` streams, for the standard library's buffers to sit on."""
 
 from __future__ import annotations
 
@@ -91,6 +91,7 @@ class PositionedFile(RawFile):
     _position = 0
 
     def size(self) -> int:
+        """Gives the file's length in bytes."""
         raise NotImplementedError
 
     def resume_at(self, position: int) -> None:
@@ -142,7 +143,10 @@ class Source(PositionedFile):
 
 
 class Sink(io.RawIOBase):
-    """Appends, and cannot seek. Closing it leaves the file open: the owner decides between commit and abort."""
+    """A raw stream that appends to a file, and cannot seek.
+
+    Closing it leaves the file open: the owner decides between commit and abort.
+    """
 
     closed = False  # as in RawFile
 

@@ -1,4 +1,4 @@
-"""Files open for reading."""
+"""Opens files for reading at any offset."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from ..errors import ClosedFileError, InvalidArgumentError, UnknownError
 
 
 class RandomAccessFile(Closing):
-    """Reads at any offset, from any number of threads."""
+    """An open file that reads at any offset, from any number of threads."""
 
     _reader: Reader | None = None
 
     def __init__(self, location: Location, *, explain: bool = True, reader: Reader | None = None) -> None:
-        """Without `explain`, a failure costs no further requests to tell a missing path from a directory."""
+        """Opens the file, unless a `reader` of it is given.
+
+        Without `explain`, a failure costs no further requests to tell a missing path from a directory.
+        """
         self.location = location
         explaining = checks.expecting(location, directory=False) if explain else contextlib.nullcontext()
         with reporting("open", location), explaining:
@@ -46,10 +49,12 @@ class RandomAccessFile(Closing):
             raise described(error, "read", self.location)  # noqa: B904
 
     def read_into(self, offset: int, buffer: Buffer) -> int:
+        """Fills a buffer from an offset, and gives the count, which is short only at the end of the file."""
         view = as_bytes(buffer)
         return self.read_scattered(offset, [view], len(view))
 
     def read(self, offset: int, size: int) -> bytearray:
+        """Gives `size` bytes from an offset, or fewer at the end of the file."""
         data = bytearray(size)
         count = self.read_into(offset, data)
         return data if count == size else data[:count]
@@ -63,6 +68,7 @@ class RandomAccessFile(Closing):
         return sum(parallel.mapped(lambda at: self.read_into(offset + at, view[at:][:step]), starts, self.concurrency))
 
     def read_rest(self, offset: int) -> bytes:
+        """Gives all bytes from an offset to the end, even if the file has grown since it was opened."""
         rest = io.BytesIO(bytes(max(self.size - offset, 0)))  # which hands its bytes over without a copy
         with rest.getbuffer() as view:  # `getvalue` copies while it is viewed, and a helper thread may outlast us
             count = self.read_in_parts(offset, view)
@@ -73,7 +79,7 @@ class RandomAccessFile(Closing):
         return b"".join(parts)
 
     def chunks(self) -> Iterator[bytearray]:
-        """The whole file, in bounded memory."""
+        """Yields the whole file in pieces, so that memory stays bounded."""
         offset = 0
         # One byte more than is left finds the end in the same request; a file in /proc claims to be empty.
         while True:
@@ -90,6 +96,7 @@ class RandomAccessFile(Closing):
             return self._open_reader().map(copy_on_write)
 
     def stored_headers(self) -> Headers | None:
+        """Gives the object's headers, or None where the store keeps none."""
         with reporting("read", self.location):
             return self._open_reader().stored_headers()
 
@@ -105,13 +112,17 @@ class RandomAccessFile(Closing):
 
 
 def open_unread(location: Location, seen: FileStat | None = None) -> RandomAccessFile | None:
-    """As `Backend.open_unread`."""
+    """Opens a file without fetching its start; with `seen`, that version, and with no request at all.
+
+    None unless the store `reads_by_version`.
+    """
     with reporting("open", location), checks.expecting(location, directory=False):
         reader = location.backend.open_unread(location.path, seen)
     return RandomAccessFile(location, reader=reader) if reader else None
 
 
 def open_if_file(location: Location) -> RandomAccessFile | None:
+    """Opens a file, or gives None if the path is missing or is a directory."""
     try:
         return RandomAccessFile(location, explain=False)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -140,6 +151,7 @@ def has_file_above(location: Location) -> bool:
 
 
 def read_bytes(location: Location) -> bytes:
+    """Gives the whole content of a file."""
     with RandomAccessFile(location) as file:
         return file.read_rest(0)
 

@@ -1,4 +1,4 @@
-"""Where bytes wait to be written, such as a log's for its next flush."""
+"""Holds bytes that wait to be written, such as a log's for its next flush."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ _MEMORY_BYTES = 16 << 20
 
 
 class Spool:
-    """The first bytes stay in memory. Unlike tempfile's own, it loses none of them when the disk is full."""
+    """A buffer whose first 16 MiB stay in memory, and whose rest goes to a temporary file.
+
+    Unlike tempfile's own, it loses no bytes when the disk is full.
+    """
 
     def __init__(self) -> None:
         self.size = 0
@@ -31,7 +34,8 @@ class Spool:
             else:
                 self._start[offset : offset + count] = data[:count]
         else:
-            (rest := self._on_disk()).seek(offset - _MEMORY_BYTES)
+            rest = self._on_disk()
+            rest.seek(offset - _MEMORY_BYTES)
             count = rest.write(data)
         self.size = max(self.size, offset + count)
         return count
@@ -49,13 +53,14 @@ class Spool:
         return self._rest
 
     def add(self, data: memoryview) -> range:
-        """Gives where it lies."""
+        """Appends all of `data`, and gives the range at which it lies."""
         start = self.size
         while data:
             data = data[self.write_some(data) :]
         return range(start, self.size)
 
     def read(self, start: int, stop: int) -> bytes:
+        """Gives the bytes from `start` up to `stop`, or up to its end."""
         stop = min(stop, self.size)  # an interrupted write may have left more
         data = bytes(self._start[start:stop])
         if self._rest is not None and stop > _MEMORY_BYTES:
@@ -64,6 +69,7 @@ class Spool:
         return data
 
     def clear(self) -> None:
+        """Empties it, and frees its memory and its file."""
         if self._rest is not None:
             self._rest.close()
         self.size, self._start, self._rest = 0, bytearray(), None

@@ -1,4 +1,4 @@
-"""Reading text from a binary stream."""
+"""Reads text from a binary stream, for `GFile`, and checks the text options of any file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..errors import InvalidArgumentError, UnknownCodecError
 
 
 def check_encoding(encoding: str) -> str:
-    """The encoding's canonical name."""
+    """Gives an encoding's canonical name. It refuses one that is unknown, or that has no line feed byte."""
     try:
         newline = "\n".encode(encoding)
     except LookupError as error:
@@ -21,6 +21,7 @@ def check_encoding(encoding: str) -> str:
 
 
 def check_text_options(errors: str | None, newline: str | None) -> None:
+    """Refuses an `errors` or a `newline` that the builtin `open` does not know."""
     if newline not in (None, "", "\n", "\r", "\r\n"):
         raise InvalidArgumentError(f"newline must be None, '', '\\n', '\\r' or '\\r\\n', not {newline!r}")
     try:
@@ -30,7 +31,7 @@ def check_text_options(errors: str | None, newline: str | None) -> None:
 
 
 class PythonText(io.TextIOWrapper):
-    """For `newline` and `errors`, which mean what they do to `open`. Its positions may be opaque numbers, as there."""
+    """Python's own text reader, for a file with `newline` or `errors`. Its positions may be opaque numbers."""
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]
         return iter(self.readline, "")  # the inherited one turns `tell` off
@@ -43,7 +44,10 @@ class PythonText(io.TextIOWrapper):
 
 
 class TextReader:
-    """Never reads past the characters that it returns, so its position counts bytes. Only a line feed ends a line."""
+    """Decodes text from a stream.
+
+    Never reads past the characters that it returns, so its position counts bytes. Only a line feed ends a line.
+    """
 
     def __init__(self, stream: io.BufferedIOBase, encoding: str) -> None:
         self._stream = stream
@@ -61,6 +65,7 @@ class TextReader:
         return text
 
     def read(self, count: int) -> str:
+        """Reads `count` characters, or to the end if that is negative."""
         if count < 0:
             return self._decoder.decode(self._stream.read(), final=True)
         parts = []
@@ -70,6 +75,7 @@ class TextReader:
         return "".join(parts)
 
     def readline(self, limit: int = -1) -> str:
+        """Reads one line, of at most `limit` characters unless that is negative."""
         if self._is_utf8 and limit < 0:
             return self._stream.readline().decode()
         line = ""
@@ -84,9 +90,11 @@ class TextReader:
         return map(bytes.decode, self._stream) if self._is_utf8 else iter(self.readline, "")
 
     def tell(self) -> int:
+        """Gives the position in bytes."""
         return self._stream.tell()
 
     def seek(self, position: int) -> None:
+        """Moves to a position in bytes, and forgets any part of a character."""
         self._stream.seek(position)
         if position:
             self._decoder.setstate((b"", self._decoder.getstate()[1]))  # keeps the byte order

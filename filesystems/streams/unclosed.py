@@ -1,4 +1,4 @@
-"""What becomes of a file that writes and is never closed: at garbage collection, at exit, and in a forked child."""
+"""Looks after a file that writes and is never closed: at garbage collection, at exit, and in a forked child."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ class SafelyClosed:
         return is_log and self._is_remote and lifecycle.all_handlers_have_run.is_set()
 
     def settle(self, last_round: bool) -> None:
-        """Flushing, unlike closing, leaves a log open for other threads and exit handlers."""
+        """Flushes at exit, unless the file is staged.
+
+        Flushing, unlike closing, leaves a log open for other threads and exit handlers.
+        """
         if self._is_at_last_chance and not self._is_inherited:  # what a parent's layers hold is its own to write
             _empty_wrappers_of(self)
         if self._is_unfinished and not self._is_staged:
@@ -86,7 +89,10 @@ def _wrappers() -> dict[int, list[weakref.ref[Any]]]:
 
 
 def _empty_wrappers_of(stream: object) -> None:
-    """A program's own layers, such as gzip's, would hand over their bytes only once no store can be reached."""
+    """Flushes or closes the streams that the program has put over this one, the outermost first.
+
+    A program's own layers, such as gzip's, would hand over their bytes only once no store can be reached.
+    """
     for reference in _wrappers().pop(id(stream), ()):
         if (wrapper := reference()) is None:
             continue

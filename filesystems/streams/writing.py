@@ -1,4 +1,4 @@
-"""The writable file: the one way in which gfile, the TF_* calls and checkpoints write."""
+"""Opens files for writing, plain or staged. It is the one way in which gfile, the TF_* calls and checkpoints write."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _parents_writers: list[Writer] = []  # a forked child keeps these, since their f
 
 
 class WritableFile:
-    """The plain mode, for logs: `flush` and `sync` publish, and what was written before an exception stays."""
+    """A file that is written in place, as a log is.
+
+    `flush` and `sync` publish, and what was written before an exception stays.
+    """
 
     _writer: Writer | None = None
     written: Location  # absolute; for a staged file, where its bytes wait
@@ -39,10 +42,12 @@ class WritableFile:
             is_exclusive = mode is WriteMode.EXCLUSIVE
             mode = WriteMode.CREATE if is_exclusive and not guarantees.exclusive_create else mode
             # A store's own condition may come only with the upload.
-            needed = [lambda: checks.require_absent(location)] * is_exclusive
-            self._check_and_start(
-                needed + ([] if guarantees.precise_errors else checks.for_new_file(location)), location, mode
-            )
+            needed: list[Callable[[], None]] = []
+            if is_exclusive:
+                needed.append(lambda: checks.require_absent(location))
+            if not guarantees.precise_errors:
+                needed += checks.for_new_file(location)
+            self._check_and_start(needed, location, mode)
             if is_exclusive and guarantees.atomic_upload and self._writer:
                 self._writer.only_over(None)
 
@@ -60,6 +65,10 @@ class WritableFile:
         return location.backend.open_writer(location.path, mode)
 
     def _check_and_start(self, needed: list[Callable[[], None]], written: Location, mode: WriteMode) -> None:
+        """Runs the checks `needed`, and opens the writer.
+
+        Where opening changes nothing on the store, it comes first, so that its requests share the checks' round trip.
+        """
         location = self.location
         if not needed or mode is WriteMode.APPEND or not written.backend.guarantees.atomic_upload:
             parallel.together(location, *needed)
@@ -83,6 +92,7 @@ class WritableFile:
 
     @contextlib.contextmanager
     def _doing(self, operation: str) -> Iterator[Writer]:
+        """Gives the writer for one operation, under the file's lock, and describes any failure."""
         if self._pid != os.getpid():
             self._leave_to_parent()
         with self._busy, reporting(operation, self.location):
@@ -96,15 +106,16 @@ class WritableFile:
 
     @property
     def version(self) -> Hashable:
-        """Of what it has published, where the store's answer has told it."""
+        """The version that it has published, where the store's answer has told it."""
         return self._writer.version if self._writer else None
 
     def can_rewrite(self, size: int) -> bool:
-        """Asked before the first write: may `write_at` replace the first `size` bytes, until they are published?"""
+        """Whether `write_at` may replace the first `size` bytes until they are published. Ask before any write."""
         with self._doing("write") as writer:
             return writer.can_rewrite(size)
 
     def append(self, data: Buffer) -> None:
+        """Writes all of `data` at the end."""
         view = as_bytes(data)
         with self._doing("write") as writer:
             while view:
@@ -131,27 +142,32 @@ class WritableFile:
             self._position += size
 
     def write_at(self, offset: int, data: Buffer) -> None:
+        """Writes `data` at an offset. It needs a store with `update_in_place`, or a yes from `can_rewrite`."""
         view = as_bytes(data)
         with self._doing("write") as writer:
             writer.write_at(offset, view)
             self._position = max(self._position, offset + len(view))
 
     def truncate(self, size: int) -> None:
+        """Cuts the file, or extends it with zeros. It needs a store with `update_in_place`."""
         with self._doing("truncate") as writer:
             writer.truncate(size)
             self._position = size
 
     def tell(self) -> int:
+        """Gives the file's length, as far as this writer knows it."""
         if self.closed:
             raise described(ClosedFileError("the file is closed"), "tell", self.location)
         return self._position
 
     def flush(self) -> None:
+        """Lets other clients see what was written."""
         with self._doing("flush") as writer:
             writer.flush()
             self._will_replace = False
 
     def sync(self) -> None:
+        """Like `flush`, and what was written survives a power cut, as does the file's name."""
         with self._doing("sync") as writer:
             writer.sync()
             self._will_replace = False
@@ -161,6 +177,7 @@ class WritableFile:
                 self._name_is_durable = True
 
     def close(self) -> None:
+        """Publishes what was written, and lets go of the file even if that fails."""
         with self._doing("close") as writer:
             self._writer = None
             writer.close()
@@ -176,7 +193,7 @@ class WritableFile:
                 writer.abort()
 
     def settle(self, last_round: bool) -> None:
-        """Flushing, unlike closing, leaves a log open for other threads and exit handlers."""
+        """Flushes at exit. Flushing, unlike closing, leaves a log open for other threads and exit handlers."""
         if not self.closed:
             self.flush()
 
@@ -229,7 +246,7 @@ class _LateAppender(PiecewiseWriter):
 
 
 class StagedFile(WritableFile):
-    """The staged mode: nothing shows until `close` commits. An exception or garbage collection aborts.
+    """A file of which nothing shows until `close` commits it. An exception or garbage collection aborts it.
 
     With `durable`, the bytes are synced before they get their name; syncing the directory is left to the caller, who
     may have several files. `checked=False` is for a caller who has just listed the directory. `over` is what the file
@@ -259,11 +276,9 @@ class StagedFile(WritableFile):
         guarantees = location.backend.guarantees
         with reporting("open", location):
             location.require_writable()
-            needed = (
-                checks.for_new_file(location) + [lambda: checks.require_absent(location)] * (not overwrite)
-                if checked
-                else []
-            )
+            needed = checks.for_new_file(location) if checked else []
+            if checked and not overwrite:
+                needed.append(lambda: checks.require_absent(location))
             self._target = location.absolute()
             self._like = like or (self._target if overwrite else None)
             self._limits = limits
@@ -287,7 +302,8 @@ class StagedFile(WritableFile):
 
     def _leave_to_parent(self) -> None:
         """A forked child neither commits nor aborts."""
-        _parents_writers.extend(filter(None, [self._writer]))
+        if self._writer:
+            _parents_writers.append(self._writer)
         self._writer = self._staging = None
         super()._leave_to_parent()
 
@@ -306,7 +322,7 @@ class StagedFile(WritableFile):
         return self._staging is not None
 
     def rewind(self, take: Callable[[memoryview], object]) -> None:
-        """For one that is beside its target: hands all its bytes back to `take`, and begins again."""
+        """Hands all its bytes back to `take`, and begins again. It must be beside its target."""
         with self._doing("write") as writer:
             writer.close()
             with RandomAccessFile(self.written) as sent:
@@ -316,15 +332,15 @@ class StagedFile(WritableFile):
             self._writer.keep_old_until_closed()
 
     def use_headers(self, headers: Headers | None) -> None:
-        """Before the first write: an object keeps its content type, its encoding and its metadata."""
+        """Gives the new object this content type, encoding and metadata. Call it before the first write."""
         if headers:
             with self._doing("open") as writer:
                 writer.use_headers(headers)
 
     def skip_check(self) -> None:
-        """For a writer who would replace any file, and names `over` only so that a late request is harmless.
+        """Spares the request that would check `over`, on a store that may ignore the condition.
 
-        A store that may ignore the condition then gets no request to check it.
+        It is for a writer who would replace any file, and names `over` only so that a late request is harmless.
         """
         with self._doing("open") as writer:
             writer.skip_check()
@@ -347,6 +363,7 @@ class StagedFile(WritableFile):
     sync = flush
 
     def close(self) -> None:
+        """Commits the file, by finishing its upload or by renaming its staging file. A failure aborts it."""
         written_at = time.monotonic()
         try:
             with self._doing("commit") as writer:
@@ -368,6 +385,7 @@ class StagedFile(WritableFile):
         )
 
     def abort(self) -> None:
+        """Drops what was written, with any staging file. It never fails."""
         super().abort()
         staging, self._staging = self._staging, None
         if staging is not None:
@@ -375,6 +393,7 @@ class StagedFile(WritableFile):
                 staging.backend.delete_file(staging.path)
 
     def settle(self, last_round: bool) -> None:
+        """Aborts in the last round at exit. Until then, another thread may yet commit it."""
         if last_round:
             self.abort()
 
