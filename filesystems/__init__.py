@@ -1,4 +1,8 @@
-"""One filesystem layer, with TensorFlow's status codes, over local disk and every fsspec store."""
+"""One filesystem layer, with TensorFlow's status codes, over local disk and every fsspec store.
+
+To read the source, start at `core.backend`, which says what a store must supply. `stores` has the backends, `streams`
+opens files on them, and `operations` has each algorithm once. `gfile` and `path` are thin layers on top.
+"""
 
 from . import errors, gfile, integrations
 from .core.backend import Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer

@@ -49,6 +49,8 @@ __all__ = [
 
 
 class Code(enum.IntEnum):
+    """The status codes, with TensorFlow's numbers."""
+
     OK = 0
     CANCELLED = 1
     UNKNOWN = 2
@@ -139,78 +141,110 @@ class OpError(OSError):
 
 
 class CancelledError(OpError):
+    """The operation was cancelled."""
+
     error_code = Code.CANCELLED
     _usual_errno = errno.ECANCELED
 
 
 class UnknownError(OpError):
+    """A failure that no other code describes."""
+
     error_code = Code.UNKNOWN
 
 
 class InvalidArgumentError(OpError, ValueError):
+    """An argument is wrong, whatever the state of the store."""
+
     error_code = Code.INVALID_ARGUMENT
     _usual_errno = errno.EINVAL
 
 
 class DeadlineExceededError(OpError, TimeoutError):
+    """The operation ran out of time."""
+
     error_code = Code.DEADLINE_EXCEEDED
     _usual_errno = errno.ETIMEDOUT
 
 
 class NotFoundError(OpError, FileNotFoundError):
+    """A file, a directory or something else that was asked for does not exist."""
+
     error_code = Code.NOT_FOUND
     _usual_errno = errno.ENOENT
 
 
 class AlreadyExistsError(OpError, FileExistsError):
+    """What was to be created exists already."""
+
     error_code = Code.ALREADY_EXISTS
     _usual_errno = errno.EEXIST
 
 
 class PermissionDeniedError(OpError, PermissionError):
+    """The caller is not allowed to do that."""
+
     error_code = Code.PERMISSION_DENIED
     _usual_errno = errno.EACCES
 
 
 class ResourceExhaustedError(OpError):
+    """Space, memory, a quota or another resource has run out."""
+
     error_code = Code.RESOURCE_EXHAUSTED
     _usual_errno = errno.ENOSPC
 
 
 class FailedPreconditionError(OpError):
+    """Things are not in the state that the operation needs, as when a path is a directory and not a file."""
+
     error_code = Code.FAILED_PRECONDITION
     _usual_errno = errno.EBUSY
 
 
 class AbortedError(OpError):
+    """The operation was given up, most often because another writer came between."""
+
     error_code = Code.ABORTED
     _usual_errno = errno.EDEADLK
 
 
 class OutOfRangeError(OpError):
+    """A position or a size is beyond the valid range, as past the end of a file."""
+
     error_code = Code.OUT_OF_RANGE
     _usual_errno = errno.ERANGE
 
 
 class UnimplementedError(OpError, NotImplementedError):
+    """The store or the format does not support the operation."""
+
     error_code = Code.UNIMPLEMENTED
     _usual_errno = errno.ENOTSUP
 
 
 class InternalError(OpError):
+    """Something that should always hold does not."""
+
     error_code = Code.INTERNAL
 
 
 class UnavailableError(OpError, ConnectionError):
+    """The store cannot be reached, or cannot serve the request for now."""
+
     error_code = Code.UNAVAILABLE
     _usual_errno = errno.ECONNABORTED
 
 
 class DataLossError(OpError):
+    """Stored data is damaged or incomplete."""
+
     error_code = Code.DATA_LOSS
 
 
 class UnauthenticatedError(OpError, PermissionError):
+    """The store has got no valid credentials."""
+
     error_code = Code.UNAUTHENTICATED
     _usual_errno = errno.EACCES
 
@@ -220,18 +254,26 @@ _CLASS_BY_CODE = {cls.error_code: cls for cls in OpError.__subclasses__()}
 
 # FAILED_PRECONDITION covers several situations for which Python has builtins of their own.
 class IsDirectoryError(FailedPreconditionError, IsADirectoryError):
+    """A path is a directory, where a file is needed."""
+
     _usual_errno = errno.EISDIR
 
 
 class NotDirectoryError(FailedPreconditionError, NotADirectoryError):
+    """A path is a file, where a directory is needed."""
+
     _usual_errno = errno.ENOTDIR
 
 
 class NotEmptyError(FailedPreconditionError):
+    """A directory has entries, where an empty one is needed."""
+
     _usual_errno = errno.ENOTEMPTY
 
 
 class ClosedFileError(FailedPreconditionError, ValueError):
+    """A file was used after it had been closed."""
+
     _usual_errno = errno.EBADF
 
 
@@ -258,7 +300,7 @@ class UnseenError(PermissionDeniedError):
 
 
 class MissingBucketError(NotFoundError):
-    pass
+    """The bucket itself does not exist, as opposed to a file in it."""
 
 
 class StoreWarning(UserWarning):

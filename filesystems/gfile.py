@@ -1,4 +1,4 @@
-"""In place of `tf.io.gfile`: the same functions and argument names, on local disk and any fsspec store."""
+"""Stands in for `tf.io.gfile`, with the same functions and argument names, on local disk and any fsspec store."""
 
 from __future__ import annotations
 
@@ -65,12 +65,15 @@ def _find(path: PathArg) -> FileStat | None:
 
 
 def exists(path: PathArg) -> bool:
-    """False only if the store says so: an outage or a denial raises."""
+    """Whether a file or a directory exists. False only if the store says so: an outage or a denial raises."""
     return _find(path) is not None
 
 
 def isdir(path: PathArg) -> bool:
-    """False only if the store says so, or if there is no such scheme: an outage or a denial raises."""
+    """Whether a path is a directory.
+
+    False only if the store says so, or if there is no such scheme: an outage or a denial raises.
+    """
     try:
         found = _find(path)
     except UnimplementedError as error:
@@ -81,7 +84,7 @@ def isdir(path: PathArg) -> bool:
 
 
 def stat(path: PathArg) -> FileStat:
-    """The file's `length`, `mtime_nsec` and `is_directory`."""
+    """Gives the `length`, `mtime_nsec`, `is_directory` and `version` of a file or a directory, following links."""
     if type(path) is str and ":" not in path and ".." not in path:  # needs no tidying, which costs as much as the call
         try:
             return LOCAL.stat(path)
@@ -91,7 +94,7 @@ def stat(path: PathArg) -> FileStat:
 
 
 def listdir(path: PathArg) -> list[str]:
-    """The names in a directory, in any order."""
+    """Gives the names in a directory, in any order. Raises NOT_FOUND if it is missing, or is a file."""
     try:
         location = locate(path)
     except UnimplementedError as error:
@@ -120,6 +123,7 @@ def makedirs(path: PathArg) -> None:
 
 
 def remove(path: PathArg) -> None:
+    """Deletes one file, or a link itself. For a directory, use `rmtree`."""
     basic.delete_file(locate(path))
 
 
@@ -139,7 +143,7 @@ def rename(src: PathArg, dst: PathArg, overwrite: bool = False) -> None:
 
 
 def glob(pattern: PathArg | Iterable[PathArg], *, recursive: bool = False) -> list[str]:
-    """The paths that match a pattern, or each of several. Only `**` crosses a `/`, and only with `recursive`."""
+    """Gives the paths that match a pattern, or each of several. Only `**` crosses a `/`, and only with `recursive`."""
     patterns: Any = [pattern] if is_path(pattern) else pattern
     return [path for each in patterns for path in globbing.glob(as_text(each), recursive)]
 
@@ -152,7 +156,7 @@ def walk(
 
 
 def join(path: PathArg, *paths: PathArg) -> Any:
-    """Joins with `/`, or on Windows with `\\` if a local path has one. The result is bytes if the parts are."""
+    """Joins the parts of a path with `/`, or on Windows with `\\` if a local path has one. Bytes give bytes."""
     first, *rest = map(fspath, (path, *paths))
     chain = split_chain(first) if isinstance(first, str) else None
     if chain and chain.is_archive and rest:
@@ -165,7 +169,7 @@ def join(path: PathArg, *paths: PathArg) -> Any:
 
 
 def get_registered_schemes() -> list[str]:
-    """Every scheme that we or fsspec know, including those whose driver is not installed."""
+    """Gives every scheme that we or fsspec know, including those whose driver is not installed."""
     import fsspec
 
     return sorted({"", "file", "ram", *fsspec.available_protocols(), *registered_schemes()})

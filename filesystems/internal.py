@@ -1,4 +1,4 @@
-"""All that `tensor_io` and `env` may use of this package, beyond its public names and `errors`. It may change.
+"""Lists all that `tensor_io` and `env` may use of this package, beyond its public names and `errors`. It may change.
 
 They import types and helpers by name, and call whatever touches a store as `fs.find`, `fs.discard` and so on.
 """

@@ -1,4 +1,4 @@
-"""`Path`: the half that talks to a store."""
+"""Defines `Path`, with the methods that talk to a store. Those that only work on text are in `pure_paths`."""
 
 from __future__ import annotations
 
@@ -44,15 +44,19 @@ class PathInfo:
         return self._modes[follow_symlinks]
 
     def exists(self, *, follow_symlinks: bool = True) -> bool:
+        """Whether anything has that name."""
         return bool(self._mode(follow_symlinks))
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        """Whether it is a directory."""
         return stat.S_ISDIR(self._mode(follow_symlinks))
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        """Whether it is a regular file."""
         return stat.S_ISREG(self._mode(follow_symlinks))
 
     def is_symlink(self) -> bool:
+        """Whether it is a symbolic link."""
         return stat.S_ISLNK(self._mode(follow_symlinks=False))
 
 
@@ -68,7 +72,8 @@ class Path(PurePath):
     @contextlib.contextmanager
     def _on_disk(self, operation: str, *, writes: bool = False) -> Iterator[pathlib.Path]:
         """Gives pathlib's path, for what only a local disk has."""
-        with reporting(operation, location := self._location):
+        location = self._location
+        with reporting(operation, location):
             if location.backend is not LOCAL:
                 raise UnimplementedError("only a local disk has that")
             if writes:
@@ -79,10 +84,12 @@ class Path(PurePath):
 
     @classmethod
     def cwd(cls) -> Self:
+        """Gives the local working directory."""
         return cls(os.getcwd())
 
     @classmethod
     def home(cls) -> Self:
+        """Gives the user's local home directory."""
         return cls(pathlib.Path.home())
 
     @classmethod
@@ -100,27 +107,35 @@ class Path(PurePath):
         return cls(locate_as_system_does("file:" + (rest if rest.startswith("//") else "//" + rest)).path)
 
     def expanduser(self) -> Self:
+        """Replaces a leading `~` or `~user` by that home directory. A URL and `./~` stay as they are."""
         return self if self._root or self._is_literal else type(self)(pathlib.Path(self).expanduser())
 
     def absolute(self) -> Self:
+        """Makes a local path absolute, without resolving links or `..`. A URL stays as it is."""
         return self if self._root else type(self)(pathlib.Path(self).absolute())
 
     def resolve(self, strict: bool = False) -> Self:
+        """Makes it absolute, and resolves `..` and any links that the store knows of. With `strict` it must exist."""
         if strict:
             self.stat()
-        with reporting("resolve", location := self._location):
+        location = self._location
+        with reporting("resolve", location):
             if self._query:  # a web server has no links
                 return self._with(pathlib.PurePosixPath(os.path.normpath(self._inner).replace(os.sep, "/")))
             return type(self)(location.real().url if self._root else pathlib.Path(self).resolve())
 
     def readlink(self) -> Self:
+        """Gives the path that a symbolic link holds. It needs a local disk."""
         with self._on_disk("read the link") as path:
             return type(self)(path.readlink())
 
     # What it names
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        """Elsewhere than on a local disk, only the kind, the size and the time mean anything."""
+        """Gives the status of the file or directory, as `os.stat` does.
+
+        Elsewhere than on a local disk, only the kind, the size and the time mean anything.
+        """
         location = self._location
         if location.backend is LOCAL:
             if follow_symlinks:
@@ -134,10 +149,11 @@ class Path(PurePath):
         return _stat_result(mode, found.length, found.mtime_nsec)
 
     def lstat(self) -> os.stat_result:
+        """Like `stat`, but of a link itself and not of what it leads to."""
         return self.stat(follow_symlinks=False)
 
     def _mode(self, follow_symlinks: bool = True) -> int:
-        """0 only if nothing is there: an outage or a denial raises."""
+        """Gives the `st_mode` of what it names, or 0 if nothing is there. An outage or a denial raises."""
         if "\0" in str(self):
             return 0
         location = self._location
@@ -145,7 +161,9 @@ class Path(PurePath):
             if not follow_symlinks and basic.is_link(location):
                 return stat.S_IFLNK
             found = basic.find(location)
-            return 0 if found is None else stat.S_IFDIR if found.is_directory else stat.S_IFREG
+            if found is None:
+                return 0
+            return stat.S_IFDIR if found.is_directory else stat.S_IFREG
         try:
             with reporting("stat", location):
                 return os.stat(location.path, follow_symlinks=follow_symlinks).st_mode
@@ -156,40 +174,52 @@ class Path(PurePath):
 
     @property
     def info(self) -> PathInfo:
+        """An object that tells what kind of thing the path names, and keeps its answers."""
         if not hasattr(self, "_info"):
             self._info = PathInfo(self._with(self._inner))
         return self._info
 
     def exists(self, *, follow_symlinks: bool = True) -> bool:
-        """False only if the store says so: an outage or a denial raises."""
+        """Whether a file or a directory has this name.
+
+        False only if the store says so: an outage or a denial raises.
+        """
         return bool(self._mode(follow_symlinks))
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        """Whether it is a directory. False if nothing is there; an outage or a denial raises."""
         return stat.S_ISDIR(self._mode(follow_symlinks))
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        """Whether it is a regular file. False if nothing is there; an outage or a denial raises."""
         return stat.S_ISREG(self._mode(follow_symlinks))
 
     def is_symlink(self) -> bool:
+        """Whether it is a symbolic link, even one that leads nowhere."""
         return basic.is_link(self._location)
 
     def _local_mode(self) -> int:
-        """For the kinds of file that no other store has."""
+        """Like `_mode` on a local disk, and 0 elsewhere, for the kinds of file that no other store has."""
         return self._mode() if self._location.backend is LOCAL else 0
 
     def is_block_device(self) -> bool:
+        """Whether it is a block device on a local disk."""
         return stat.S_ISBLK(self._local_mode())
 
     def is_char_device(self) -> bool:
+        """Whether it is a character device on a local disk."""
         return stat.S_ISCHR(self._local_mode())
 
     def is_fifo(self) -> bool:
+        """Whether it is a named pipe on a local disk."""
         return stat.S_ISFIFO(self._local_mode())
 
     def is_socket(self) -> bool:
+        """Whether it is a Unix socket on a local disk."""
         return stat.S_ISSOCK(self._local_mode())
 
     def is_mount(self) -> bool:
+        """Whether it is a mount point on a local disk."""
         location = self._location
         return location.backend is LOCAL and os.path.ismount(location.path)
 
@@ -199,13 +229,16 @@ class Path(PurePath):
         return location.backend is LOCAL and basic.is_link(location) and not os.path.islink(location.path)
 
     def samefile(self, other_path: PathArg) -> bool:
+        """Whether two paths name the same file or directory. Both must exist."""
         first, second = self._location, locate_as_system_does(other_path)
-        basic.stat(first), basic.stat(second)
+        basic.stat(first)  # each raises if it is missing
+        basic.stat(second)
         if first.backend is second.backend is LOCAL:
             return os.path.samefile(first.path, second.path)
         return identity.is_same(first, second, must_know=False)
 
     def owner(self, *, follow_symlinks: bool = True) -> str:
+        """Gives the name of the user who owns it. It needs a local disk, and not Windows."""
         with self._on_disk("find the owner of") as path:
             number = path.stat(follow_symlinks=follow_symlinks).st_uid
         if sys.platform == "win32":
@@ -215,6 +248,7 @@ class Path(PurePath):
         return pwd.getpwuid(number).pw_name
 
     def group(self, *, follow_symlinks: bool = True) -> str:
+        """Gives the name of the group that owns it. It needs a local disk, and not Windows."""
         with self._on_disk("find the group of") as path:
             number = path.stat(follow_symlinks=follow_symlinks).st_gid
         if sys.platform == "win32":
@@ -226,12 +260,16 @@ class Path(PurePath):
     # What is below it
 
     def iterdir(self) -> Iterator[Self]:
+        """Yields the paths of the directory's entries, in any order."""
         return (self._with(self._inner / name) for name in basic.children(self._location))
 
     def glob(
         self, pattern: PathArg, *, case_sensitive: bool | None = None, recurse_symlinks: bool = False
     ) -> Iterator[Self]:
-        """The paths below it that match. A name goes through a link, and `**` only with `recurse_symlinks`."""
+        """Yields the paths below it that match a relative pattern, in which `**` stands for any number of directories.
+
+        A name goes through a link, and `**` only with `recurse_symlinks`.
+        """
         location, text = self._location, as_text(pattern)
         syntax = location.syntax
         if (written := type(self._inner)(text)).anchor or not written.parts:
@@ -249,14 +287,19 @@ class Path(PurePath):
     def rglob(
         self, pattern: PathArg, *, case_sensitive: bool | None = None, recurse_symlinks: bool = False
     ) -> Iterator[Self]:
-        """`glob`, at any depth."""
-        if type(self._inner)(text := as_text(pattern)).anchor:
+        """Yields the paths at any depth below it that match: `glob`, with `**/` before the pattern."""
+        text = as_text(pattern)
+        if type(self._inner)(text).anchor:
             raise described(_PatternError(f"{text!r} is no relative pattern"), "glob", self._location)
         return self.glob(f"**/{text}", case_sensitive=case_sensitive, recurse_symlinks=recurse_symlinks)
 
     def walk(
         self, top_down: bool = True, on_error: Callable[[OpError], object] | None = None, follow_symlinks: bool = False
     ) -> Iterator[tuple[Self, list[str], list[str]]]:
+        """Yields (directory, subdirectory names, file names) for it and each directory below it.
+
+        Without `on_error`, a directory that is missing is passed over, and other failures raise.
+        """
         follows = walking.always if follow_symlinks else walking.never
         for url, directories, files in walking.walk(self._location, self._address(), top_down, on_error, follows):
             yield self._found(url), directories, files
@@ -312,14 +355,17 @@ class Path(PurePath):
         return open_file.open(self, mode, buffering, encoding, errors, newline)
 
     def read_bytes(self) -> bytes:
+        """Gives the whole content of the file."""
         with self.open("rb", buffering=0) as file, reporting("read", self._location):
             return file.read()
 
     def read_text(self, encoding: str | None = None, errors: str | None = None, newline: str | None = None) -> str:
+        """Gives the whole content of the file as text, which is UTF-8 by default."""
         with self.open("r", encoding=encoding, errors=errors, newline=newline) as file:
             return file.read()
 
     def write_bytes(self, data: Buffer) -> int:
+        """Makes `data` the content of the file, and gives the number of bytes written."""
         view = memoryview(data)  # which refuses text before the file is emptied
         with self.open("wb") as file:
             return file.write(view)
@@ -327,6 +373,7 @@ class Path(PurePath):
     def write_text(
         self, data: str, encoding: str | None = None, errors: str | None = None, newline: str | None = None
     ) -> int:
+        """Makes `data` the content of the file, in UTF-8 by default, and gives the number of characters written."""
         with contextlib.suppress(LookupError):  # which `open` explains
             str.encode(data, encoding or "utf-8", errors or "strict")  # fails before the file is emptied
         with self.open("w", encoding=encoding, errors=errors, newline=newline) as file:
@@ -366,24 +413,30 @@ class Path(PurePath):
             raise described(AlreadyExistsError("the path exists"), "create directory", location)
 
     def symlink_to(self, target: PathArg, target_is_directory: bool = False) -> None:
+        """Makes this path a symbolic link to `target`. Both must be on a local disk."""
         with self._on_disk("link", writes=True) as path:
             path.symlink_to(_local_name(target), target_is_directory)
 
     def hardlink_to(self, target: PathArg) -> None:
+        """Makes this path a hard link to the file `target`. Both must be on a local disk."""
         with self._on_disk("link", writes=True) as path:
             path.hardlink_to(_local_name(target))
 
     def chmod(self, mode: int, *, follow_symlinks: bool = True) -> None:
+        """Changes its permissions, as `os.chmod` does. It needs a local disk."""
         with self._on_disk("change the mode of", writes=True) as path:
             path.chmod(mode, follow_symlinks=follow_symlinks)
 
     def lchmod(self, mode: int) -> None:
+        """Like `chmod`, but of a link itself and not of what it leads to."""
         self.chmod(mode, follow_symlinks=False)
 
     def rmdir(self) -> None:
+        """Removes the directory, which must be empty."""
         basic.delete_dir(self._location)
 
     def unlink(self, missing_ok: bool = False) -> None:
+        """Deletes the file, or a link itself. With `missing_ok`, it need not exist."""
         try:
             basic.delete_file(self._location)
         except NotFoundError:
@@ -391,19 +444,20 @@ class Path(PurePath):
                 raise
 
     def replace(self, target: PathArg) -> Self:
-        """Gives it another name, also on another store, in place of any file there."""
+        """Moves it to `target`, also on another store, in place of any file there. Gives the new path."""
         renaming.rename(self._location, locate_as_system_does(target), overwrite=True, directories=True)
         return type(self)(target)
 
     rename = replace
 
     def move(self, target: PathArg) -> Self:
-        """As `replace`, but refuses a target that is the same file."""
+        """Moves it as `replace` does, but refuses a target that is the same file."""
         if self.exists() and (other := type(self)(target)).exists() and self.samefile(other):
             raise described(InvalidArgumentError("they are the same file"), "move", self._location, other._location)
         return self.replace(target)
 
     def move_into(self, target_dir: PathArg) -> Self:
+        """Moves it into a directory, under its own name, and gives the new path."""
         return self.move(self._within(target_dir))
 
     def copy(self, target: PathArg, *, follow_symlinks: bool = True, preserve_metadata: bool = False) -> Self:
@@ -412,6 +466,7 @@ class Path(PurePath):
         return type(self)(target)
 
     def copy_into(self, target_dir: PathArg, *, follow_symlinks: bool = True, preserve_metadata: bool = False) -> Self:
+        """Copies it into a directory, under its own name, and gives the new path."""
         return self.copy(self._within(target_dir), follow_symlinks=follow_symlinks, preserve_metadata=preserve_metadata)
 
     def _within(self, directory: PathArg) -> Self:
@@ -440,7 +495,7 @@ def _stat_result(mode: int, length: int, mtime_nsec: int) -> os.stat_result:
 
 
 def _compile(name: str, store_ignores_case: bool, case_sensitive: bool | None) -> globbing.Part:
-    """As pathlib does, to which a backslash escapes nothing."""
+    """Compiles one name of a pattern as pathlib does, to which a backslash escapes nothing."""
     if name == "**":
         return globbing.ANY_DEPTH
     ignores_case = store_ignores_case if case_sensitive is None else not case_sensitive

@@ -98,20 +98,26 @@ def _code(action: Callable[[], object]) -> Code:
 
 
 class StatusSuite:
-    """Subclass it with a `root` fixture. For a read-only store, override `fill` to put files there another way."""
+    """The tests that every store must pass.
+
+    Subclass it with a `root` fixture. For a read-only store, override `fill` to put files there another way.
+    """
 
     def fill(self, root: str, files: dict[str, bytes]) -> None:
+        """Writes these files below `root`, with their directories."""
         for name, data in files.items():
             gfile.makedirs(locate(gfile.join(root, name)).parent.url)
             _write(gfile.join(root, name), data)
 
     @pytest.fixture
     def tree(self, root: str) -> str:
+        """The root, with a few files in it."""
         self.fill(root, _TREE)
         return root
 
     @pytest.fixture
     def writable(self, tree: str) -> str:
+        """The same as `tree`, but skips the test on a read-only store."""
         if not locate(tree).backend.guarantees.writable:
             pytest.skip("the store is read-only")
         return tree

@@ -35,13 +35,17 @@ def python_library() -> Path:
 
 
 def _literal(value: str | list[int]) -> str:
+    """Writes a text or a list of numbers as a C literal."""
     if isinstance(value, list):
         return "{" + ", ".join(map(str, value)) + "}"
     return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(value)) + '"'
 
 
 def build(name: str, sources: Iterable[Path], tables: Mapping[str, list[int]] = {}) -> Path:
-    """The shared library of the bridge and `sources`, to which each of `tables` is a macro in settings.h."""
+    """Gives the shared library of the bridge and `sources`, and compiles it unless the cache has it.
+
+    Each of `tables` becomes a macro in settings.h.
+    """
     import importlib.metadata
 
     if os.name != "posix":
@@ -60,7 +64,7 @@ def build(name: str, sources: Iterable[Path], tables: Mapping[str, list[int]] = 
 
 
 def _build_once(library: Path, arguments: list[str], header: str) -> None:
-    """Of many ranks that start together one compiles, and the library appears whole."""
+    """Compiles under a lock, so that of many ranks that start together only one does, and the library appears whole."""
     import subprocess
     import tempfile
 

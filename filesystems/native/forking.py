@@ -1,4 +1,4 @@
-"""What a forked child does about imports that its parent's other threads were in the middle of.
+"""Keeps a forked child from hanging on an import that another thread of its parent was in the middle of.
 
 The first call on a store imports its driver. A child that is forked meanwhile has half of that module, and its lock,
 which no thread will ever release. The fork cannot wait for the import: `bridge.c` says why.
@@ -26,6 +26,7 @@ class _AbandonedLock:
 
 
 def refuse_half_imported_modules() -> None:
+    """In a forked child, makes it an error to import a module that another thread was importing at the fork."""
     # Python has no public view of imports in progress. This table maps each one's name to a weak reference to its lock.
     locks: dict[str, Any] = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
     for module, reference in list(locks.items()):

@@ -1,4 +1,4 @@
-"""Python's end of `bridge.c`."""
+"""Answers the calls that `bridge.c` makes from C into Python."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _WRITING = (".append_some", ".flush", ".sync", ".close")
 
 
 class _Reply(NamedTuple):
+    """The result of a call, in the fixed fields that C reads."""
+
     is_kept: bool = False
     kept: object = None
     data: bytes | memoryview = b""
@@ -29,6 +31,7 @@ class _Reply(NamedTuple):
 
 
 def _lay_out(result: Any) -> _Reply:
+    """Puts a function's result into the fields of a `_Reply`, according to its type."""
     match result:
         case None:
             return _Reply()
@@ -47,7 +50,10 @@ def _lay_out(result: Any) -> _Reply:
 
 
 class Server:
-    """`find` gives the function for a name. The numbers are the addresses of two functions in C."""
+    """Runs the calls that come from C, and turns their results and exceptions into plain values.
+
+    `find` gives the function for a name. `flush` and `shut_gate` are the addresses of two functions in C.
+    """
 
     def __init__(self, find: Callable[[str], Callable[..., Any]], flush: int, shut_gate: int, is_embedded: int) -> None:
         self._find = find
@@ -61,10 +67,14 @@ class Server:
         lifecycle.after_fork(lambda: lifecycle.settle_at_exit(self))
 
     def main_thread(self) -> tuple[int | None]:
+        """Gives the id of Python's main thread."""
         return (threading.main_thread().ident,)
 
     def answer(self, name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The code, the message, and the fields of a `_Reply`."""
+        """Runs one call, and gives its status code, its message, and the fields of a `_Reply`.
+
+        A name that begins with a dot is a method of the first argument.
+        """
         try:
             return 0, b"", *_lay_out(self._perform(name, arguments))
         except Exception as error:
@@ -85,7 +95,11 @@ class Server:
         return self._find(name)(*arguments)
 
     def _write_later(self, method: str, file: WritableFile, data: list[bytes]) -> int:
-        """A garbage collection has found TensorFlow's writer on the thread that would have to make the request."""
+        """Hands a write to a new thread, which keeps the order of such writes, and gives the count of bytes.
+
+        It is needed when garbage collection finds TensorFlow's writer on the thread that would have to make the
+        request.
+        """
 
         def write(earlier: threading.Thread | None) -> None:
             if earlier:
@@ -101,6 +115,7 @@ class Server:
         return sum(map(len, data))
 
     def settle(self, last_round: bool) -> None:
+        """At exit, has C flush its writers. The last round also stops further calls, unless Python is embedded."""
         self._is_exiting = True
         was_collecting = gc.isenabled()
         gc.disable()  # or a writer could be freed while C goes through them
