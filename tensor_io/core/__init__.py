@@ -1,1 +1,5 @@
-"""Element types, parts of arrays, nested state, checksums and limits. Nothing here knows a format."""
+"""Holds the basic types of `tensor_io`. Nothing here knows a format.
+
+Start with `dtypes`, `boxes` and `tensors`, which describe an array, and then `structure`, `holders` and `kinds`, which
+describe a nested state.
+"""

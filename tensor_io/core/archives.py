@@ -1,4 +1,4 @@
-"""What an object needs of another library's checkpoint, beside its tensors."""
+"""Carries what an object needs of another library's checkpoint, beside its tensors."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from .structure import Tree
 
 
 class Contents(NamedTuple):
+    """What a model's file holds beside its tensors."""
+
     config: Any  # the model's, as JSON values
     assets: dict[str, bytes]  # by their paths
 

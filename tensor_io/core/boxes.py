@@ -1,4 +1,4 @@
-"""Parts of an array. A box has one `range` for each axis; a selection is a box whose ranges may have steps."""
+"""Computes with parts of arrays. A box has one `range` for each axis; a selection is a box that may have steps."""
 
 from __future__ import annotations
 
@@ -20,15 +20,18 @@ _PRIME = 2**61 - 1
 
 
 class IndexOutOfRangeError(OutOfRangeError, IndexError):
-    pass
+    """An index lies outside a tensor. It is also an `IndexError`, as NumPy's is."""
 
 
 class Overlap(NamedTuple):
+    """The elements that a selection and a box share, as each of the two addresses them."""
+
     in_result: Box  # as positions in what the selection gives
     in_box: Box  # as a selection within the box
 
 
 def whole(shape: Shape) -> Box:
+    """Gives the box that covers all of a shape."""
     return tuple(map(range, shape))
 
 
@@ -37,11 +40,12 @@ def shape_of(box: Box) -> Shape:
 
 
 def volume(box: Box) -> int:
+    """Counts the elements in a box."""
     return math.prod(map(len, box))
 
 
 def from_cut(cut: Cut, shape: Shape) -> Box | None:
-    """None if the cut does not lie within the shape."""
+    """Converts a cut to a box. None if the cut does not lie within the shape."""
     if len(cut) != len(shape):
         return None
     box = tuple(range(size) if n == -1 else range(at, at + n) for (at, n), size in zip(cut, shape, strict=True))
@@ -49,17 +53,19 @@ def from_cut(cut: Cut, shape: Shape) -> Box | None:
 
 
 def to_cut(box: Box, shape: Shape) -> Cut:
+    """Converts a box to a cut, in which a whole axis is (0, -1)."""
     return tuple(
         (0, -1) if len(axis) == size else (axis.start, len(axis)) for axis, size in zip(box, shape, strict=True)
     )
 
 
 def as_index(box: Box) -> Any:
-    """For indexing an array. The ellipsis keeps a 0-d array an array."""
+    """Converts a box to a NumPy index. The ellipsis keeps a 0-d array an array."""
     return (*(slice(axis.start, axis.stop, axis.step) for axis in box), ...)
 
 
 def overlap(selection: Box, box: Box) -> Overlap | None:
+    """Finds the elements of a selection that lie in a box; None if there are none."""
     in_result, in_box = [], []
     for wanted, held in zip(selection, box, strict=True):
         first = max(0, -((wanted.start - held.start) // wanted.step))
@@ -89,7 +95,7 @@ def blocks(shape: Shape, itemsize: int, most_bytes: int) -> Iterator[Box]:
 
 
 def between(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that hold the elements from one position in C order up to another, in that order."""
+    """Yields the few boxes that hold the elements from one position in C order up to another, in that order."""
     if not shape and start < stop:
         yield ()
     row = math.prod(shape[1:])
@@ -120,7 +126,7 @@ def tiles(parts: Iterable[Box], shape: Shape) -> bool:
 
 
 def select(index: Any, shape: Shape) -> tuple[Box, Any]:
-    """NumPy's basic indexing: the selection to read, and the index that turns what was read into the result."""
+    """Resolves a basic NumPy index into the selection to read, and the index that makes the result of what was read."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not any(item is ... for item in items):
         items.append(...)

@@ -1,4 +1,4 @@
-"""Changing a tensor's type, for `convert` and `load`."""
+"""Changes a tensor's type for `convert` and `load`, and finds the values that a cast would spoil."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _LARGEST_COUNT = 2**53  # above it, every float is a whole number
 
 
 def float_type(wanted: Any, option: str) -> DType:
-    """From a name, or any framework's object for it."""
+    """Gives the float type for a name, or for any framework's object for it. `option` names it in an error."""
     name = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", getattr(wanted, "name", str(wanted)))
     name = str(name).removeprefix("torch.").lower()
     dtype = dtypes.BY_NAME.get(_SHORT_NAMES.get(name, name))
@@ -52,7 +52,7 @@ def float_type(wanted: Any, option: str) -> DType:
 
 
 def is_castable(old: DType, new: DType) -> bool:
-    """Floats to floats, and integers to integers: any other cast changes what the values mean."""
+    """Tells whether both are floats, or both are integers. Any other cast changes what the values mean."""
     are_integers = all(each.name.startswith(("int", "uint")) and not each.from_ml_dtypes for each in (old, new))
     return are_integers or (old.is_float and new.is_float)
 
@@ -77,7 +77,7 @@ def overflows(values: Array, result: Array, new: DType) -> bool:
 
 
 def cast(array: Array, old: DType, new: DType, on_overflow: Callable[[], object]) -> Array:
-    """From one storage type to the other."""
+    """Casts an array from one storage type to the other, and calls `on_overflow` for each block that overflows."""
     values, out = array.view(old.numpy), np.empty(array.shape, new.numpy)
     for index in map(boxes.as_index, boxes.blocks(array.shape, 8, BLOCK_BYTES)):
         with np.errstate(all="ignore"):
@@ -90,7 +90,10 @@ def cast(array: Array, old: DType, new: DType, on_overflow: Callable[[], object]
 
 
 def _may_be_second_moment(name: str) -> bool:
-    """Keras only numbers its optimizer's variables, so any that is not called a first moment may be one."""
+    """Guesses from a name whether a tensor is an optimizer's second moment.
+
+    Keras only numbers its optimizer's variables, so any that is not called a first moment may be one.
+    """
     parts = re.split(r"[./]", name)
     if parts[-1] in ("running_var", "moving_variance"):  # batch norm's, whatever its layer is called
         return False
@@ -113,7 +116,7 @@ def _zeroes_squares(values: Array, result: Array) -> bool:
 
 
 def checked_cast(name: str, array: Array, old: DType, new: DType, advice: str) -> Array:
-    """`cast`, which gives INVALID_ARGUMENT, ending in `advice`, for a value that the new type cannot hold.
+    """Casts an array, and raises INVALID_ARGUMENT, ending in `advice`, for a value that the new type cannot hold.
 
     A tiny weight may become 0. An optimizer's second moment may not, since each update is divided by its root.
     """
@@ -129,12 +132,12 @@ def checked_cast(name: str, array: Array, old: DType, new: DType, advice: str) -
 
 
 def may_be_count(dtype: DType, shape: Shape) -> bool:
-    """Whether the value must be seen to tell."""
+    """Tells whether a tensor is a single float, and so may be a count such as a step. Only its value can tell."""
     return dtype.is_float and shape in ((), (1,))
 
 
 def whole_number(array: Array, dtype: DType) -> float | None:
-    """The value of a float scalar, if a count could have it."""
+    """Gives the value of a float scalar if a count could have it, and otherwise None."""
     value = float(array.view(dtype.numpy).flat[0])
     return value if value.is_integer() and 0 <= value <= _LARGEST_COUNT else None
 
@@ -144,7 +147,10 @@ def _has_counts_name(name: str) -> bool:
 
 
 def is_count(name: str, dtype: DType, largest: float) -> bool:
-    """For a float scalar that is whole in each of several checkpoints. Large 16-bit floats are whole by chance."""
+    """Guesses whether a float scalar that is whole in each of several checkpoints is a count.
+
+    It goes by the name, or by the `largest` value, except that large 16-bit floats are whole by chance.
+    """
     return _has_counts_name(name) or (dtype.itemsize >= 4 and largest > _SURELY_COUNTED)
 
 

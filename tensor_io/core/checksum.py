@@ -1,4 +1,4 @@
-"""CRCs whose parts can be computed apart and then joined."""
+"""Supplies CRCs whose parts can be computed apart and then joined."""
 
 from __future__ import annotations
 
@@ -33,11 +33,13 @@ def _shift(size: int, polynomial: int) -> int:
 
 
 class Crc(NamedTuple):
+    """One kind of CRC-32."""
+
     update: Callable[..., int]  # (data, the CRC so far = 0)
     polynomial: int
 
     def join(self, first: int, second: int, second_size: int) -> int:
-        """The CRC of two runs of bytes, one after the other."""
+        """Gives the CRC of two runs of bytes, one after the other, from the CRC of each."""
         return _multiply(first, _shift(second_size, self.polynomial), self.polynomial) ^ second if first else second
 
 
@@ -47,10 +49,11 @@ ZIP = Crc(crc32.iso_hdlc, 0xEDB88320)
 
 
 def mask(crc: Any) -> Any:
-    """TensorFlow stores every CRC this way. It takes an int or an int64 array."""
+    """Rotates and offsets a CRC, which is how TensorFlow stores every one. It takes an int or an int64 array."""
     return ((crc >> 15 | crc << 17) + _MASK_OFFSET) & 0xFFFFFFFF
 
 
 def unmask(masked: Any) -> Any:
+    """Undoes `mask`."""
     rotated = (masked - _MASK_OFFSET) & 0xFFFFFFFF
     return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF

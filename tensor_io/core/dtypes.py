@@ -1,4 +1,4 @@
-"""Element types, under TensorFlow's names."""
+"""Defines the element types, under TensorFlow's names."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
 class DType:
-    """`storage` is a plain NumPy type of the same width, so moving the bits never needs ml_dtypes."""
+    """An element type. `storage` is a plain NumPy type of the same width, so moving the bits never needs ml_dtypes."""
 
     __slots__ = ("from_ml_dtypes", "has_values", "is_raw", "itemsize", "name", "number", "storage")
 
@@ -27,6 +27,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The NumPy type of the values, which for bfloat16 and the like is that of ml_dtypes."""
         if not self.from_ml_dtypes:
             return self.storage
         import ml_dtypes
@@ -37,7 +38,7 @@ class DType:
 
     @property
     def needs_upgrade(self) -> bool:
-        """The installed ml_dtypes lacks it: its bits can be moved and checked, but not taken as numbers."""
+        """Whether the installed ml_dtypes lacks it: its bits can be moved and checked, but not taken as numbers."""
         if not self.from_ml_dtypes:
             return False
         import ml_dtypes
@@ -45,6 +46,7 @@ class DType:
         return not hasattr(ml_dtypes, self.plain.name)
 
     def require_in_numpy(self, tensor: str | None = None) -> None:
+        """Raises UNIMPLEMENTED, which names `tensor`, if the installed ml_dtypes lacks this type."""
         if self.needs_upgrade:
             import ml_dtypes
 
@@ -103,21 +105,28 @@ _by_numpy: dict[np.dtype[Any], DType] = {}
 
 
 def named(name: str) -> DType:
+    """Gives the type of this name. Raises KeyError if there is none."""
     return BY_NAME[name]
 
 
 def numbered(number: int) -> DType:
-    """A type from a later TensorFlow can still be listed."""
+    """Gives the type with this number in TensorFlow's enum. An unknown one can be listed, but has no values."""
     return BY_NUMBER.get(number) or DType(f"unknown({number})", number, None)
 
 
 def is_native(dtype: np.dtype[Any]) -> bool:
-    """NumPy's own answer overlooks those fields of a structured dtype that are arrays."""
+    """Tells whether all of a dtype is in this machine's byte order.
+
+    NumPy's own answer overlooks those fields of a structured dtype that are arrays.
+    """
     return dtype.isnative and (dtype.names is None or dtype == dtype.newbyteorder("="))
 
 
 def of_numpy(numpy_dtype: np.dtype[Any]) -> DType:
-    """Ignores byte order. Dates, fixed-width text and structured dtypes get types that only npz holds."""
+    """Gives our type for NumPy's, whatever its byte order.
+
+    Dates, fixed-width text and structured dtypes get types that only npz holds.
+    """
     if (known := _by_numpy.get(numpy_dtype)) is None:
         native = numpy_dtype if is_native(numpy_dtype) else numpy_dtype.newbyteorder("=")
         fields = native.names or ()

@@ -1,4 +1,4 @@
-"""How an object that is neither an array nor a plain container gives its state, and takes it back."""
+"""Defines how an object that is neither an array nor a plain container gives its state, and takes it back."""
 
 from __future__ import annotations
 
@@ -67,42 +67,51 @@ ANOTHER_RANKS: Any = object()  # nor here, but the rank that it belongs to must 
 
 
 class Holder:
+    """Gives the state of one class of objects to a save, and puts it back on a load.
+
+    A subclass supplies `state` and `restore`. A load with `into=` calls `fitted` for a template, fills that from the
+    checkpoint, and hands the result to `restore`.
+    """
+
     fit = Fit.LOOSE
     order: RestoreOrder | None = None  # None if `restore` makes a new object
     may_differ_in_keys = False  # between the ranks of a group, since each takes back only those that it has
     goes_by_items = False  # its state is a container's items or fields, so any attributes are stored beside that
 
     def state(self, value: Any) -> Any:
-        """What is saved; within a `Typed` if a load is to give such an object back by itself."""
+        """Gives what is saved; within a `Typed` if a load is to give such an object back by itself."""
         raise NotImplementedError
 
     def template(self, value: Any, stored: Tree) -> Any:
-        """What `into=` matches with the stored tree."""
+        """Gives what `into=` matches with the stored tree."""
         return self.state(value)
 
     def borrowed(self, value: Any) -> Sequence[Any]:
-        """The arrays that it works on and does not store, as an optimizer's parameters. A save notes which they are."""
+        """Lists the arrays that it works on and does not store, as an optimizer's parameters.
+
+        A save notes which they are.
+        """
         return ()
 
     def lent(self, value: Any) -> Mapping[str, Any]:
-        """The arrays that others may borrow, by their keys in its state, which may hold only copies of them."""
+        """Gives the arrays that others may borrow, by their keys in its state, which may hold only copies of them."""
         return {}
 
     def buffers(self, value: Any) -> Collection[str]:
-        """The keys in its state of what each replica updates from its own data, such as batch norm's statistics."""
+        """Lists the keys of what each replica updates from its own data, such as batch norm's statistics."""
         return ()
 
     def fitted(self, value: Any, stored: Tree, around: Surroundings) -> tuple[Any, Tree]:
-        """The template, and the stored tree as it is to be matched with that. It may raise `UnfitError`."""
+        """Gives the template, and the stored tree as it is to be matched with that. It may raise `UnfitError`."""
         return self.template(value, stored), stored
 
     def state_in(self, stored: Tree) -> Tree:
-        """The stored tree, without any `Typed` that `restore` is to take the place of."""
+        """Gives the stored tree, without any `Typed` that `restore` is to take the place of."""
         return stored if self.fit is Fit.LOOSE else bare(stored)
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
-        """Gives the object for the result."""
+        """Puts the loaded `state` into `value`, or into a new object, and gives the object for the result."""
         raise NotImplementedError
 
     def move(self, value: Any, device: Any) -> None:
-        """After `restore`, for a load with `device=`."""
+        """Moves the object to a device after `restore`, for a load with `device=`. By default it does nothing."""

@@ -1,4 +1,4 @@
-"""The types that come back as themselves: the standard library's, and those that the user registers.
+"""Defines the types that come back as themselves: the standard library's, and those that the user registers.
 
 A file only names a kind. What that name makes is decided here, or by the running program.
 """
@@ -41,6 +41,8 @@ USERS = "user:"
 
 
 class Kind(Holder):
+    """A holder whose name is stored with the state, so that a load can make the object again without `into=`."""
+
     def __init__(self, name: str, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any]) -> None:
         self.name = name
         self._to_state = to_state
@@ -50,29 +52,33 @@ class Kind(Holder):
         return Typed(self.name, self._to_state(value), self.notes(value))
 
     def notes(self, value: Any) -> Tree:
+        """Gives the plain values that are stored beside the state, such as a deque's `maxlen`; or None."""
         return None
 
     def revive(self, state: Any, notes: Tree) -> Any:
+        """Makes an object from its loaded state and its notes."""
         return self._from_state(state)
 
     def template(self, value: Any, stored: Tree) -> Any:
         return self._to_state(value)
 
     def restore(self, value: Any, state: Any, stored: Tree) -> Any:
-        """The stored kind has made an object of `state` already. An empty container is filled in place."""
+        """Gives `state`, which the stored kind has already made an object. An empty set or deque is filled in place."""
         if type(value) is type(state) and isinstance(value, set | collections.deque) and not value:
-            (value.update if isinstance(value, set) else value.extend)(state)
+            fill = value.update if isinstance(value, set) else value.extend
+            fill(state)
             return value
         return state
 
 
 def versions_in(stored: Tree) -> dict[Any, Any]:
-    """A stored state dict's `_metadata`; empty if it has none."""
+    """Gives a stored state dict's `_metadata`; empty if it has none."""
     has_some = isinstance(stored, Typed) and stored.kind == ORDERED_DICT and isinstance(stored.notes, dict)
     return {name: each for name, each in stored.notes.items() if isinstance(each, dict)} if has_some else {}
 
 
 def is_per_rank(stored: Tree) -> bool:
+    """Tells whether a stored node was saved from a `PerRank`."""
     return isinstance(stored, Typed) and stored.kind == PER_RANK
 
 
@@ -84,11 +90,12 @@ class Borrowed(NamedTuple):
     shape: Shape
 
     def as_note(self) -> Tree:
+        """Gives it as the plain values that `borrowed_in` reads."""
         return [self.keys, self.dtype.name, list(self.shape)]
 
 
 def borrowed_in(stored: Tree) -> list[Borrowed | None]:
-    """The notes on an object's `borrowed` arrays; empty if it has none."""
+    """Reads the notes on an object's `borrowed` arrays; empty if it has none."""
 
     def read(note: Tree) -> Borrowed | None:
         match note:
@@ -101,7 +108,10 @@ def borrowed_in(stored: Tree) -> list[Borrowed | None]:
 
 
 def following(stored: Typed, new_keys: Mapping[str, str]) -> Typed:
-    """The node, with its notes on borrowed arrays for tensors that have new keys. One without has been left out."""
+    """Gives the node with its notes on borrowed arrays changed to `new_keys`.
+
+    A key that is not among those is dropped, since its tensor has been left out.
+    """
     notes = [
         note and note._replace(keys=[new_keys[key] for key in note.keys if key in new_keys]).as_note()
         for note in borrowed_in(stored)
@@ -114,6 +124,7 @@ class DictWithAttributes(dict[Any, Any]):
 
 
 def with_attributes(container: Any, attributes: dict[str, Any]) -> Any:
+    """Sets attributes on a container, and gives it. A plain dict first becomes a `DictWithAttributes`."""
     container = DictWithAttributes(container) if type(container) is dict else container
     for name, value in attributes.items():
         if not name.startswith("__"):  # which no save stores, and by which a file could change the object's class
@@ -122,7 +133,7 @@ def with_attributes(container: Any, attributes: dict[str, Any]) -> Any:
 
 
 def aliases_in(container: Any, attributes: dict[str, Any], notes: Tree) -> dict[str, Any]:
-    """The attributes that are only other names for a part of a container, found by the paths in its notes."""
+    """Gives the attributes that are only other names for a part of a container, found by the paths in its notes."""
     whole, found = dict(structure.children(container) or ()) | {ATTRIBUTES_KEY: attributes}, {}
     for name, path in structure.children(structure.child(notes, "aliases")) or ():
         part: Any = whole
@@ -136,7 +147,7 @@ def aliases_in(container: Any, attributes: dict[str, Any], notes: Tree) -> dict[
 
 class _Attributes(Kind):
     def revive(self, state: Any, notes: Tree) -> Any:
-        """One that would hide a method of the dict's stays under its key."""
+        """Gives the container with its attributes set. One that would hide a method stays under its key."""
         attributes = state.pop(ATTRIBUTES_KEY, {})
         aliases = aliases_in(state, attributes, notes)
         if hiding := {name: attributes.pop(name) for name in list(attributes) if hasattr(type(state), name)}:
@@ -293,10 +304,12 @@ _registered: dict[str, str] = {}  # each name's class, by its own name: a notebo
 
 
 def of(value: Any) -> Holder | None:
+    """Gives the holder for an enum, or for a value of a standard or registered class; None for any other."""
     return _BY_CLASS.get(type(value)) or (ENUMS if isinstance(value, enum.Enum) else None)
 
 
 def named(name: str) -> Kind | None:
+    """Gives the kind that is stored under this name; None if this program has none."""
     return _BY_NAME.get(name)
 
 

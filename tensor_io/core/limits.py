@@ -1,4 +1,4 @@
-"""Limits far above real use, beyond which a file or a state is refused before it can exhaust memory or time."""
+"""Sets limits far above real use, beyond which a file or a state is refused before it can exhaust memory or time."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ class LimitError(ResourceExhaustedError):
 
 
 def require_writable(what: str, size: int, limit: int, advice: str) -> None:
-    """A writer's side of a reader's limit."""
+    """Raises INVALID_ARGUMENT if `size` is above a reader's limit, so that no save writes what a load refuses."""
     if size > limit:
         raise InvalidArgumentError(f"{what} would take {size} bytes, above the limit of {limit}: {advice}")
 
 
 def element_count(shape: tuple[int, ...], itemsize: int) -> int:
-    """Gives DATA_LOSS for a stored shape that no array can have."""
+    """Counts the elements of a stored shape. Raises DATA_LOSS if no array can have it."""
     if len(shape) > RANK:
         raise DataLossError(f"rank {len(shape)} is above the limit of {RANK}")
     if any(type(size) is not int or size < 0 for size in shape) or math.prod(filter(None, shape)) * itemsize >> 63:

@@ -1,4 +1,4 @@
-"""The parts of a tensor's name, for the few decisions that only the name can settle."""
+"""Splits a tensor's name into its parts, for the few decisions that only the name can settle."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def parent_of(name: str) -> str:
-    """The module or branch: `model/fc` for `model/fc.weight_scale`."""
+    """Gives the module or branch: `model/fc` for `model/fc.weight_scale`."""
     return _split(name)[0]
 
 
 def telling_part(name: str) -> str:
-    """Without the last parts that say nothing of a tensor: `step` for `step/value`, `fc/scale` for `fc/scale/0`."""
+    """Drops the last parts that say nothing of a tensor: `step` for `step/value`, `fc/scale` for `fc/scale/0`."""
     parent, last = _split(name)
     while parent and (last.isdigit() or last == "value"):
         name = parent
@@ -28,5 +28,5 @@ def telling_part(name: str) -> str:
 
 
 def last_words(name: str) -> list[str]:
-    """The words of its last telling part: `weight` and `scale` for `fc.weight_scale` or `weightScale/0`."""
+    """Gives the words of its last telling part: `weight` and `scale` for `fc.weight_scale` or `weightScale/0`."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", _split(telling_part(name))[1])]

@@ -1,4 +1,4 @@
-"""Warnings."""
+"""Issues the warnings of `tensor_io`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class CheckpointWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Blames the first caller outside this package."""
+    """Issues a `CheckpointWarning`, attributed to the first caller outside this package."""
     frame: Any = sys._getframe()
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tensor_io.", "contextlib")):
@@ -21,4 +21,5 @@ def warn(message: str) -> None:
 
 
 def some(names: list[str], most: int = 10) -> str:
+    """Lists names for a message: the first `most`, and a count of the rest."""
     return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,4 +1,4 @@
-"""Values of fewer than eight bits. In memory each has a byte; packed, the first takes a byte's lowest bits."""
+"""Packs and unpacks values of under eight bits. In memory each has a byte; packed, the first takes the lowest bits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .dtypes import Array
 
 
 def unpack(packed: Array, bits: int = 4) -> Array:
-    """Widens the last axis of an array of bytes."""
+    """Gives each value of `bits` bits a byte of its own, which widens the last axis."""
     count = 8 // bits
     values = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
     for place in range(count):
@@ -19,14 +19,14 @@ def unpack(packed: Array, bits: int = 4) -> Array:
 
 
 def pack(values: Array) -> Array:
-    """Halves the last axis of an array of 4-bit values."""
+    """Puts two 4-bit values in each byte, which halves the last axis."""
     values = values.view(np.uint8)
     packed: Array = (values[..., ::2] & 0xF) | (values[..., 1::2] << 4)
     return packed
 
 
 def pack_runs(runs: Iterable[Array]) -> Iterator[Array]:
-    """For runs of any length, which have an even number of values in all."""
+    """Packs a stream of 4-bit values. The runs may have any length, but must have an even number of values in all."""
     odd_one: Array = np.empty(0, np.uint8)
     for run in runs:
         values = run.reshape(-1).view(np.uint8)

@@ -1,4 +1,4 @@
-"""How an object that names a place on a store is pickled."""
+"""Pickles objects that name a place on a store."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def _is_integer(dtype: DType) -> bool:
 
 
 def is_narrow_matrix(dtype: DType, shape: Shape) -> bool:
-    """Integers of at most 8 bits, in two dimensions or more."""
+    """Tells whether a tensor has integers of at most 8 bits, in two dimensions or more."""
     return _is_integer(dtype) and dtype.itemsize == 1 and len(shape) > 1
 
 
@@ -122,7 +122,7 @@ class _Surroundings:
 
 
 def _are_codes(name: str, dtype: DType, shape: Shape, around: _Surroundings) -> bool:
-    """For a tensor whose name no scale's name goes on from."""
+    """Guesses whether a tensor holds quantized codes, when no scale's name begins with its name."""
     words = last_words(name)
     if dtype.name.startswith("q") or words == ["qweight"]:
         return True
@@ -144,7 +144,10 @@ def _are_codes(name: str, dtype: DType, shape: Shape, around: _Surroundings) -> 
 
 
 def groups(specs: _Specs, plain_values: Iterable[str] = ()) -> list[tuple[list[str], list[str]]]:
-    """The names of codes, each time with those of their scales and offsets, which may be among `plain_values`."""
+    """Finds quantized weights, as pairs: the names of codes, and those of their scales and offsets.
+
+    The scales and offsets may be among `plain_values`.
+    """
     candidates = {name: spec for name, spec in specs.items() if _may_be_codes(name, *spec[:2])}
     if not candidates:
         return []
@@ -167,12 +170,12 @@ def groups(specs: _Specs, plain_values: Iterable[str] = ()) -> list[tuple[list[s
 
 
 def members(specs: _Specs, plain_values: Iterable[str] = ()) -> set[str]:
-    """All the codes, scales and offsets."""
+    """Names all the codes, scales and offsets."""
     return {name for codes, scales in groups(specs, plain_values) for name in (*codes, *scales)}
 
 
 def suspected_codes(specs: _Specs) -> list[str]:
-    """What may be codes under names that `groups` does not know.
+    """Lists what may be codes under names that `groups` does not know.
 
     That is any matrix of bytes, and any tensor of a type for codes that shares a module with a smaller, wider float.
     A bias is no scale, and generators and counters are no codes. The top level of a state is no module.

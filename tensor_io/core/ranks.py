@@ -1,4 +1,4 @@
-"""Which of a job's processes this one is, for the parts of a state that are each rank's own."""
+"""Tells which of a job's processes this one is, for the parts of a state that are each rank's own."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class Load:
         self.begun: set[int] = set()
 
     def placed_elsewhere(self, unplaced: set[str], placed_among: Callable[[set[str]], set[str]]) -> set[str]:
-        """Of the stored values for which this rank has no place, those for which another has. All ranks ask."""
+        """Picks, of the stored values that this rank has no place for, those that another has. All ranks ask."""
         return set()
 
     def when_read(self) -> None:
-        """Is called before any object is given its state. It raises if another rank has met damage."""
+        """Raises if another rank has met damage. It is called before any object is given its state."""
 
 
 class Place(NamedTuple):
@@ -47,7 +47,7 @@ _acting_as = contextvars.ContextVar[Place | None]("place", default=None)
 
 @contextlib.contextmanager
 def acting_as(place: Place | None) -> Iterator[None]:
-    """Around the part of a group's save or load that goes through the state."""
+    """Makes `place` the `current` one, around the part of a group's save or load that goes through the state."""
     token = _acting_as.set(place)
     try:
         yield
@@ -56,22 +56,23 @@ def acting_as(place: Place | None) -> Iterator[None]:
 
 
 def torch_job() -> Any:
-    """`torch.distributed`, if this process is part of such a job."""
+    """Gives `torch.distributed` if this process is part of such a job, and otherwise None."""
     job = sys.modules.get("torch.distributed")
     return job if job and job.is_available() and job.is_initialized() else None
 
 
 def in_torchs_world() -> Place:
-    """The place in torch's job. A process that is in none is alone."""
+    """Gives the place in torch's job. A process that is in none is alone."""
     job = torch_job()
     return Place(int(job.get_rank()), int(job.get_world_size()), is_torchs=True) if job else Place(0, 1)
 
 
 def current() -> Place:
-    """The place in the group of the running call, or else in torch's job."""
+    """Gives the place in the group of the running call, or else in torch's job."""
     return _acting_as.get() or in_torchs_world()
 
 
 def current_load() -> Load:
+    """Gives the `Load` of the running call's group, or else a new one that has no other ranks."""
     place = _acting_as.get()
     return (place and place.load) or Load()

@@ -1,4 +1,4 @@
-"""The copy of a state that a background save writes, and the buffers that hold it."""
+"""Makes the copy of a state that a background save writes, and keeps the buffers that hold it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class DeviceSource(Protocol):
     def device(self) -> Any: ...
 
     def new_buffer(self, size: int) -> Array:
-        """Bytes on the host to which such devices copy fastest."""
+        """Allocates bytes on the host to which such devices copy fastest."""
 
     def start_copy(self, out: Array) -> None:
         """Queues a copy into the contiguous `out`, behind the work that the calling thread has given the device."""
@@ -140,6 +140,7 @@ def _new_host_buffer(size: int) -> Array:
 
 
 def _home(tensor: Tensor, buffer: Array, offset: int) -> Array:
+    """Gives the array that a tensor is copied to, at `offset` in the buffer."""
     dtype = tensor.dtype.storage if callable(tensor.data) else _native(tensor.data.dtype)
     if dtype.hasobject:  # references cannot lie in raw bytes
         return np.empty(tensor.stored_shape, dtype)

@@ -1,4 +1,4 @@
-"""Nested state: taking it apart into named leaves, and the stored tree that puts it together again.
+"""Takes a nested state apart into named leaves, and stores the tree that puts it together again.
 
 A tree is the state with each array replaced by a `Ref`, and each container by a plain dict, list or tuple.
 Where that loses a type, a `Typed` around the node names it.
@@ -45,7 +45,10 @@ class Ref:
 
 
 class Typed:
-    """`content` is the state of an object of this `kind`. `notes` are plain values that the kind needs besides."""
+    """A node that keeps its type.
+
+    `content` is the state of an object of this `kind`. `notes` are plain values that the kind needs besides.
+    """
 
     __slots__ = ("content", "kind", "notes")
 
@@ -55,46 +58,52 @@ class Typed:
         self.notes = notes
 
     def holding(self, content: Tree) -> Typed:
+        """Gives a node of the same kind and notes, with other content."""
         return Typed(self.kind, content, self.notes)
 
 
 def bare(node: Tree) -> Tree:
+    """Gives a node's content, without any `Typed` around it."""
     while isinstance(node, Typed):
         node = node.content
     return node
 
 
 def within(node: Tree, content: Tree) -> Tree:
-    """`content`, in place of the node's own, in the node's types."""
+    """Wraps `content` in the same types as `node` is wrapped in."""
     return node.holding(within(node.content, content)) if isinstance(node, Typed) else content
 
 
 def child(node: Tree, key: Any) -> Tree:
-    if isinstance(node := bare(node), dict):
+    """Gives a node's child under a key or an index, or `ABSENT`."""
+    node = bare(node)
+    if isinstance(node, dict):
         return node.get(key, ABSENT)
     return node[key] if isinstance(node, list | tuple) and type(key) is int and 0 <= key < len(node) else ABSENT
 
 
 def join(path: Path) -> str:
+    """Gives the tensor name for a path: its keys with slashes between them, or "value" for the empty path."""
     return "/".join(map(str, path)) if path else _BARE_ARRAY_NAME
 
 
 def is_plain(value: object) -> bool:
+    """Tells whether a value is None, a bool, an int, a float, text or bytes. NumPy's scalars are not plain."""
     return isinstance(value, PLAIN_TYPES) and not isinstance(value, np.generic)
 
 
 def plain_scalar(value: Any) -> Any:
-    """Python's equal of a NumPy number or text. Anything else, such as a time, as it is."""
+    """Converts a NumPy number or text to Python's. Anything else, such as a time, stays as it is."""
     return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufcSU" else value
 
 
 def has_fields(value: object) -> bool:
-    """A named tuple or a dataclass, which is stored as the dict of its fields."""
+    """Tells whether a value is a named tuple or a dataclass, which is stored as the dict of its fields."""
     return hasattr(value, "_fields") if isinstance(value, tuple) else dataclasses.is_dataclass(type(value))
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """A container's keys and values; None for a leaf."""
+    """Gives a container's keys and values; None for a leaf."""
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, list | tuple):
@@ -106,7 +115,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def rebuilt(container: Any, items: dict[Any, Any]) -> Any:
-    """A container of the same type, with these children."""
+    """Makes a container of the same type, with these children."""
     if isinstance(container, tuple | list):
         return type(container)(*items.values()) if has_fields(container) else type(container)(items.values())
     if dataclasses.is_dataclass(container):
@@ -136,7 +145,9 @@ def take_apart(
     path: Path = (),
     depth: int = 0,
 ) -> Tree:
-    """`leaf(path, value)` gives the tree's node for whatever is neither a container nor a plain value.
+    """Turns a state into a tree.
+
+    `leaf(path, value)` gives the tree's node for whatever is neither a container nor a plain value.
 
     Before that, `open_up(path, value)` may give an object's state in its place, within a `Typed` or not.
     """
@@ -161,7 +172,7 @@ def take_apart(
 
 
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Refs and plain values."""
+    """Yields each ref and plain value of a tree, with its path."""
     if isinstance(tree, dict | list | tuple):
         for key, node in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(node, (*path, key))
@@ -172,13 +183,17 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def refs(tree: Tree) -> list[Ref]:
+    """Lists the refs of a tree, in its order."""
     return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Ref)]
 
 
 def put_together(
     tree: Tree, value_of: Callable[[Any], Any], revive: Callable[[Typed, Any], Any] = Typed.holding
 ) -> Any:
-    """A copy of the tree, with `value_of(leaf)` for each leaf that is not plain, and `revive(typed, its content)`."""
+    """Copies a tree, with `value_of(leaf)` for each leaf that is not plain.
+
+    Each `Typed` node becomes `revive(node, its content)`.
+    """
     if isinstance(tree, dict):
         return {key: put_together(node, value_of, revive) for key, node in tree.items()}
     if isinstance(tree, list | tuple):
@@ -189,7 +204,10 @@ def put_together(
 
 
 def make_distinct(refs: list[Ref], reserved: Iterable[str]) -> None:
-    """A name that is reserved, or that an earlier leaf has, gets `~2`, `~3` and so on. No other name changes."""
+    """Renames refs in place, so that all their names differ.
+
+    A name that is reserved, or that an earlier leaf has, gets `~2`, `~3` and so on. No other name changes.
+    """
     used = set(reserved)
     natural = {ref.name for ref in refs}
     for ref in refs:
@@ -202,7 +220,7 @@ def make_distinct(refs: list[Ref], reserved: Iterable[str]) -> None:
 
 
 def merge(first: Tree, second: Tree) -> Tree:
-    """The union of two writers' trees. Where both have a value, the first's stays. It may change `first`."""
+    """Gives the union of two writers' trees. Where both have a value, the first's stays. It may change `first`."""
     if isinstance(first, Typed):
         if isinstance(second, Typed) and first.kind == second.kind:
             return Typed(first.kind, merge(first.content, second.content), merge(first.notes, second.notes))
@@ -218,7 +236,7 @@ def merge(first: Tree, second: Tree) -> Tree:
 
 
 def encode(tree: Tree) -> Any:
-    """As JSON values, without the types."""
+    """Converts a tree to JSON values, without its types."""
     if type(tree) is str:
         return tree
     if isinstance(tree, Ref):
@@ -264,6 +282,7 @@ def _decode(node: Any, depth: int) -> Tree:
 
 
 def decode(node: Any) -> Tree:
+    """Converts the JSON values that `encode` gave back to a tree. Raises DATA_LOSS if they are malformed."""
     try:
         return _decode(node, 0)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -271,7 +290,7 @@ def decode(node: Any) -> Tree:
 
 
 def encode_plain(mapping: Mapping[Any, Any]) -> Any:
-    """For metadata, which holds no arrays."""
+    """Encodes a dict of metadata. Raises INVALID_ARGUMENT if it holds an array, or anything else that is not plain."""
 
     def scalar(path: Path, value: Any) -> Any:
         if isinstance(value, np.generic) and is_plain(value.item()):
@@ -284,6 +303,7 @@ def encode_plain(mapping: Mapping[Any, Any]) -> Any:
 
 
 def decode_plain(node: Any) -> dict[Any, Any]:
+    """Decodes a dict of metadata. Raises DATA_LOSS if it is no dict, or refers to a tensor."""
     mapping = decode(node)
     if not isinstance(mapping, dict) or refs(mapping):
         raise DataLossError("the stored metadata is malformed")
@@ -291,6 +311,7 @@ def decode_plain(node: Any) -> dict[Any, Any]:
 
 
 def restore_text(strings: Array, text: str | None) -> Array:
+    """Converts a loaded string tensor back to the type that it was saved from, which `Ref.text` names."""
     if text is None or strings.dtype != object:
         return strings
     items = strings.ravel().tolist()

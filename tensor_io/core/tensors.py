@@ -1,4 +1,4 @@
-"""A tensor on its way to storage, and the writing of its bytes."""
+"""Defines `Tensor`, a tensor on its way to storage, and writes its bytes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ Data: TypeAlias = Array | Callable[[], Iterator[Array]]
 
 
 class Tensor(NamedTuple):
-    """With a `cut`, `data` and `nbytes` are that slice's, and `shape` is still the whole tensor's."""
+    """A tensor, or a slice of one, to be written.
+
+    With a `cut`, `data` and `nbytes` are that slice's, and `shape` is still the whole tensor's.
+    """
 
     name: str
     dtype: DType
@@ -37,6 +40,7 @@ class Tensor(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
+        """The shape of `data`: that of the slice, if it is one."""
         if self.cut is None:
             return self.shape
         return tuple(size if length == -1 else length for (_, length), size in zip(self.cut, self.shape, strict=True))
@@ -65,7 +69,7 @@ class _Batch(NamedTuple):
 
 
 def in_blocks(source: Any, shape: Shape, dtype: DType) -> Iterator[Array]:
-    """The elements of anything that slices into arrays, in bounded memory."""
+    """Yields the elements of anything that slices into arrays, in bounded memory."""
     for block in boxes.blocks(shape, dtype.itemsize, BLOCK_BYTES):
         yield source[boxes.as_index(block)]
 
@@ -80,7 +84,7 @@ def lies_as_stored(data: Data) -> bool:
 
 
 def chunks(tensor: Tensor) -> Iterator[Array]:
-    """Contiguous, native-endian runs of elements: views of the tensor's own memory where that is laid out so."""
+    """Yields contiguous, native-endian runs of elements: views of the tensor's own memory where it is laid out so."""
     data = tensor.data
     if callable(data):
         return map(_contiguous, data())
@@ -88,7 +92,7 @@ def chunks(tensor: Tensor) -> Iterator[Array]:
 
 
 def copies_into(out: Array, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
-    """Each chunk of a tensor, after the part of the contiguous `out` where it belongs."""
+    """Pairs each chunk of a tensor with the part of the contiguous `out` where it belongs, as (part, chunk)."""
     flat, at = out.reshape(-1), 0
     for chunk in chunks(tensor):
         yield flat[at : at + chunk.size], chunk.reshape(-1).view(out.dtype)
@@ -96,7 +100,7 @@ def copies_into(out: Array, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
 
 
 def materialize(tensor: Tensor) -> Array:
-    """The tensor's values in an array of their own."""
+    """Copies the tensor's values into an array of their own."""
     out = np.empty(tensor.stored_shape, tensor.dtype.storage)
     for part, chunk in copies_into(out, tensor):
         part[...] = chunk
@@ -136,7 +140,8 @@ def write_raw(file: StagedFile | None, tensors: Sequence[Tensor], meter: Meter) 
 
     def write() -> None:
         if file is not None and batch.size:
-            (file.append_lent if batch.is_lasting else file.append_gathered)(batch.buffers, batch.size)
+            append = file.append_lent if batch.is_lasting else file.append_gathered
+            append(batch.buffers, batch.size)
             meter.add(batch.size)
 
     def fetch_next() -> None:
@@ -156,7 +161,10 @@ def write_raw(file: StagedFile | None, tensors: Sequence[Tensor], meter: Meter) 
 
 
 def split_into_shards(tensors: Sequence[S], most_bytes: int | None) -> list[Sequence[S]]:
-    """Keeps the order, and never cuts a tensor: one larger than the limit gets a shard to itself."""
+    """Divides tensors, in their order, into shards of at most `most_bytes`.
+
+    It never cuts a tensor: one larger than the limit gets a shard to itself.
+    """
     if most_bytes is None:
         return [tensors]
     shards: list[list[S]] = [[]]
