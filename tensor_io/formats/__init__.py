@@ -1,4 +1,8 @@
-"""The checkpoint formats, and the choice among them. A new one is a module with a `FORMAT`, named in `_MODULES`."""
+"""Lists the checkpoint formats, and chooses the one that reads or writes a file.
+
+Start with `shared/base.py`, which says what a format supplies and how to add one, and then `shared/reader.py`.
+`bundle`, `safetensors` and `npz` are read and written. Those in `others` are only read.
+"""
 
 from __future__ import annotations
 
@@ -26,30 +30,38 @@ DEFAULT = WRITABLE["bundle"]  # for a name without a suffix, which is the prefix
 
 
 def by_suffix(name: str) -> Format | None:
+    """Gives the format whose `suffix` ends the name, in any case, or None."""
     return next((each for each in FORMATS if each.suffix and name.lower().endswith(each.suffix)), None)
 
 
 def by_content(file: RandomAccessFile) -> Format | None:
+    """Gives the first format that recognizes the file, or None."""
     start = bytes(file.read(0, START_BYTES))
     return next((each for each in FORMATS if each.recognizes(start, file)), None)
 
 
 def is_known(file: RandomAccessFile) -> bool:
-    """Whether we can tell what it is, even if we cannot read it."""
+    """Tells whether we can say what kind of file this is, even if we cannot read it."""
     return bool(file_types.identify(bytes(file.read(0, 16))) or by_content(file))
 
 
 def whole_of(shard: str) -> str | None:
+    """Gives the name of the checkpoint that a file is a shard of, going by its name alone, or None."""
     return next(filter(None, (each.whole_of(shard) for each in FORMATS)), None)
 
 
 def named(name: str) -> WritableFormat:
+    """Gives the writable format of this name. Raises INVALID_ARGUMENT if there is none."""
     if not isinstance(name, str) or name not in WRITABLE:
         raise InvalidArgumentError(f"format must be one of {', '.join(WRITABLE)}, not {name!r}")
     return WRITABLE[name]
 
 
 def for_writing(name: str, format: str | None) -> WritableFormat:
+    """Chooses the format of a save: `format` if it is given, or else by the name's suffix, or else a bundle.
+
+    Raises INVALID_ARGUMENT if the suffix promises another format than the one that would be written.
+    """
     read_only = {each.suffix: each.name for each in FORMATS if each.suffix and each.name not in WRITABLE}
     for suffix, owner in (read_only | file_types.SUFFIXES).items():
         if name.lower().endswith(suffix):
@@ -65,7 +77,7 @@ def for_writing(name: str, format: str | None) -> WritableFormat:
 
 
 def why_misleading(name: str) -> str | None:
-    """For a name that gives a bundle, but looks as if another format was meant."""
+    """Gives a warning for a name that makes a bundle but looks as if another format was meant, or else None."""
     if "." not in name or by_suffix(name):
         return None
     import difflib
@@ -79,6 +91,7 @@ def why_misleading(name: str) -> str | None:
 
 
 def _refusal(file: RandomAccessFile) -> OpError:
+    """Makes the error for a file that no format reads."""
     name, kind = file.location.name, file_types.identify(bytes(file.read(0, 16)))
     if kind:
         return (DataLossError if by_suffix(name) else InvalidArgumentError)(f"it is {kind}")
@@ -110,7 +123,10 @@ def _open(file: RandomAccessFile, record_of: Format | None, native_only: bool) -
 
 
 def open_record(file: RandomAccessFile, format: Format | None, *, native_only: bool = False) -> Reader:
-    """Without a `format`, the file's content decides. Names the file in any error, and closes it on one."""
+    """Opens a checkpoint, given its open record. Without a `format`, the file's content decides which it has.
+
+    With `native_only`, it refuses a format that is not ours or TensorFlow's. On any error it closes the file.
+    """
     try:
         try:
             reader = _open(file, format, native_only)

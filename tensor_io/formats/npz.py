@@ -1,4 +1,4 @@
-"""NumPy's npz: a zip file of arrays. Members that are not compressed are read in place, like any other format's."""
+"""Reads and writes NumPy's npz, a zip file of arrays. Members that are not compressed are read in place."""
 
 from __future__ import annotations
 
@@ -59,7 +59,8 @@ class _NpzReader(Reader):
             if member.info.filename == _EXTRAS_MEMBER:
                 self.extras = decode_extras(self._read_extras(member))
             elif not member.info.is_dir():
-                self._add(name := member.info.filename.removesuffix(".npy"), member)
+                name = member.info.filename.removesuffix(".npy")
+                self._add(name, member)
                 if name in self.specs and self.specs[name].dtype is OTHER_FILE:
                     self.other_members[name] = OtherMember(0, 0, entry, role_of_file(name))
         kinds = {spec.dtype for spec in self.specs.values()}
@@ -179,7 +180,7 @@ def _array_header(tensor: Tensor) -> bytes:
 
 
 def _write_in_blocks(out: Any, tensor: Tensor, meter: Meter) -> bytes:
-    """Gives the extra field with the CRCs of its blocks.
+    """Writes a large tensor to a member, and gives the extra field with the CRCs of its blocks.
 
     They come from zipfile's running CRC, since a second pass would slow a save by a fifth. That is private; without
     it, or if it came to mean something else, a reader would find no block CRCs that fit, and verify the whole.
@@ -203,6 +204,8 @@ def _survives_a_header(dtype: np.dtype[Any]) -> bool:
 
 
 class NpzFormat(WritableFormat):
+    """The npz format, which is always one file, and holds only NumPy's own types."""
+
     name = "npz"
     suffix = ".npz"
     reserved_names = frozenset({"", _EXTRAS_MEMBER})
@@ -226,7 +229,8 @@ class NpzFormat(WritableFormat):
         return is_plain and (storage.names is None or _survives_a_header(storage))
 
     def check_names(self, names: Iterable[str]) -> None:
-        super().check_names(names := list(names))
+        names = list(names)
+        super().check_names(names)
         for name in names:
             if "\0" in name or len(name.encode()) > 65_000:
                 raise InvalidArgumentError(f"npz cannot hold the tensor name {name[:100]!r}; a bundle can")
@@ -278,6 +282,8 @@ class NpzFormat(WritableFormat):
 
 
 class _Nowhere:
+    """Takes the place of the file after a failure, and discards what zipfile still writes."""
+
     def append_some(self, data: memoryview) -> int:
         return len(data)
 

@@ -1,4 +1,8 @@
-"""TensorFlow's tensor bundle: `PREFIX.index`, and the data in `PREFIX.data-00000-of-00001` and so on."""
+"""Reads and writes TensorFlow's tensor bundle: `PREFIX.index`, and data in `PREFIX.data-00000-of-00001` and so on.
+
+Start with `reader` and `writer`. `table`, `index` and `messages` encode the index, `strings` the tensors that are not
+raw bytes, and `object_graph` what `tf.train.Checkpoint` needs. `patch` and `differences` store only changes.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ _SHARD = re.compile(f"(.+){SHARD_SUFFIX}", re.S)
 
 
 class BundleFormat(WritableFormat):
+    """The bundle, which always has an index, even for a single shard."""
+
     name = "bundle"
     record_suffix = INDEX_SUFFIX
     always_has_record = holds_slices = holds_object_graph = True
@@ -63,7 +69,7 @@ class BundleFormat(WritableFormat):
         return decode_header(header or b"").shard_names(record.location.name.removesuffix(INDEX_SUFFIX))
 
     def encode_record(self, name: str, shards: Sequence[Sequence[Entry]], generation: int, extras: Extras) -> bytes:
-        """Tied tensors each have an entry, for the same bytes."""
+        """Encodes the index. Tied tensors each get an entry, for the same bytes."""
         further: dict[str, list[str]] = {}
         for tied, first in extras.get("ties", {}).items():
             further.setdefault(first, []).append(tied)

@@ -1,4 +1,4 @@
-"""The exact difference between two versions of a tensor's piece, in few bytes. docs/formats.md has the layout.
+"""Encodes the exact difference between two versions of a piece, in few bytes. docs/formats.md has the layout.
 
 An optimizer step moves most bfloat16 weights not at all, and the rest by a unit or two in their last place. So it
 stores where values have changed, and by how much their bit patterns have, as integers. Both are small numbers, which
@@ -24,7 +24,7 @@ _SIZE = struct.Struct("<I")
 
 
 class Changes(NamedTuple):
-    """Those of one block. Adding `deltas` to the bit patterns, modulo their width, gives the new ones."""
+    """The changes to one block. Adding `deltas` to the bit patterns, modulo their width, gives the new ones."""
 
     block: int
     positions: Array  # within the block
@@ -32,7 +32,7 @@ class Changes(NamedTuple):
 
 
 def bits_type(dtype: DType) -> np.dtype[Any] | None:
-    """The unsigned integer of that width; None for a type that has no differences."""
+    """Gives the unsigned integer type that is as wide as `dtype`; None for a type that has no differences."""
     return np.dtype(f"u{dtype.itemsize}") if dtype.is_raw and dtype.itemsize in (1, 2, 4, 8) else None
 
 
@@ -82,7 +82,7 @@ def _gaps_before(positions: Array) -> Array:
 
 
 def decode(data: Any, bits: np.dtype[Any], count: int) -> Iterator[Changes]:
-    """The changed blocks of a piece of `count` elements, in order. Gives DATA_LOSS for one that is malformed."""
+    """Yields the changed blocks of a piece of `count` elements, in order. Raises DATA_LOSS for a malformed one."""
     import cramjam
 
     view, at, last_block = memoryview(data), 0, -1
@@ -116,14 +116,15 @@ def decode(data: Any, bits: np.dtype[Any], count: int) -> Iterator[Changes]:
 
 
 def applied(blocks: Iterable[Array], differences: Sequence[Iterable[Changes]]) -> Iterator[Array]:
-    """Each block with all its changes. One that has any is a copy, so the given blocks stay as they are."""
+    """Yields each block with all its changes made. A changed block is a copy, so the given ones stay as they are."""
     sources = list(map(iter, differences))
     coming = [next(source, None) for source in sources]
     for number, block in enumerate(blocks):
         is_copy = False
         for at, changes in enumerate(coming):
             if changes and changes.block == number:
-                block, is_copy = block if is_copy else block.copy(), True
+                if not is_copy:
+                    block, is_copy = block.copy(), True
                 block[changes.positions] += changes.deltas
                 coming[at] = next(sources[at], None)
         yield block

@@ -1,4 +1,4 @@
-"""The messages in a bundle's index. Many entries are encoded and decoded at once with NumPy."""
+"""Encodes and decodes the messages in a bundle's index. For speed, NumPy handles many entries at once."""
 
 from __future__ import annotations
 
@@ -35,12 +35,15 @@ _BLOCK_CRCS_FIELD = 2026  # of an entry
 
 
 class Header(NamedTuple):
+    """The index's first entry, which describes the whole bundle."""
+
     generation: int  # TensorFlow's `num_shards`, from which it derives their names. It opens only those that it needs
     shard_count: int
     big_endian: bool
     extras: Extras
 
     def shard_names(self, prefix: str) -> list[str]:
+        """Lists the file names of the shards of the bundle `prefix`."""
         return [shard_name(prefix, number, self.generation) for number in range(self.shard_count)]
 
 
@@ -58,6 +61,7 @@ class Columns(NamedTuple):
 
 
 def shard_name(prefix: str, number: int, generation: int) -> str:
+    """Gives a shard's file name. The generation stands where TensorFlow has the number of shards."""
     return f"{prefix}.data-{number:05d}-of-{generation:05d}"
 
 
@@ -71,6 +75,7 @@ def _encode_head(dtype: DType, shape: Shape) -> bytes:
 
 
 def encode_index(shards: Sequence[Sequence[Entry]], generation: int, extras: Extras, big_endian: bool = False) -> bytes:
+    """Builds the index for these shards' entries. Raises INVALID_ARGUMENT for an empty or repeated name."""
     version = wire.number_field(1, 1) + wire.number_field(2, _PATCH_CONSUMER if PATCH_KEY in extras else 0)
     header = wire.number_field(1, generation) + wire.number_field(2, big_endian) + wire.bytes_field(3, version)
     if extras:
@@ -122,6 +127,7 @@ def encode_index(shards: Sequence[Sequence[Entry]], generation: int, extras: Ext
 
 
 def decode_header(value: bytes) -> Header:
+    """Parses the header. Raises UNIMPLEMENTED if it needs a later version of the format."""
     header = Message(value)
     text = header.data(_EXTRAS_FIELD)
     extras = decode_extras(text) if text else {}
@@ -139,7 +145,10 @@ def _decode_spec(entry: Message) -> Spec:
 
 
 def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
-    """Entries in the form that TensorFlow writes are decoded in step, field by field; any other, one at a time."""
+    """Parses the index's entries into columns.
+
+    Those in the form that TensorFlow writes are decoded all together, field by field; any others, one at a time.
+    """
     lengths = np.fromiter(map(len, values), np.int64, len(values))
     ends = np.cumsum(lengths)
     starts = ends - lengths

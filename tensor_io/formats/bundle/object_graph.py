@@ -1,4 +1,4 @@
-"""TensorFlow's object graph, by which `tf.train.Checkpoint` matches tensors to variables, and its keys."""
+"""Writes the object graph, by which `tf.train.Checkpoint` matches tensors to variables, and translates its keys."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ _SLOT = "/.OPTIMIZER_SLOT/"
 
 
 def key_for(path: Sequence[str]) -> str:
+    """Gives the key under which `tf.train.Checkpoint` stores the variable at this path of attributes."""
     return "/".join(part.replace(".", "..").replace("/", ".S") for part in path) + _ATTRIBUTES + _VALUE
 
 
 def encode_graph(paths: Iterable[Sequence[str]]) -> bytes:
+    """Encodes an object graph that has a variable at each of these paths."""
     nodes: list[dict[str, int]] = [{}]
     keys: dict[int, str] = {}
     for path in paths:
@@ -60,7 +62,11 @@ def _plain(key: str) -> str:
 
 
 def plain_names(keys: Iterable[str], optimizer_slots: bool) -> dict[str, str]:
-    """The stored key for each plain name. A key whose plain name is taken keeps its own."""
+    """Maps a plain name, without TensorFlow's suffix and escapes, to each stored key.
+
+    A key whose plain name is taken keeps its own. The graph is left out, and so are an optimizer's slots unless
+    `optimizer_slots` is set.
+    """
     kept = [key for key in keys if key != GRAPH_NAME and (optimizer_slots or _SLOT not in key)]
     stored = set(kept)
     names: dict[str, str] = {}

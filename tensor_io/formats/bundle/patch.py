@@ -50,13 +50,14 @@ class Stored(NamedTuple):
 
 
 def sequence_in(extras: Extras) -> int | None:
-    """A step's place in the order of its run's commits, if it has one."""
-    sequence = run.get("sequence") if isinstance(run := extras.get("run"), dict) else None
+    """Gives a step's place in the order of its run's commits, if it has one."""
+    run = extras.get("run")
+    sequence = run.get("sequence") if isinstance(run, dict) else None
     return sequence if type(sequence) is int else None
 
 
 def chain_in(extras: Extras) -> tuple[Link, ...]:
-    """The versions that a checkpoint needs, oldest first; none for a whole one."""
+    """Gives the versions that a checkpoint needs, oldest first; none for a whole one."""
     if PATCH_KEY not in extras:
         return ()
     try:
@@ -69,7 +70,10 @@ def chain_in(extras: Extras) -> tuple[Link, ...]:
 
 
 class PatchReader(Reader):
-    """The chain is opened only when a tensor needs it, and only as far as `history` is asked to go."""
+    """Reads a patch, and applies its differences to the versions before it.
+
+    The chain is opened only when a tensor needs it, and only as far as `history` is asked to go.
+    """
 
     format = "patch"
 
@@ -110,7 +114,8 @@ class PatchReader(Reader):
         return [self._links[link] for link in links]
 
     def _open_link(self, link: Link) -> BundleReader:
-        self.folder.require_inside(record := self.location.sibling(link.name + INDEX_SUFFIX))
+        record = self.location.sibling(link.name + INDEX_SUFFIX)
+        self.folder.require_inside(record)
         fault, sequence = "is gone", None
         if file := fs.open_if_file(record):
             try:
@@ -129,7 +134,7 @@ class PatchReader(Reader):
         raise described((ReplacedError if is_overtaken else DataLossError)(cause), "read", self.location)
 
     def history(self, name: str, box: Box, since: int = 0) -> tuple[Stored | None, list[Stored]]:
-        """A piece's last whole copy, and each difference after that, from the version `chain[since]` on.
+        """Finds a piece's last whole copy, and each difference after that, from the version `chain[since]` on.
 
         With a `since` above 0 there may be no whole copy. The differences are then from the version before that one.
         """
@@ -140,7 +145,8 @@ class PatchReader(Reader):
                 break
             if not self._is_difference(name, box, extent):
                 return Stored(reader, extent), found[::-1]
-            found += [Stored(reader, extent)] if extent.size else []
+            if extent.size:  # an empty difference means no change
+                found.append(Stored(reader, extent))
         else:
             if since:
                 return None, found[::-1]
@@ -191,7 +197,7 @@ class PatchReader(Reader):
     # Its own files
 
     def total_bytes(self) -> int:
-        """What it stores, and not what it gives."""
+        """Gives the size of what the patch stores, and not of the tensors that it gives."""
         shards = self._own.shards_as_written()
         return sum(entry.size for _, entries in shards for entry in entries)
 

@@ -44,7 +44,7 @@ def _tensor_names(keys: list[bytes], columns: Columns) -> list[str]:
 def _check_layout(
     keys: list[bytes], columns: Columns, shard_count: int, ties: dict[str, str], is_patch: bool
 ) -> list[int]:
-    """Returns the rows in the order of their bytes, which is the order in which they were saved."""
+    """Checks the entries' places and sizes, and gives the rows in the order of their bytes, which is as saved."""
     shards, offsets, sizes = columns.shards, columns.offsets, columns.sizes
     has_bytes = np.ones(len(keys), bool)
     has_bytes[list(columns.slices)] = False
@@ -73,6 +73,8 @@ def _check_layout(
 
 
 class BundleReader(Reader):
+    """An open bundle. It reads the whole index at once, and opens a shard only when that is needed."""
+
     format = "bundle"
 
     def __init__(self, record: RandomAccessFile) -> None:
@@ -162,7 +164,7 @@ class BundleReader(Reader):
         return True
 
     def entries(self) -> list[list[Entry]]:
-        """What each shard holds, for building another index over the same data."""
+        """Lists what each shard holds, for building another index over the same data."""
         for file in self.data_files:
             self.folder.require_inside(file)
         shards: list[list[Entry]] = [[] for _ in self.data_files]

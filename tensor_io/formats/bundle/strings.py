@@ -1,4 +1,4 @@
-"""The two kinds of tensor that are not raw bytes: strings, and variants, which we check but cannot return."""
+"""Handles the tensors that are not raw bytes: strings, and variants, which we check but cannot return."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...core.dtypes import Array
 from ..shared import wire
 
 
-def _stamp(crc: int) -> bytes:
+def _stored_crc(crc: int) -> bytes:
     return int(mask(crc)).to_bytes(4, "little")
 
 
@@ -26,23 +26,24 @@ def _lengths_crc(lengths: Array) -> int:
 
 
 def encode_strings(values: Iterable[bytes]) -> tuple[bytes, int]:
-    """The stored bytes, and the entry's CRC."""
+    """Encodes a string tensor as its lengths, their CRC and its bytes. Gives that, and the CRC for its entry."""
     items = list(values)
     lengths = np.fromiter(map(len, items), np.uint64, len(items))
     crc = _lengths_crc(lengths)
     prefix = b"".join(field[1:] or b"\0" for field in wire.number_fields(1, lengths))
-    stored = b"".join([prefix, _stamp(crc), *items])
+    stored = b"".join([prefix, _stored_crc(crc), *items])
     return stored, crc32c(memoryview(stored)[len(prefix) :], crc)
 
 
 def decode_strings(stored: Any, count: int, expected_crc: int | None) -> Array:
+    """Decodes `count` strings into an array of objects. They are verified unless `expected_crc` is None."""
     lengths, at = wire.read_packed(stored, count)
     sizes = lengths.tolist()
     if at + 4 + sum(sizes) != len(stored):
         raise DataLossError("its string lengths do not add up to its size")
     view = memoryview(stored)
     crc = _lengths_crc(lengths)
-    if expected_crc is not None and (view[at : at + 4] != _stamp(crc) or crc32c(view[at:], crc) != expected_crc):
+    if expected_crc is not None and (view[at : at + 4] != _stored_crc(crc) or crc32c(view[at:], crc) != expected_crc):
         raise DataLossError("its checksum does not match")
     values = np.empty(count, object)
     at += 4
@@ -53,6 +54,7 @@ def decode_strings(stored: Any, count: int, expected_crc: int | None) -> Array:
 
 
 def check_variants(stored: Any, count: int, expected_crc: int | None) -> None:
+    """Raises DATA_LOSS unless the bytes are `count` variants with this CRC."""
     view = memoryview(stored)
     at = crc = 0
     for _ in range(count):

@@ -16,11 +16,12 @@ from .strings import encode_strings
 
 
 def shard_size(tensors: Sequence[Tensor]) -> int:
-    """Exact, but for the few bytes that strings add."""
+    """Gives the size of a shard for these tensors, which is exact but for the few bytes that strings add."""
     return sum([tensor.nbytes for tensor in tensors])
 
 
 def write_tensors(file: StagedFile, tensors: Sequence[Tensor], meter: Meter) -> list[Entry]:
+    """Appends the tensors to a shard, and gives the index's entry for each."""
     entries: list[Entry] = []
     for are_strings, group in itertools.groupby(tensors, lambda tensor: tensor.dtype is STRING):
         run = list(group)

@@ -1,4 +1,4 @@
-"""A zip or a tar around torch files or pickles of arrays, as stable-baselines3 and NeMo write."""
+"""Reads a zip or a tar around torch files or pickles of arrays, as stable-baselines3 and NeMo write."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class _Parser:
         self._unpickling = Unpickling(self._region.size)
 
     def _weights(self, member: _Member) -> Tree:
-        """None for a pickle without arrays."""
+        """Parses a member that may hold weights. None for a pickle without arrays."""
         reader, content = self._reader, member.content
         if content and containers.is_torch_file(member.start, content):
             return containers.parse(reader, self._number, content, self._unpickling)
@@ -107,7 +107,7 @@ class _Parser:
             return stored_opaque("archive member", fault=kind(f"in its member {member.name!r}: {error.message}"))
 
     def _note(self, member: _Member, is_read: bool) -> None:
-        """So that `verify`, `diff` and `convert` know of it."""
+        """Notes a member with the reader, so that `verify`, `diff` and `convert` know of it."""
         if member.entry is None:
             if not is_read and role_of_file(member.name) is Role.ASSET:
                 self._reader.omitted[f"its member {member.name!r}"] = None
@@ -119,7 +119,7 @@ class _Parser:
             self._reader.other_members[member.name] = OtherMember(self._number, 0, member.entry, Role.INCIDENTAL)
 
     def tree(self) -> Tree:
-        """That of its one member with weights, or a dict of several by their names."""
+        """Gives the tree of the one member with weights, or a dict of several by their names."""
         members = _in_zip(self._region) if self._is_zip else _in_tar(self._region)
         by_name, trees = {member.name: member for member in members}, {}  # the last of a name counts
         for member in by_name.values():
@@ -137,6 +137,8 @@ class _Parser:
 
 
 class ArchiveFormat(TreeFormat):
+    """A zip or a tar with weights among its members. A compressed tar is recognized only to be refused."""
+
     name = "archive"
     usual_suffixes = (".nemo",)
     is_export = True

@@ -1,4 +1,4 @@
-"""Flax's msgpack: nested maps, in which an array is an extension value that holds its shape, type and bytes."""
+"""Reads Flax's msgpack: nested maps, in which an array is an extension value with its shape, type and bytes."""
 
 from __future__ import annotations
 
@@ -75,7 +75,8 @@ class _Parser:
         return self._extension(size, depth) if kind == "extension" else size
 
     def _key(self, depth: int) -> str | int:
-        if not isinstance(key := self.value(depth + 1), str | int):
+        key = self.value(depth + 1)
+        if not isinstance(key, str | int):
             raise DataLossError("a key is neither text nor a number")
         return key
 
@@ -106,7 +107,10 @@ class _Parser:
         return stored_raw(dtype, shape, extent)
 
     def _joined(self, tree: dict[Any, Tree]) -> Stored:
-        """msgpack holds at most 2 GiB in one value, so a larger array is flattened and cut up."""
+        """Joins an array's chunks.
+
+        msgpack holds at most 2 GiB in one value, so a larger array is flattened and cut up.
+        """
         shape, chunks = ([part[str(n)] for n in range(len(part))] for part in (tree["shape"], tree["chunks"]))
         spec = raw_spec(chunks[0].spec.dtype, tuple(shape))
         if any(chunk.spec.dtype is not spec.dtype for chunk in chunks):
@@ -116,14 +120,18 @@ class _Parser:
         pieces, start = [], 0
         for chunk in chunks:
             number, offset, size, _ = chunk.pieces[0].extent
-            for box in boxes.between(spec.shape, start, start := start + size // spec.dtype.itemsize):
+            stop = start + size // spec.dtype.itemsize
+            for box in boxes.between(spec.shape, start, stop):
                 size = boxes.volume(box) * spec.dtype.itemsize
                 pieces.append(Piece(box, Extent(number, offset, size)))
                 offset += size
+            start = stop
         return Stored(spec, pieces)
 
 
 class FlaxFormat(TreeFormat):
+    """A file from `flax.serialization`, or a run of such files."""
+
     name = "flax"
     usual_names = ("flax_model.msgpack", "flax_model.msgpack.index.json")
     usual_suffixes = (".msgpack",)
@@ -133,7 +141,7 @@ class FlaxFormat(TreeFormat):
         return _START.match(start) is not None or file.location.name.endswith(self.usual_suffixes)
 
     def within(self, directory: Location, listing: Listing) -> Location | None:
-        """A run of `flax.training.checkpoints`."""
+        """Gives the latest step, if the directory is a run of `flax.training.checkpoints`."""
         steps = filter(None, map(_STEP.fullmatch, listing.files))
         latest = max(steps, key=lambda step: float(step[1]), default=None)
         return directory.child(latest[0]) if latest else None

@@ -1,4 +1,4 @@
-"""GGUF, the format of llama.cpp: metadata, a table of tensors, and their bytes. A model may be split into files."""
+"""Reads GGUF, llama.cpp's format: metadata, a table of tensors, and their bytes. A model may be split into files."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from ..shared.trees import Stored, TreeFormat, TreeReader, extra, stored_opaque,
 
 
 class Blocks(NamedTuple):
+    """A quantized type, which stores so many `values` in each block of `size` bytes."""
+
     name: str
     values: int  # in one block
     size: int
@@ -106,7 +108,7 @@ class _File:
         return self._texts(count) if kind == _STRING else [self._value(kind, depth + 1) for _ in range(count)]
 
     def _texts(self, count: int) -> list[str]:
-        """A vocabulary has hundreds of thousands, and so these take no call of ours each."""
+        """Reads many strings. It is dense for speed, since a vocabulary has hundreds of thousands."""
         region, size_at, texts = self._region, struct.Struct(self._order + "Q").unpack_from, list[str]()
         while len(texts) < count:
             texts.append(self._text())
@@ -186,6 +188,8 @@ def _read_part(reader: TreeReader, number: int) -> _File:
 
 
 class GgufFormat(TreeFormat):
+    """A GGUF model. Its quantized tensors load as float32, by way of the gguf package."""
+
     name = "gguf"
     usual_suffixes = (".gguf",)
 
@@ -197,7 +201,7 @@ class GgufFormat(TreeFormat):
         return {file for file, split in splits.items() if not split or int(split[2]) == 1}
 
     def parse(self, reader: TreeReader, number: int) -> Tree:
-        """Any file of a split model gives all of it."""
+        """Gives the tensors by name. Any file of a split model gives all of it."""
         given, location = _File(reader, number), reader.data_files[number]
         count, split = given.metadata.get("split.count"), _SPLIT_NAME.fullmatch(location.name)
         parts = [given]

@@ -1,4 +1,4 @@
-"""Keras's files, which are HDF5 or a zip around it."""
+"""Reads Keras's files, which are HDF5 or a zip around it."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _files_below(reader: Reader, directory: Location) -> dict[str, bytes]:
 
 
 def _assets(reader: Reader) -> dict[str, bytes]:
-    """By their paths within `assets/`: of the zip, or of the directory that `save(zipped=False)` writes."""
+    """Reads the files in `assets/`, by their paths there: in the zip, or the directory of `save(zipped=False)`."""
     if reader.location.name == _WEIGHTS:
         files = _files_below(reader, reader.location.sibling(_ASSETS))
         return {name: data for name, data in files.items() if role_of_file(name) is Role.ASSET}
@@ -74,7 +74,7 @@ def _assets(reader: Reader) -> dict[str, bytes]:
 
 
 def config(reader: Reader) -> Any:
-    """The model's configuration, or None if these are only weights."""
+    """Gives the model's configuration, or None if these are only weights."""
     if reader.location.name != _WEIGHTS:
         text = reader.metadata.get(_CONFIG) if isinstance(reader, TreeReader) else None
         return None if text is None else parse_json(text.encode(), _CONFIG)
@@ -86,7 +86,10 @@ def config(reader: Reader) -> Any:
 
 
 def as_archive(reader: Reader, tensors: dict[str, Tree], *, is_whole: bool) -> Archive:
-    """The tensors, with the means to read the rest. Assets go by the stored names, and so only with all of those."""
+    """Gives the tensors, with the means to read the rest.
+
+    Assets go by the stored names, and so only with all of those.
+    """
 
     @functools.cache
     def contents() -> Contents | None:
@@ -100,7 +103,7 @@ def as_archive(reader: Reader, tensors: dict[str, Tree], *, is_whole: bool) -> A
 
 
 def comparable(key: Any, value: Any) -> Any:
-    """An item of metadata, without what Keras changes at each save: the date, and its objects' addresses."""
+    """Gives an item of metadata, without what Keras changes at each save: the date, and its objects' addresses."""
     if key not in _TEXTS or not isinstance(value, str):
         return value
     numbers: dict[str, str] = {}
@@ -108,6 +111,8 @@ def comparable(key: Any, value: Any) -> Any:
 
 
 class KerasFormat(TreeFormat):
+    """A `.keras` zip, or any HDF5 file."""
+
     name = "keras"
     usual_names = (_WEIGHTS, "model.weights.json", "tf_model.h5", "tf_model.h5.index.json")
     usual_suffixes = (".keras", ".h5", ".hdf5")

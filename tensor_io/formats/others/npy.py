@@ -1,4 +1,4 @@
-"""NumPy's single array, which is also what each member of an npz is."""
+"""Reads NumPy's `.npy`, a single array, which is also what each member of an npz is."""
 
 from __future__ import annotations
 
@@ -28,11 +28,14 @@ _HEADER_ERRORS = (ValueError, TypeError, SyntaxError, tokenize.TokenError, Runti
 
 
 class ArrayHeader(NamedTuple):
+    """What an array's header says."""
+
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype[Any]
 
     def spec(self, stored_bytes: int) -> Spec:
+        """Gives the array's spec. Raises DATA_LOSS if `stored_bytes` are too few for it."""
         if self.dtype.hasobject:
             limits.element_count(self.shape, 1)
             return Spec(_PICKLED, self.shape, stored_bytes)
@@ -43,7 +46,7 @@ class ArrayHeader(NamedTuple):
         return spec
 
     def piece(self) -> Piece:
-        """It has yet to learn where its bytes are."""
+        """Gives a piece with the array's layout, to which the caller adds an extent or a decoder."""
         order = tuple(reversed(range(len(self.shape)))) if self.is_fortran else None
         return Piece(
             boxes.whole(self.shape), stored_as=None if dtypes.is_native(self.dtype) else self.dtype, order=order
@@ -51,7 +54,7 @@ class ArrayHeader(NamedTuple):
 
 
 def read_header_bytes(stream: MemberStream | Region) -> bytes | None:
-    """None if it is no array."""
+    """Reads an array's header, from its magic bytes on. None if the stream holds no array."""
     if not (start := stream.read(10)).startswith(MAGIC):
         return None
     if start[6:7] not in (b"\1", b"\2", b"\3"):
@@ -63,6 +66,7 @@ def read_header_bytes(stream: MemberStream | Region) -> bytes | None:
 
 
 def parse_header(header: bytes) -> ArrayHeader:
+    """Parses the bytes that `read_header_bytes` gave. Raises UNIMPLEMENTED if NumPy cannot."""
     text = header[10 if header[6] == 1 else 12 :]
     try:
         if header[6] == 3:  # which differs from 2 only by being UTF-8, and has no public parser
@@ -81,7 +85,8 @@ def _next_array(reader: TreeReader, number: int, region: Region, unpickling: Unp
     spec = header.spec(region.left)
     if spec.dtype is _PICKLED:
         start = region.position
-        if structure.refs(tree := pickled.next_tree(reader, number, region, unpickling)) and not header.dtype.names:
+        tree = pickled.next_tree(reader, number, region, unpickling)
+        if structure.refs(tree) and not header.dtype.names:
             return tree
         why = UnimplementedError("it is a pickle of Python objects other than arrays, which is never run")
         return Stored(spec._replace(nbytes=region.position - start), fault=why)
@@ -90,6 +95,8 @@ def _next_array(reader: TreeReader, number: int, region: Region, unpickling: Unp
 
 
 class NpyFormat(TreeFormat):
+    """A file from `np.save`."""
+
     name = "npy"
     usual_suffixes = (".npy",)
 
@@ -97,7 +104,7 @@ class NpyFormat(TreeFormat):
         return start.startswith(MAGIC)
 
     def parse(self, reader: TreeReader, number: int) -> Tree:
-        """Several calls of `np.save` on one open file leave as many arrays, which come as a list."""
+        """Gives the array, or a list of them if `np.save` was called several times on one open file."""
         region = Region(reader.file(number))
         unpickling = Unpickling(region.size)
         arrays = [_next_array(reader, number, region, unpickling)]

@@ -1,4 +1,4 @@
-"""A bare pickle that holds arrays or tensors, as a `.pdparams` or a `.pkl` does. It is read, and never run."""
+"""Reads a bare pickle that holds arrays or tensors, as a `.pdparams` or a `.pkl` does. It is never run."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ _START = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p\d\n|\(*[}\]]q[\0\1]|\(*c[A-Za-z_
 
 
 def is_pickle(start: bytes) -> bool:
+    """Tells whether a file begins as a pickle of any protocol does."""
     return _START.match(start) is not None
 
 
 def next_tree(reader: TreeReader, number: int, region: Region, unpickling: Unpickling) -> Tree:
-    """Of the pickle at the region's position, which it moves past."""
+    """Gives the tree of the pickle at the region's position, and moves past it."""
     start = region.position
     try:
         pickled = unpickling.load(region)
@@ -36,7 +37,7 @@ def next_tree(reader: TreeReader, number: int, region: Region, unpickling: Unpic
 
 
 def parse(reader: TreeReader, number: int, region: Region, unpickling: Unpickling) -> Tree:
-    """Several calls of `pickle.dump` on one open file leave as many pickles, which come as a list."""
+    """Gives the pickle's tree, or a list of trees if `pickle.dump` was called several times on one open file."""
     trees = [next_tree(reader, number, region, unpickling)]
     while region.left:
         trees.append(next_tree(reader, number, region, unpickling))
@@ -45,6 +46,8 @@ def parse(reader: TreeReader, number: int, region: Region, unpickling: Unpicklin
 
 
 class PickleFormat(TreeFormat):
+    """A bare pickle. One that holds no arrays is refused."""
+
     name = "pickle"
     usual_suffixes = (".pdparams",)  # a .pkl in a model's directory is as often its configuration
     is_export = True
@@ -54,7 +57,8 @@ class PickleFormat(TreeFormat):
 
     def parse(self, reader: TreeReader, number: int) -> Tree:
         region = Region(reader.file(number))
-        if not structure.refs(tree := parse(reader, number, region, Unpickling(region.size))):
+        tree = parse(reader, number, region, Unpickling(region.size))
+        if not structure.refs(tree):
             raise InvalidArgumentError("it is a Python pickle that holds no arrays")
         return tree
 

@@ -64,27 +64,30 @@ class StandIn:
     add = append
 
     def all_pairs(self) -> list[tuple[Any, Any]]:
-        """A dict's items. Python 2 gave those of an OrderedDict as its argument, as a Counter's and Flax's are."""
+        """Gives a dict's items, with any that came as its argument, as a Counter's and Flax's do."""
         given = self.args[0] if self.args and self.name in DICTS else None
         if isinstance(given, StandIn):
             return [*given.pairs, *self.pairs]
         return [*given, *self.pairs] if isinstance(given, list | tuple) else self.pairs
 
     def fields(self) -> dict[str, Any]:
-        """A dict's items that have text for a key, or else an object's attributes."""
+        """Gives a dict's items that have text for a key, or else an object's attributes."""
         holder = self.state if isinstance(self.state, StandIn) and not self.pairs else self
         return {key: value for key, value in holder.all_pairs() if type(key) is str}
 
 
 def fields_of(value: Any) -> dict[str, Any]:
+    """Gives a stand-in's `fields`; empty for any other value."""
     return value.fields() if isinstance(value, StandIn) else {}
 
 
 def name_of(value: Any) -> str:
+    """Gives a stand-in's dotted name; empty for any other value."""
     return value.name if isinstance(value, StandIn) else ""
 
 
 def text(value: Any) -> str:
+    """Gives a value that must be text. Raises DATA_LOSS if it is not."""
     if type(value) is not str:
         raise DataLossError("a name in its pickle is no text")
     return value
@@ -105,6 +108,7 @@ class Unpickling:
         self.made: list[Any] = []  # the result of each call and each persistent id, wherever it went afterwards
 
     def spend(self, nbytes: int) -> None:
+        """Takes memory from the allowance. Raises `LimitError` once that is used up."""
         self._room -= nbytes
         if self._room < 0:
             raise limits.LimitError(
@@ -113,7 +117,7 @@ class Unpickling:
             )
 
     def load(self, stream: Any, persistent: Callable[[Any], Any] | None = None) -> Any:
-        """Plain values, lists, tuples and stand-ins. `persistent` gives what stands for an id of the pickle's own.
+        """Reads one pickle, as plain values, lists, tuples and stand-ins. `persistent` resolves a persistent id.
 
         If `stream` is a Region, long runs of bytes are not read, and come as Regions.
         """
@@ -234,7 +238,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load(stream: Any) -> Any:
-    """For a seekable stream that holds one pickle, which was not compressed."""
+    """Reads the only pickle of a seekable stream that was not compressed, with an allowance of its own."""
     start = stream.tell()
     size = stream.seek(0, io.SEEK_END)
     stream.seek(start)

@@ -1,4 +1,4 @@
-"""What `torch.export.save` writes: a zip with a program's graph, its weights and its constants.
+"""Reads what `torch.export.save` writes: a zip with a program's graph, its weights and its constants.
 
 The weights are in torch files within it, or since torch 2.9 in raw members that a JSON file describes.
 """
@@ -127,6 +127,8 @@ class _Parser:
 
 
 class Pt2Format(TreeFormat):
+    """A PT2 archive. Its programs' weights and constants are read, and their graphs are left out."""
+
     name = "pt2"
     usual_suffixes = (".pt2",)
     is_export = True

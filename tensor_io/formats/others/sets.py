@@ -1,4 +1,4 @@
-"""Shards in other libraries' formats, listed by a `weight_map`: as on the Hub, or as Keras writes them."""
+"""Opens shards in other libraries' formats, listed by a `weight_map`: as on the Hub, or as Keras writes them."""
 
 from __future__ import annotations
 
@@ -23,16 +23,18 @@ _BY_SUFFIX: dict[str, TreeFormat] = {
 
 
 def format_of(shard: str) -> TreeFormat | None:
+    """Gives a shard's format, going by its suffix; None unless that is one of torch's, Flax's or Keras's."""
     return next((format for suffix, format in _BY_SUFFIX.items() if shard.endswith(suffix)), None)
 
 
 def _parse_shard(reader: TreeReader, format: TreeFormat, number: int) -> Tree:
-    """An error, in place of the tree, if the shard is lost."""
+    """Gives a shard's tree, or an error in its place if the shard is missing or damaged."""
     try:
         file = reader.file(number)
         if not format.recognizes(bytes(file.read(0, START_BYTES)), file):
             raise DataLossError(file_types.placeholder_in(file) or f"it is no {format.name} file")
-        if not isinstance(tree := format.parse(reader, number), dict):
+        tree = format.parse(reader, number)
+        if not isinstance(tree, dict):
             raise DataLossError("it holds no names")
         return tree
     except NotFoundError:
@@ -44,7 +46,7 @@ def _parse_shard(reader: TreeReader, format: TreeFormat, number: int) -> Tree:
 
 
 def _at_home(tree: Tree, file: str, homes: dict[str, list[str]], path: structure.Path = ()) -> Tree:
-    """Without what the index says is in another shard."""
+    """Gives a shard's tree without what the index says is in another shard."""
     return {
         key: _at_home(node, file, homes, (*path, key)) if isinstance(node, dict) else node
         for key, node in tree.items()
@@ -77,6 +79,7 @@ def _omitted_neighbours(
 
 
 def open_set(record: RandomAccessFile) -> Reader:
+    """Opens a set by its index, and joins its shards' trees. A lost shard fails only the reads that need it."""
     with malformed_as_damage("its weight_map"):
         index = parse_json(read_whole(record, limits.HEADER_BYTES), "the index")
         listed = index["weight_map"]
@@ -105,7 +108,8 @@ def open_set(record: RandomAccessFile) -> Reader:
     reader.adopt(tree | {file: stored_opaque("unlisted") for file in omitted_shards} if omitted_shards else tree)
     for file in omitted_shards:
         reader.add_unlisted_shard(file)
-    for file, shard in shards.items() if format is not keras.FORMAT else ():
-        for name in _unlisted_in(shard, homes):  # they load, as in the library that wrote them, but `verify` tells
-            reader.note_unlisted(name, file)
+    if format is not keras.FORMAT:
+        for file, shard in shards.items():
+            for name in _unlisted_in(shard, homes):  # they load, as in the library that wrote them, but `verify` tells
+                reader.note_unlisted(name, file)
     return reader

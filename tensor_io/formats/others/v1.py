@@ -1,4 +1,4 @@
-"""TensorFlow's first checkpoint format, which we only read: one table, or several, with the values inside."""
+"""Reads TensorFlow's first checkpoint format: one table, or several, with the values inside."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ def _decode_values(tensor: Message, dtype: DType, count: int) -> Array:
 
 
 class V1Reader(Reader):
+    """An open V1 checkpoint. Each shard lists its own slices, so all are opened at once."""
+
     format = "v1"
 
     def __init__(self, file: RandomAccessFile) -> None:
@@ -57,7 +59,7 @@ class V1Reader(Reader):
             self._list_shard(number)
 
     def require_unchanged(self) -> None:
-        """There is no record to compare."""
+        """Checks nothing, since there is no record to compare."""
 
     def name_for_copy(self, file: Location, name: str) -> str:
         stem = shard[1] if (shard := _SHARD_NAME.fullmatch(name)) else name

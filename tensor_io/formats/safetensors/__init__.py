@@ -1,4 +1,7 @@
-"""safetensors: one file, or shards listed by `NAME.safetensors.index.json`."""
+"""Reads and writes safetensors: one file, or shards listed by `NAME.safetensors.index.json`.
+
+Start with `SafetensorsFormat`, at the end. `header` reads and writes the header of one file.
+"""
 
 from __future__ import annotations
 
@@ -70,7 +73,7 @@ def _shard_count(file: str) -> int:
 
 
 def _parse_index(name: str, text: bytes) -> dict[str, Any]:
-    """It has a `weight_map` from each tensor to a file beside it."""
+    """Parses and checks an index, whose `weight_map` leads from each tensor to a file beside it."""
     index = parse_any_json(text, "the index")
     # Many files are named `*.index.json`, and one that is sound JSON is not damaged.
     if not isinstance(index, dict) or not ("weight_map" in index or (_name_for_index(name) and "metadata" in index)):
@@ -120,7 +123,10 @@ class Layout(NamedTuple):
 
 
 def layout_of(file: RandomAccessFile) -> Layout:
-    """Gives DATA_LOSS unless it is a whole safetensors file, and UNIMPLEMENTED if it has packed or unknown types."""
+    """Reads where a file's header ends, and where each tensor lies.
+
+    Raises DATA_LOSS unless it is a whole safetensors file, and UNIMPLEMENTED if it has packed or unknown types.
+    """
     header = _checked_header(file, 0)
     if file.size < header.file_size:
         raise DataLossError(f"it has {file.size} of its {header.file_size} bytes")
@@ -144,7 +150,10 @@ class _SafetensorsReader(Reader):
                     self.broken[name] = error
 
     def _refuse_slices(self, number: int, header: Header) -> None:
-        """For a rank's file of torch.distributed.checkpoint that has lost the name by which the others are found."""
+        """Makes tensors unreadable if they may be only one rank's slices.
+
+        That is so in a file of torch.distributed.checkpoint that has lost the name by which the others are found.
+        """
         starts = slice_starts(header)
         if not any(map(any, starts.values())):
             return
@@ -178,6 +187,8 @@ class _FileReader(_SafetensorsReader):
 
 
 class _SetReader(_SafetensorsReader):
+    """Reads a sharded set. On a remote store, a shard's header is fetched only when it is needed."""
+
     def __init__(self, record: RandomAccessFile) -> None:
         super().__init__(record)
         self.location = record.location.sibling(record.location.name.removesuffix(_INDEX_SUFFIX))
@@ -235,7 +246,8 @@ class _SetReader(_SafetensorsReader):
         wanted = everything if names is None else {self._homes[name] for name in names if name in self._homes}
         with self._describing:
             if any(number not in self._headers for number in wanted):
-                self._looks += names is not None
+                if names is not None:
+                    self._looks += 1
                 self._read_headers(everything if self._looks > _MOST_LOOKS else sorted(wanted))
 
     def stored_metadata(self) -> Any:
@@ -243,7 +255,8 @@ class _SetReader(_SafetensorsReader):
         return super().stored_metadata()
 
     def total_bytes(self) -> int:
-        if self._crcs is None or type(size := self._metadata.get("total_size")) is not int:
+        size = self._metadata.get("total_size")
+        if self._crcs is None or type(size) is not int:  # only our own index is trusted to have it right
             self.describe()
             return super().total_bytes()
         return int(size)
@@ -277,7 +290,8 @@ class _SetReader(_SafetensorsReader):
 
     def _take_in(self, headers: dict[int, Header | OpError]) -> None:
         for name, number in self._stored.items():
-            if isinstance(header := headers.get(number), Header) and name in header.specs:
+            header = headers.get(number)
+            if isinstance(header, Header) and name in header.specs:
                 self.specs[name], self.extents[name] = header.specs[name], header.extents[name]
             elif header is not None:
                 error = DataLossError("the shard does not hold it") if isinstance(header, Header) else header
@@ -298,8 +312,8 @@ class _SetReader(_SafetensorsReader):
         return found
 
     def record_for_copy(self, name: str, generation: int) -> bytes:
-        for shard in self.unlisted_shards():  # a copy numbers its shards anew, and so would look whole
-            raise self.unlisted[shard]
+        if omitted := self.unlisted_shards():  # a copy numbers its shards anew, and so would look whole
+            raise self.unlisted[omitted[0]]
         index = _parse_index(self.record.location.name, self.read_record(limits.HEADER_BYTES))
         count = len(self.data_files)
         renamed = {file.name: _shard_name(name, n, count, generation) for n, file in enumerate(self.data_files)}
@@ -319,7 +333,8 @@ class _SetReader(_SafetensorsReader):
         except InvalidArgumentError as error:  # not raised, so that a run still counts this as one of its steps
             return error
         try:
-            self.keep_open(number, file := RandomAccessFile(self.data_files[number]))
+            file = RandomAccessFile(self.data_files[number])
+            self.keep_open(number, file)
         except NotFoundError:
             return self.missing_shard(number)
         try:
@@ -329,7 +344,7 @@ class _SetReader(_SafetensorsReader):
 
 
 def _joined_extras(of_index: dict[str, Any], headers: list[Header]) -> Extras:
-    """For another tool's set, whose text may be in the index or in any shard. The first to give a key counts."""
+    """Joins the metadata of another tool's set, from its index and its shards. The first shard to give a key counts."""
     metadata: dict[Any, Any] = {}
     for header in headers:
         metadata = structure.decode_plain(header.extras.get("metadata", {"dict": []})) | metadata
@@ -343,7 +358,10 @@ def _stem(name: str) -> str:
 
 
 def _shard_name(name: str, number: int, count: int, generation: int) -> str:
-    """Other tools read `-of-` as the number of shards, so the generation stands apart from it."""
+    """Gives a shard's file name.
+
+    Other tools read `-of-` as the number of shards, so the generation stands apart from it.
+    """
     if re.search(rf"{_GENERATION}\Z", _stem(name)):
         raise InvalidArgumentError("a sharded set's name cannot end in -g and five digits, which mark a generation")
     stem = _stem(name) if generation == count else f"{_stem(name)}-g{generation:05d}"
@@ -366,6 +384,8 @@ def _packed(tensor: Tensor) -> Tensor:
 
 
 class SafetensorsFormat(WritableFormat):
+    """The safetensors format, with our checksums and extras in its metadata."""
+
     name = "safetensors"
     suffix = SUFFIX
     inner_name = "model.safetensors"

@@ -1,4 +1,4 @@
-"""The header of one safetensors file, with our checksums and extras in its metadata."""
+"""Reads and writes the header of one safetensors file, with our checksums and extras in its metadata."""
 
 from __future__ import annotations
 
@@ -56,6 +56,8 @@ _SIZE_UNKNOWN = -1  # for a dtype that is newer than this code; its offsets tell
 
 
 class Header(NamedTuple):
+    """What one file's header says."""
+
     specs: dict[str, Spec]
     extents: dict[str, Extent]
     extras: Extras
@@ -65,7 +67,7 @@ class Header(NamedTuple):
 
 
 class HeaderWriter:
-    """The header's size is known before the checksums are."""
+    """Lays out a file, and encodes its header. The header's size is known before the checksums are."""
 
     def __init__(self, tensors: Sequence[Tensor], extras: Extras) -> None:
         # Wider types go first, which keeps every tensor aligned without padding.
@@ -93,7 +95,7 @@ class HeaderWriter:
         self.file_size = self.size + starts[-1]
 
     def encode(self, checksums: Checksums) -> tuple[bytes, int]:
-        """Takes the CRCs in data order. Returns the header and its own CRC."""
+        """Gives the header and its own CRC, given the tensors' CRCs in data order."""
         of_tensors, of_blocks = np.array(checksums.crcs, ">u4").tobytes(), b"".join(checksums.block_crcs)
         covered = self._middle + of_tensors.hex().encode() + self._before_blocks + of_blocks.hex().encode() + self._tail
         crc = crc32c(covered)
@@ -101,14 +103,14 @@ class HeaderWriter:
 
 
 def text_metadata(extras: Extras) -> dict[str, str]:
-    """The part of the user's metadata that other readers can show."""
+    """Gives the part of the user's metadata that other readers can show."""
     metadata = structure.decode_plain(extras["metadata"]) if "metadata" in extras else {}
     texts = {key: value for key, value in metadata.items() if type(key) is type(value) is str and key not in _OUR_KEYS}
     return {key: value for key, value in texts.items() if not _HALF_A_CHARACTER.search(key + value)}
 
 
 def _own_crc(text: bytes) -> int | None:
-    """None for a header that we did not write."""
+    """Verifies a header of ours, and gives its CRC. None for a header that we did not write."""
     differing = sum(ours != found for ours, found in zip(_SIGNATURE, text.ljust(len(_SIGNATURE)), strict=False))
     if differing > _SIGNATURE_DAMAGE:
         return None
@@ -119,7 +121,8 @@ def _own_crc(text: bytes) -> int | None:
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
+    result = dict(pairs)
+    if len(result) < len(pairs):
         raise DataLossError(f"{collections.Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
     return result
 
@@ -184,7 +187,7 @@ def _parse_any(text: bytes, may_repeat: bool) -> _Parsed:
 
 
 def _parse_ours(text: bytes) -> _Parsed | None:
-    """As `HeaderWriter` spells it, at a third of the cost of a dict and two lists for each tensor. None if in doubt."""
+    """Parses a header as `HeaderWriter` spells it, at a third of the cost of parsing its JSON. None if in doubt."""
     with contextlib.suppress(ValueError, DataLossError):
         start, *parts = _OUR_ENTRY.split(text.decode())
         names, kinds, spans, between = (parts[field::4] for field in range(4))
@@ -201,7 +204,7 @@ def _parse_ours(text: bytes) -> _Parsed | None:
 
 
 def is_header(start: bytes) -> bool:
-    """Going by its first `SIGN_BYTES`."""
+    """Tells by its first `SIGN_BYTES` whether a file begins with a safetensors header."""
     text = start[8:SIGN_BYTES]  # JSON may begin with white space
     return bool(text) and text.lstrip(b" \t\r\n")[:1] in b"{" and start[5:8] == bytes(3)
 
@@ -224,7 +227,8 @@ def read_header(file: RandomAccessFile, number: int, start: int = 0) -> Header:
     text = bytes(file.read(start + 8, size))
     data_start = start + 8 + size
     crc = _own_crc(text)
-    metadata, names, specs, offsets, lengths = (crc is not None and _parse_ours(text)) or _parse_any(text, crc is None)
+    parsed = None if crc is None else _parse_ours(text)
+    metadata, names, specs, offsets, lengths = parsed or _parse_any(text, may_repeat=crc is None)
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise DataLossError("its metadata is not all text")
     sizes = lengths.tolist()
@@ -245,7 +249,7 @@ def read_header(file: RandomAccessFile, number: int, start: int = 0) -> Header:
 
 
 def slice_starts(header: Header) -> dict[str, Shape]:
-    """Where each tensor starts within a larger one, if torch.distributed.checkpoint wrote the file."""
+    """Gives where each tensor starts within a larger one, if torch.distributed.checkpoint wrote the file."""
     is_theirs = header.crc is None  # in a file of ours, the note would be a copy from the source of a conversion
     if not is_theirs or (text := text_metadata(header.extras).get(_SLICES_KEY)) is None:
         return {}
@@ -259,7 +263,7 @@ def slice_starts(header: Header) -> dict[str, Shape]:
 
 
 def _block_crcs(digits: str, extents: list[Extent]) -> dict[Extent, bytes]:
-    """They are stored in data order, for the large tensors only."""
+    """Gives each extent's block CRCs. They are stored in data order, for the large tensors only."""
     try:
         packed = bytes.fromhex(digits)
     except ValueError as error:
@@ -272,7 +276,7 @@ def _block_crcs(digits: str, extents: list[Extent]) -> dict[Extent, bytes]:
 
 
 def _data_crcs(digits: str, specs: list[Spec]) -> list[int]:
-    """They are stored in data order, and returned in the header's."""
+    """Gives the tensors' CRCs. They are stored in data order, and returned in the header's."""
     crcs = np.empty(len(specs), np.int64)
     try:
         if len(digits) != 8 * len(specs):

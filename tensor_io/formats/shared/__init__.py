@@ -1,1 +1,7 @@
-"""What the formats share: the `Format` and `Reader` that each supplies, the extras, checksums, and parts of parsers."""
+"""Holds what the formats share. Start with `base`, which says how to add a format.
+
+- `base`, `reader` and `trees` have the classes that a format subclasses.
+- `extras`, `digests`, `blocks` and `marks` have the JSON, hashes and checksums that we add to a format.
+- `region`, `decoding`, `wire`, `zip_members`, `tar_members` and `other_members` are parts of parsers.
+- `file_types`, `shard_names`, `model_folder` and `folder` judge files by their names, first bytes and places.
+"""

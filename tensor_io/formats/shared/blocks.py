@@ -1,4 +1,4 @@
-"""A CRC for each block of a large piece, so that a part of it can be verified without the rest."""
+"""Computes a CRC for each block of a large piece, so that a part of it can be verified without the rest."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _BYTE = named("uint8")
 
 
 class Checksums(NamedTuple):
-    """Of some tensors, in their order."""
+    """The CRCs of some tensors and of their blocks, in the tensors' order."""
 
     crcs: list[int]
     block_crcs: list[bytes]  # from `pack`; empty for a small tensor
@@ -35,11 +35,12 @@ def block_count(size: int) -> int:
 
 
 def pack(crcs: Sequence[int]) -> bytes:
-    """Block CRCs as every format stores them."""
+    """Encodes block CRCs as every format stores them."""
     return struct.pack(f">{len(crcs)}I", *crcs)
 
 
 def unpack(packed: bytes) -> tuple[int, ...]:
+    """Decodes the block CRCs that `pack` encoded."""
     return struct.unpack_from(f">{len(packed) // CRC_BYTES}I", packed)
 
 
@@ -55,7 +56,7 @@ def running_crcs(crc: Crc, block_crcs: Sequence[int], size: int, block_bytes: in
 
 
 def numbered_parts(tensor: Tensor, block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[int, Array]]:
-    """A tensor's bytes in parts that each lie in one block, with that block's number. Nothing is copied."""
+    """Yields a tensor's bytes in parts that each lie in one block, with that block's number. Nothing is copied."""
     done = 0
     for chunk in chunks(tensor):
         rest = np.frombuffer(as_bytes(chunk), np.uint8)
@@ -82,7 +83,10 @@ def _as_blocks(tensor: Tensor) -> list[Tensor]:
 
 
 def write_checksummed(file: StagedFile | None, tensors: Sequence[Tensor], meter: Meter) -> Checksums:
-    """`write_raw`, which also gives the CRCs of blocks. A large tensor's own is joined from those."""
+    """Writes tensors as `write_raw` does, and gives the CRCs of their blocks too.
+
+    A large tensor's own CRC is joined from those.
+    """
     if max(map(itemgetter(3), tensors), default=0) <= LARGEST_UNDIVIDED:  # spares any Python for each of many
         return Checksums(write_raw(file, tensors, meter), [b""] * len(tensors))
     divided = [_as_blocks(tensor) if block_count(tensor.nbytes) else [tensor] for tensor in tensors]

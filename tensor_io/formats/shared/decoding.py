@@ -1,4 +1,4 @@
-"""Decoders that several formats share."""
+"""Supplies the decoders that several formats share."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .reader import RUN_BYTES, Decoder, Extent, Piece, Reader
 
 
 def stored_runs(reader: Reader, extent: Extent, step: int, verify: bool) -> Iterator[Array]:
-    """An extent's bytes, `step` at a time."""
+    """Yields an extent's bytes, `step` at a time. With `verify`, it compares any CRC after the last run."""
     crc, is_checked = 0, verify and extent.crc is not None
     for start in range(0, extent.size, step):
         run = np.empty(min(step, extent.size - start), np.uint8)
@@ -28,25 +28,26 @@ def stored_runs(reader: Reader, extent: Extent, step: int, verify: bool) -> Iter
 
 
 def stored_whole(reader: Reader, extent: Extent) -> Array:
-    """An extent's bytes, verified."""
+    """Reads all of an extent's bytes, and verifies them if it has a CRC."""
     runs = list(stored_runs(reader, extent, max(extent.size, 1), True))
     return runs[0] if runs else np.empty(0, np.uint8)
 
 
 def packed_piece(reader: Reader, extent: Extent, shape: Shape, bits: int) -> Piece:
-    """The last byte may have room to spare."""
+    """Makes a piece that unpacks values of `bits` bits each. The last byte may have room to spare."""
 
     def runs(verify: bool) -> Iterator[Array]:
         left = boxes.volume(boxes.whole(shape))
         for run in stored_runs(reader, extent, RUN_BYTES // 2, verify):
-            yield (values := packing.unpack(run, bits)[:left])
+            values = packing.unpack(run, bits)[:left]
+            yield values
             left -= len(values)
 
     return Piece(boxes.whole(shape), decoder=Decoder(extent.file, runs, extent.crc is not None))
 
 
 def whole_piece(shape: Shape, file: int, values: Callable[[], Array], *, has_checksum: bool = False) -> Piece:
-    """For what can only be decoded all at once."""
+    """Makes a piece for a tensor that can only be decoded all at once, by calling `values`."""
 
     def runs(verify: bool) -> Iterator[Array]:
         yield values()

@@ -1,4 +1,4 @@
-"""The hashes that a checkpoint with `dedupe` stores of its tensors, by which a later one knows what has changed."""
+"""Makes and finds the hashes that `dedupe` stores of tensors, by which a later save knows what has changed."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ OF_PIECES = "xxh3_128_of_pieces"  # by `label`, from a group's
 
 
 def new_hash(dtype: DType, shape: Shape) -> Any:
-    """A hash that awaits the bytes of a tensor of this type and shape, or of one of its pieces."""
+    """Starts a hash that awaits the bytes of a tensor of this type and shape, or of one of its pieces."""
     import xxhash
 
     return xxhash.xxh3_128(f"{dtype} {shape}".encode())
 
 
 def label(name: str, cut: Cut | None) -> str:
-    """Tells the pieces of one tensor apart."""
+    """Gives the key of one piece's digest: its tensor's name, and its cut."""
     return f"{name}@{';'.join(f'{start},{length}' for start, length in cut or ())}"
 
 
 def stored_in(reader: Reader, kind: str) -> dict[str, str]:
-    """The checkpoint's digests of one kind; empty if it has none."""
+    """Gives the checkpoint's digests of one kind; empty if it has none."""
     stored = reader.extras.get("digests")
     digests = stored.get(kind) if isinstance(stored, dict) else None
     return digests if isinstance(digests, dict) else {}
 
 
 def of_piece(reader: Reader, name: str, box: Box) -> str | None:
-    """The digest of one of a tensor's stored pieces, if there is one."""
+    """Gives the digest of one of a tensor's stored pieces, if there is one."""
     shape, name = reader.specs[name].shape, reader.extras.get("ties", {}).get(name, name)
     cut = None if box == boxes.whole(shape) else boxes.to_cut(box, shape)
     return stored_in(reader, OF_PIECES).get(label(name, cut)) or (
@@ -42,11 +42,17 @@ def of_piece(reader: Reader, name: str, box: Box) -> str | None:
 
 
 def of_tensor(reader: Reader, name: str) -> tuple[str | None, ...] | None:
-    """Those of all its pieces, which are equal only for tensors with equal values. None unless each has one."""
+    """Gives the digests of all a tensor's pieces, or None unless each has one.
+
+    They are equal only for tensors with equal values.
+    """
     found = tuple(of_piece(reader, name, piece.box) for piece in reader.pieces_of(name))
     return found if found and all(found) else None
 
 
 def are_of_bytes(reader: Reader) -> bool:
-    """Whether `new_hash` gives them. A group makes the digest of a safetensors tensor from those of its slices."""
+    """Tells whether `new_hash` would give the checkpoint's digests from its bytes.
+
+    It would not where a group has made the digest of a safetensors tensor from those of its slices.
+    """
     return reader.format != "safetensors" or not stored_in(reader, OF_PIECES)

@@ -1,4 +1,4 @@
-"""The JSON that we add to every format, and how a tree is kept in it. See docs/formats.md."""
+"""Encodes and decodes the extras: the JSON that we add to every format, with the tree. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ Extras: TypeAlias = dict[str, Any]
 
 
 def encode_extras(extras: Extras) -> str:
+    """Gives the extras as JSON text, with the version that a reader needs for them."""
     version = _WITH_PARTS if "parts" in extras else extras.get("version", 1)
     others = {key: value for key, value in extras.items() if key != "version"}
     return json.dumps({"version": version, **others}, separators=(",", ":"), allow_nan=False)
 
 
 def parse_any_json(text: str | bytes | bytearray, what: str, **options: Any) -> Any:
+    """Parses JSON. Raises DATA_LOSS, which names `what`, if it is not valid."""
     try:
         return json.loads(text, **options)
     except (ValueError, TypeError, RecursionError) as error:
@@ -32,14 +34,18 @@ def parse_any_json(text: str | bytes | bytearray, what: str, **options: Any) -> 
 
 
 def parse_json(text: str | bytes | bytearray, what: str, **options: Any) -> dict[str, Any]:
-    if not isinstance(parsed := parse_any_json(text, what, **options), dict):
+    """Parses JSON that must be an object. Raises DATA_LOSS, which names `what`, for anything else."""
+    parsed = parse_any_json(text, what, **options)
+    if not isinstance(parsed, dict):
         raise DataLossError(f"{what} is not a JSON object")
     return parsed
 
 
 def decode_extras(text: str | bytes) -> Extras:
+    """Parses stored extras. Raises UNIMPLEMENTED if they are of a later version than this code knows."""
     extras = parse_json(text, "the text of its tensorenv extras")
-    if type(version := extras.pop("version", None)) is not int:
+    version = extras.pop("version", None)
+    if type(version) is not int:
         raise DataLossError("its tensorenv extras have no version")
     if version > _WITH_PARTS:
         raise UnimplementedError(f"it has format version {version}, from a later tensorenv: upgrade to read it")
@@ -47,7 +53,7 @@ def decode_extras(text: str | bytes) -> Extras:
 
 
 def types_in(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Typed]]:
-    """Each typed node of a tree, with its path; an outer one first."""
+    """Yields each typed node of a tree, with its path; an outer one first."""
     if isinstance(node, Typed):
         yield path, node
         yield from types_in(node.content, path)
@@ -57,7 +63,10 @@ def types_in(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Typed]]:
 
 
 def extras_of_tree(tree: Tree, *, is_flat: bool = False) -> Extras:
-    """The types stand apart from the structure, which a reader of version 1 would refuse with them in it."""
+    """Gives the extras that describe a tree: its structure, unless it is flat, and its types.
+
+    The types stand apart from the structure, which a reader of version 1 would refuse with them in it.
+    """
     extras: Extras = {} if is_flat else {"structure": structure.encode(tree)}
     if found := list(types_in(tree)):
         extras["types"] = [structure.encode([list(path), node.kind, node.notes]) for path, node in found]
@@ -67,6 +76,7 @@ def extras_of_tree(tree: Tree, *, is_flat: bool = False) -> Extras:
 
 
 def with_types(tree: Tree, extras: Extras) -> Tree:
+    """Gives the tree with a `Typed` around each node for which the extras have a type."""
     if "types" not in extras:
         return tree
     types: dict[Path, list[Typed]] = {}
@@ -95,7 +105,10 @@ def with_types(tree: Tree, extras: Extras) -> Tree:
 
 
 def why_no_file_names(names: Collection[Any]) -> str | None:
-    """Side files are written out under their names, which so must stay within a directory, on any system."""
+    """Says why these cannot be the names of side files, or gives None if they can.
+
+    Side files are written out under their names, which must therefore stay within a directory, on any system.
+    """
     for name in names:
         parts = name.split("/") if isinstance(name, str) else [""]
         if any(part.rstrip(" ") in ("", ".", "..") or re.search(r"[\\\0]|::|^[A-Za-z]:", part) for part in parts):

@@ -36,7 +36,7 @@ LOOK_ALIKES = (
 
 
 class NotACheckpointError(DataLossError):
-    """From a format that took a file for its own by a weak sign, and then found nothing of its own in it."""
+    """A format took a file for its own by a weak sign, and then found nothing of its own in it."""
 
     def __init__(self, message: str = "it is not what its first bytes suggest") -> None:
         super().__init__(message)
@@ -47,11 +47,12 @@ class OtherShardsError(InvalidArgumentError):
 
 
 def identify(start: bytes) -> str | None:
+    """Describes a file that we cannot read, such as a gzip, by its first bytes. None if it is not known."""
     return next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
 
 
 def placeholder_in(file: RandomAccessFile) -> str | None:
-    """Explains a file that stands where a download should."""
+    """Explains a Git LFS pointer or a web page that stands where a download should. None for any other file."""
     start = bytes(file.read(0, 64))
     if start.startswith(b"version https://git-lfs"):
         return "the file is a Git LFS pointer, not the data: run `git lfs pull`"

@@ -1,7 +1,7 @@
-"""The folder of a file that names others, which a link must not lead out of.
+"""Keeps the files that a record names within its folder, so that no link leads out of it.
 
-An archive or a repository from a stranger may hold a link to any file of ours. Read as a shard, that file would end
-up in a model that we go on to publish.
+An archive or a repository from an untrusted source may hold a link to any file of ours. Read as a shard, that file
+would end up in a model that we go on to publish.
 """
 
 from __future__ import annotations
@@ -49,7 +49,10 @@ class Folder:
         return {home.path for home in (*folders, *blobs)}
 
     def require_inside(self, file: Location) -> None:
-        """A link that leads nowhere passes, and is reported as a missing file."""
+        """Raises INVALID_ARGUMENT if a link leads from `file` to a place outside.
+
+        A link that leads nowhere passes, and is reported as a missing file.
+        """
         with reporting("open", file):
             real = file.real()
             if real.path == file.absolute().path or any(place.path in self._homes for place in _above(real)):

@@ -1,4 +1,4 @@
-"""What is known of the CRC within a checksummed run of bytes, which decides how little of it can be verified."""
+"""Tracks what is known of the CRC within a checksummed run of bytes, which decides how little of it can be verified."""
 
 from __future__ import annotations
 
@@ -50,16 +50,17 @@ class Marks:
         self._is_known[self._number(position)] = True
 
     def around(self, start: int, stop: int) -> range:
-        """From the last mark at or before `start`, to the first at or after `stop`."""
+        """Gives the range to read and verify: from the last mark up to `start`, to the first from `stop` on."""
         first = self._is_known.rindex(True, 0, start // self.spacing + 1)
         last = self._is_known.index(True, self._number(stop))
         return range(first * self.spacing, min(last * self.spacing, self.size))
 
     def crc_at(self, mark: int) -> int:
+        """Gives the CRC of the run from its start up to a known mark."""
         return int(self._crcs[self._number(mark)])
 
     def add(self, mark: int, crcs: Sequence[int]) -> None:
-        """Takes the CRC after each `spacing` from a mark on. Those bytes must have been verified."""
+        """Adds marks, given the CRC after each `spacing` from `mark` on. Those bytes must have been verified."""
         following = slice(self._number(mark) + 1, self._number(mark) + 1 + len(crcs))
         self._crcs[following] = crcs
         self._is_known[following] = b"\1" * len(crcs)

@@ -1,4 +1,4 @@
-"""The names in a folder of transformers' or PEFT's, and which of its files `from_pretrained` takes the weights from."""
+"""Knows the names in a folder of transformers' or PEFT's, and which files `from_pretrained` takes weights from."""
 
 from __future__ import annotations
 
@@ -40,36 +40,47 @@ def is_own_weights(name: str) -> bool:
 
 
 def may_hold_weights(name: str) -> bool:
-    """Also true of a second model's file, as accelerate's `model_1.safetensors` and one in a subfolder are."""
+    """Tells whether a file is named as any model's weights, and not as training state.
+
+    That includes a second model's, such as accelerate's `model_1.safetensors` or one in a subfolder.
+    """
     return bool(_ANY_WEIGHTS.fullmatch(name)) and not is_training_state(name)
 
 
 def is_training_state(name: str) -> bool:
+    """Tells whether a file is named as one that only a resumed run needs, such as an optimizer's."""
     return bool(_TRAINING_STATE.fullmatch(name))
 
 
 def is_of_tokenizer(name: str) -> bool:
+    """Tells whether a file is named as a tokenizer's, or as a chat template."""
     return bool(_TOKENIZER.fullmatch(name))
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
-    """A chat template alone is none."""
+    """Tells whether a folder has a tokenizer's files. A chat template alone is none."""
     return any(is_of_tokenizer(name) and "chat_template" not in name for name in names)
 
 
 def base_and_adapter(names: Collection[str]) -> list[str]:
-    """The weights of both, for a folder in which `from_pretrained` would put one on the other. Otherwise empty."""
+    """Gives the records of a model and an adapter, if `from_pretrained` would put one on the other.
+
+    Otherwise it is empty.
+    """
     base, adapter = record_among(names, MODELS), record_among(names, ADAPTERS)
     return [base, adapter] if base and adapter and ADAPTER_CONFIG in names else []
 
 
 def record_among(names: Collection[str], candidates: tuple[str, ...]) -> str | None:
-    """The file or the index that wins, of `MODELS` or `ADAPTERS`."""
+    """Picks the file or index that `from_pretrained` would take, of `MODELS` or `ADAPTERS`; None if there is none."""
     return next((file for each in candidates for file in (each, each + INDEX_SUFFIX) if file in names), None)
 
 
 def weight_files(names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
-    """The files that hold the tensors of a folder's model and of its adapter. None do if an index is of no use."""
+    """Lists the files that hold the tensors of a folder's model and adapter.
+
+    It is empty if an index is malformed, or lists a file that is missing.
+    """
     found: list[str] = []
     for record in filter(None, (record_among(names, each) for each in (MODELS, ADAPTERS))):
         if not record.endswith(INDEX_SUFFIX):

@@ -1,4 +1,4 @@
-"""What a zip checkpoint holds beside its tensors and their index."""
+"""Describes what a zip checkpoint holds beside its tensors and their index."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _DEFINITION = re.compile(rb"^(?=class |def )", re.MULTILINE)
 
 
 class Role(enum.Enum):
-    """All are verified."""
+    """What a member means to the model, which decides how it is compared. Members of every role are verified."""
 
     ASSET = enum.auto()  # such as a vocabulary, which gives the weights their meaning
     CODE = enum.auto()  # TorchScript's
@@ -26,13 +26,18 @@ class Role(enum.Enum):
 
 
 class OtherMember(NamedTuple):
+    """A member of a zip that holds neither tensors nor their index."""
+
     file: int  # the zip's place in `Reader.data_files`
     start: int  # of the zip, within that file
     entry: zip_members.Entry
     role: Role
 
     def digests(self, region: Region) -> set[bytes]:
-        """Reads and verifies it. Code has a digest for each definition, since those move between its files."""
+        """Reads and verifies the member, and gives its SHA-256 hashes.
+
+        Code has one for each definition, since those move between its files.
+        """
         member = zip_members.find_member(region, self.entry)
         if self.role is Role.CODE:
             code = _MANGLING.sub(b"", zip_members.read_member(region, member))
@@ -47,10 +52,10 @@ class OtherMember(NamedTuple):
 
 
 def member_url(protocol: str, name: str, archive: Location) -> str:
-    """The URL that opens a member of a zip or a tar as a file of its own."""
+    """Gives the URL that opens a member of a zip or a tar as a file of its own."""
     return f"{protocol}://{name}::{archive}"
 
 
 def role_of_file(name: str) -> Role:
-    """For a format that gives it none. macOS adds `._` files and `.DS_Store` to what it zips."""
+    """Gives a member's role where its format gives it none: an asset, unless macOS added it to the zip."""
     return Role.INCIDENTAL if name.rpartition("/")[2].startswith(("._", ".DS_Store")) else Role.ASSET

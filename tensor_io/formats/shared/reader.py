@@ -1,4 +1,18 @@
-"""An open checkpoint: tables that say where each tensor's bytes are, and the files that hold them."""
+"""Defines `Reader`, an open checkpoint: tables that say where each tensor's bytes are, and the files that hold them.
+
+A reader holds no values: `tensor_io.read` fetches and verifies them by its tables. A format subclasses `Reader`, sets
+`format`, and in its constructor gives each tensor a `Spec` in `specs`, and one of these:
+
+- an `Extent` in `extents`, if the tensor is one run of little-endian bytes in C order;
+- a list of `Piece`s in `pieces`, if it is sliced, compressed, transposed or otherwise encoded.
+
+For example, this describes a float32 tensor of shape (2, 3), at byte 128 of the only file:
+
+    self.specs["w"] = raw_spec(dtypes.named("float32"), (2, 3))
+    self.extents["w"] = Extent(file=0, offset=128, size=24)
+
+The other tables may stay empty. A read-only format needs no subclass: `trees.TreeReader` fills the tables for it.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +60,8 @@ class Extent(NamedTuple):
 
 
 class Spec(NamedTuple):
+    """A tensor's type, shape and size in bytes."""
+
     dtype: DType
     shape: Shape
     nbytes: int
@@ -59,7 +75,10 @@ class Listed(NamedTuple):
 
 
 class Decoder(NamedTuple):
-    """`runs(verify)` yields arrays that hold the elements in their stored order, and raises DATA_LOSS for damage."""
+    """Gives the values of a piece that is not raw bytes.
+
+    `runs(verify)` yields arrays that hold the elements in their stored order, and raises DATA_LOSS for damage.
+    """
 
     file: int
     runs: Callable[[bool], Iterable[Array]]
@@ -80,11 +99,12 @@ class Piece(NamedTuple):
 
     @property
     def found(self) -> Piece:
+        """The piece with its layout known. If it has a `find`, this may read from its file."""
         return self.find() if self.find else self
 
     @property
     def is_plain(self) -> bool:
-        """Its extent says all that there is to know."""
+        """Whether its bytes are contiguous, in C order and this machine's byte order, and within no longer run."""
         return self.stored_as is None and not (self.order or self.strides or self.within)
 
     @property
@@ -98,10 +118,12 @@ class Piece(NamedTuple):
 
 
 def raw_spec(dtype: DType, shape: Shape) -> Spec:
+    """Gives the spec of a tensor that is stored as raw elements. Raises DATA_LOSS for an impossible shape."""
     return Spec(dtype, shape, limits.element_count(shape, dtype.itemsize) * dtype.itemsize)
 
 
 def read_whole(file: RandomAccessFile, most_bytes: int) -> bytes:
+    """Reads all of a file. Raises `LimitError` if it has more than `most_bytes`."""
     if file.size > most_bytes:
         raise limits.LimitError(f"its {file.size} bytes are above the limit of {most_bytes}")
     return bytes(file.read(0, file.size))
@@ -110,21 +132,26 @@ def read_whole(file: RandomAccessFile, most_bytes: int) -> bytes:
 class Reader(Closing):
     """An open checkpoint. A format's constructor fills in the tables, and checks whatever needs no tensor data."""
 
-    format: str
-    crc = CASTAGNOLI
+    format: str  # its name, which a subclass sets
+    crc = CASTAGNOLI  # the kind of CRC that its extents have
     most_open_files = 64
     stands_for_run = False  # it was opened as a run's latest, so a newer step would serve its caller as well
 
     def __init__(self, record: RandomAccessFile) -> None:
+        # The files.
         self.record = record  # the file whose appearance committed the checkpoint
         self.location = record.location  # the path that people know it by
-        self.data_files: Sequence[Location] = [record.location]
+        self.data_files: Sequence[Location] = [record.location]  # `Extent.file` is a place in this list
         self.folder = Folder(record.location)  # which they must not lead out of
+
+        # The tensors. Most formats fill in only these.
         self.specs: dict[str, Spec] = {}  # every tensor, in the order in which it was saved
         self.extents: dict[str, Extent] = {}  # the tensors that are one little-endian run, which most are
         self.pieces: dict[str, list[Piece]] = {}  # the others
-        self.listed: dict[str, Listed] = {}
+        self.listed: dict[str, Listed] = {}  # the tensors that are stored in another type than they load in
         self.extras: Extras = {}
+
+        # What cannot be loaded, and what else the files hold.
         self.broken: dict[str, OpError] = {}  # tensors already known to be damaged
         self.unreadable: dict[str, OpError] = {}  # tensors that are listed, and fail only the reads that want them
         self.unlisted: dict[str, OpError] = {}  # the tensors and shards of a set that its index omits
@@ -136,12 +163,16 @@ class Reader(Closing):
         self.unread: dict[str, str] = {}  # those of `left_out` whose bytes `verify` cannot vouch for
         self.graph_constants: dict[str, list[Extent]] = {}  # those of `left_out` that `diff` compares by their bytes
         self.part_of: str | None = None  # the name of the set, if this is only one of its shards
+
+        # Checksums, and what reads have learned so far.
         self.block_crcs: dict[Extent, bytes] = {}  # for large extents, as they are stored: `Marks` judges them
         self.sound_enclosures: dict[Extent, bool] = {}  # the verdict on each run that pieces lie `within`, once read
         self.last_decoded: tuple[object, Array] | None = None  # which piece was last decoded for a part, and its values
         self._marks: dict[Extent, Marks] = {}
         self._record_crc: int | None = None
         self.record_has_checksums = True  # of the data. If not, another save may write the very same record
+
+        # The open data files, by their places in `data_files`.
         self._open: dict[int, RandomAccessFile] = {}
         self._versions: dict[int, FileStat] = {}  # of the data files, as seen while the record stood
         self._opening = threading.Lock()
@@ -154,27 +185,32 @@ class Reader(Closing):
         return data
 
     def names(self) -> Collection[str]:
-        """Those of `specs`, and any that have yet to be described."""
+        """Gives the names of all tensors: those in `specs`, and any that `describe` has yet to add."""
         return self.specs
 
     def describe(self, names: Iterable[str] | None = None) -> None:
-        """Where that takes further reads, it fills in the tables only now: for these tensors, or for all."""
+        """Makes sure that the tables have these tensors, or all if `names` is None.
+
+        It does nothing by default. A format overrides it to put off reads, such as those of each shard's header.
+        """
 
     def stored_metadata(self) -> Any:
+        """Gives the user's metadata, as `structure.encode` stored it."""
         return self.extras.get("metadata", {"dict": []})
 
     def total_bytes(self) -> int:
+        """Gives the size of all tensors together."""
         return sum(spec.nbytes for spec in self.specs.values())
 
     def files(self) -> list[Location]:
-        """Every file of the checkpoint, the commit record last."""
+        """Lists every file of the checkpoint, the commit record last."""
         record = self.record.location
         others = [file for file in self.data_files if file.path != record.path]
         parallel.for_each(self.folder.require_inside, others, parallel.for_requests(record))
         return [*others, record]
 
     def ties(self) -> dict[str, str]:
-        """For each further name of a tensor that is stored once, its first."""
+        """Maps each further name of a tensor that is stored once to its first name."""
         ties = self.extras.get("ties", {})
         if not isinstance(ties, dict) or not all(
             isinstance(first, str) and first not in ties for first in ties.values()
@@ -185,7 +221,7 @@ class Reader(Closing):
         return ties
 
     def saved_order(self) -> Iterable[str]:
-        """The names, where their order is not that of their bytes."""
+        """Gives the names in the order in which they were saved. It is empty if the extras note no order."""
         order = self.extras.get("order", [])
         if not (isinstance(order, list) and all(isinstance(name, str) for name in order)):
             raise DataLossError("its order of tensors is malformed")
@@ -213,53 +249,58 @@ class Reader(Closing):
                 self.unreadable[name] = described(cause, "read", self.location)
 
     def note_one_shard(self, whole: str, count: int | None = None) -> None:
-        """For a reader that was given one shard of the set `whole`, and so has only that shard's tensors."""
+        """Notes, with a warning, that this is only one shard of the set `whole`, and so lacks the others' tensors."""
         self.part_of = whole
         self.notes.append(f"it is one of {count or 'several'} shards; their index or directory gives all of {whole}")
 
     def note_unlisted(self, name: str, file: str) -> None:
-        """For a tensor that a shard holds and the index omits."""
+        """Notes the error for a tensor that the shard `file` holds and the index omits."""
         way_on = "add it to the index's weight_map, or select the others with `names=`"
         cause = DataLossError(f"its index omits tensor {name!r}, which {file} holds: {way_on}")
         self.unlisted[name] = described(cause, "read", self.location)
 
     def add_unlisted_shard(self, file: str) -> None:
-        """Lists the shard in place of its tensors, whose names are unknown, so that asking for everything fails."""
+        """Lists a shard that the index omits as one unreadable tensor, so that asking for everything fails.
+
+        It stands in for the shard's tensors, whose names are unknown.
+        """
         way_on = "restore the index, or give `names=` the very names of the tensors that you want"
         cause = DataLossError(f"its index omits the shard {file}, and so some tensors: {way_on}")
         self.specs[file] = Spec(UNLISTED_SHARD, (), 0)
         self.unlisted[file] = self.unreadable[file] = described(cause, "read", self.location)
 
     def unlisted_shards(self) -> list[str]:
+        """Lists the shards that `add_unlisted_shard` has added."""
         return [name for name in self.unlisted if name in self.specs and self.specs[name].dtype is UNLISTED_SHARD]
 
     def shards_as_written(self) -> list[tuple[list[str], Any]]:
-        """For each shard that another checkpoint could list too: its tensors, and what `write_file` gave."""
+        """Describes each shard that another checkpoint could list too: its tensors, and what `write_file` gave."""
         return []
 
     def record_for_copy(self, name: str, generation: int) -> bytes:
-        """The record for a copy of the data files under another name, and in that generation."""
+        """Encodes the record for a copy of the data files under another name, and in that generation."""
         raise NotImplementedError
 
     def is_directory(self) -> bool:
-        """Whether the checkpoint is the directory that its record is in, as DCP's is."""
+        """Tells whether the checkpoint is the directory that its record is in, as DCP's is."""
         return self.location.path == self.record.location.parent.path
 
     def name_for_copy(self, file: Location, name: str) -> str:
-        """For a read-only format: what one of its files is called in a copy of that name."""
+        """Gives the name that one of the files has in a copy called `name`. Only read-only formats need it."""
         return name + file.name.removeprefix(self.location.name)
 
     def pieces_of(self, name: str) -> list[Piece]:
-        """A tensor's stored parts, whichever table has it."""
+        """Gives a tensor's stored parts, whichever table has it."""
         if name in self.extents:
             return [Piece(boxes.whole(self.specs[name].shape), self.extents[name])]
         return self.pieces.get(name, [])
 
     def has_checksum(self, name: str) -> bool:
+        """Tells whether a checksum covers every piece of a tensor."""
         return all(piece.found.has_checksum for piece in self.pieces_of(name))
 
     def marks_of(self, run: Extent) -> Marks:
-        """What is known of the CRC within a run that has one. All reads of that run share it."""
+        """Gives what is known of the CRC within a run that has one. All reads of that run share it."""
         assert run.crc is not None
         if run not in self._marks:
             self._marks.setdefault(run, Marks(run.size, run.crc, self.crc, self.block_crcs.get(run, b"")))
@@ -283,10 +324,11 @@ class Reader(Closing):
         return extent.crc is not None
 
     def members_in(self, role: Role) -> list[str]:
+        """Lists the names of the `other_members` that have this role."""
         return [name for name, member in self.other_members.items() if member.role is role]
 
     def member_digests(self, name: str) -> set[bytes]:
-        """Reads and verifies one of `other_members`."""
+        """Reads and verifies one of `other_members`, and gives the hashes by which it is compared."""
         member = self.other_members[name]
         try:
             return member.digests(Region(self.file(member.file), member.start))
@@ -305,7 +347,8 @@ class Reader(Closing):
         if (file := self._open.get(number)) is None:
             location, seen = self.data_files[number], self._versions.get(number)
             self.folder.require_inside(location)
-            if not (file := fs.open_unread(location, seen) if seen else None):
+            file = fs.open_unread(location, seen) if seen else None
+            if not file:
                 try:
                     file = fs.open_unread(location) or RandomAccessFile(location)
                 except FileNotFoundError:
@@ -323,6 +366,7 @@ class Reader(Closing):
                 del self._open[next(iter(self._open))]  # it closes when its last reader is done
 
     def forget(self, numbers: Iterable[int]) -> None:
+        """Drops these data files and their versions, so that the next use opens them anew."""
         with self._opening:
             for number in numbers:
                 self._open.pop(number, None)
@@ -330,7 +374,8 @@ class Reader(Closing):
 
     def will_read(self, numbers: Iterable[int]) -> None:
         """Learns the versions of many data files by one listing, which on an object store saves opening each."""
-        if not (directory := self.record.location.parent).backend.reads_by_version:
+        directory = self.record.location.parent
+        if not directory.backend.reads_by_version:
             return
         files = {number: self.data_files[number] for number in numbers if number not in self._versions}
         names = {file.name: number for number, file in files.items() if file.parent.path == directory.path}
@@ -343,7 +388,10 @@ class Reader(Closing):
             self._versions |= {number: stats[name] for name, number in names.items() if name in stats}
 
     def take_versions(self, listed: Mapping[str, FileStat]) -> None:
-        """As `will_read`, from a listing that the caller has. It counts only if it shows this very record."""
+        """Learns the data files' versions, as `will_read` does, from a listing that the caller has.
+
+        The listing counts only if it shows this very record.
+        """
         record = self.record.location
         if record.backend.reads_by_version and listed.get(record.name) == self.record.stat:
             beside = [
@@ -372,18 +420,22 @@ class Reader(Closing):
 
     @functools.cached_property
     def fingerprint(self) -> object:
-        """Equal in two processes that have opened the same version."""
+        """A value that is equal in two processes that have opened the same version of the checkpoint."""
         if self._record_crc:
             return self._record_crc
         runs = [extent[1:] for extent in self.extents.values()]  # files are numbered as threads come upon them
         return self.record.stat[:2], crc32c(repr((list(self.extents), runs)).encode())
 
     def damage(self, name: str, number: int, cause: str) -> DataLossError:
-        """The error for a damaged tensor in a data file. If that file is only a placeholder, it says so instead."""
+        """Makes the error for a damaged tensor in a data file.
+
+        If that file is only a placeholder, it says so instead.
+        """
         cause = placeholder_in(self.file(number)) or cause
         return described(DataLossError(f"tensor {name!r} is damaged: {cause}"), "read", self.data_files[number])
 
     def missing_shard(self, number: int) -> NotFoundError:
+        """Makes the error for a data file that is not there. If it is a broken link, the error says so."""
         try:
             fs.explain_link(self.data_files[number])
         except NotFoundError as error:
@@ -391,6 +443,7 @@ class Reader(Closing):
         return NotFoundError("this shard is missing")
 
     def lost(self, name: str, number: int, why: OpError) -> OpError:
+        """Makes the error for a tensor that is lost because of `why`, a fault of its data file."""
         return described(type(why)(f"tensor {name!r} is lost: {why}"), "read", self.data_files[number])
 
     def require_present(self, name: str, extent: Extent) -> None:
@@ -405,11 +458,12 @@ class Reader(Closing):
             raise self.damage(name, number, f"the file is truncated to {length} bytes, and needs {offset + size}")
 
     def require_backed(self, name: str, piece: Piece) -> None:
-        """Called before memory is allocated for a piece: the file must be large enough to justify it."""
+        """Checks that a piece's file is large enough to hold it, before any memory is allocated for it."""
         if piece.extent:
             self.require_present(name, piece.extent)
 
     def close(self) -> None:
+        """Closes the record and every open data file."""
         self._closed = True
         while self._open:
             self._open.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""Part of a file, for parsers that make many small reads and hop over the tensors between them."""
+"""Buffers a part of a file, for parsers that make many small reads and hop over the tensors between them."""
 
 from __future__ import annotations
 
@@ -28,10 +28,11 @@ class Region:
 
     @property
     def left(self) -> int:
+        """How many bytes follow the position."""
         return max(0, self.size - self.position)
 
     def read(self, size: int = -1) -> bytes:
-        """Short only at the end."""
+        """Reads `size` bytes, or all that are left if that is negative. The result is short only at the end."""
         at = self.position - self._window_at
         if at < 0 or size < 0 or at + size > len(self._window):
             size = self.left if size < 0 else min(size, self.left)
@@ -53,18 +54,19 @@ class Region:
             raise DataLossError("the file was truncated while it was being read")
 
     def skip(self, size: int) -> int:
-        """Gives the file's offset of what was skipped."""
+        """Moves past `size` bytes, and gives their offset in the whole file. Raises DATA_LOSS if fewer are left."""
         if not 0 <= size <= self.size - self.position:
             raise DataLossError(f"it is truncated or malformed at byte {self.start + self.position}")
         self.position += size
         return self.start + self.position - size
 
     def take(self, size: int) -> bytes:
+        """Reads exactly `size` bytes. Raises DATA_LOSS if fewer are left."""
         self.position = self.skip(size) - self.start
         return self.read(size)
 
     def number(self, layout: str) -> Any:
-        """The one value of a `struct` format."""
+        """Reads the one value of a `struct` format."""
         return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
 
     def readline(self) -> bytes:

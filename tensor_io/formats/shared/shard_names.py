@@ -1,4 +1,4 @@
-"""What the names of shards tell of their set, in any format: `model-00002-of-00003.bin`, `model_00002.weights.h5`."""
+"""Tells what shards' names say of their set, in any format: `model-00002-of-00003.bin`, `model_00002.weights.h5`."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class RankFile(NamedTuple):
 
     @classmethod
     def named(cls, file: str) -> RankFile | None:
+        """Parses a file's name; None if it is not that of a rank's file."""
         match = _OF_A_RANK.fullmatch(file)
         return cls(*map(int, match.groups())) if match else None
 
@@ -39,34 +40,35 @@ class RankFile(NamedTuple):
 
 
 def exists(file: Location) -> bool:
+    """Tells whether a file is there. A directory, and a name that may not be looked at, count as absent."""
     with contextlib.suppress(PermissionError):  # as a server that forbids listing says of a missing file
         return (found := fs.find(file)) is not None and not found.is_directory
     return False
 
 
 def is_surely_a_shard(file: str) -> bool:
-    """Even without an index."""
+    """Tells whether a name alone proves a file to be a shard, even without an index."""
     return _SURELY_A_SHARD.search(file) is not None
 
 
 def belongs_to(file: Location, whole: str) -> bool:
-    """For a file that is named as one of the shards of `whole`: whether it is one."""
+    """Tells whether a file that is named as a shard of `whole` is one: by its name, or by an index beside it."""
     return is_surely_a_shard(file.name) or exists(file.sibling(f"{whole}.index.json"))
 
 
 def set_of(file: str) -> tuple[str, int] | None:
-    """The name of the set and its count of shards, for a file that is named as one of several."""
+    """Gives the set's name and count of shards for a file that is named as one of several, or else None."""
     match = _ONE_OF.fullmatch(file)
     return (match[1][:-1] + match[5], int(match[4])) if match and int(match[4]) > 1 else None
 
 
 def keras_index_of(file: str) -> str | None:
-    """The index that a file has if it is one of Keras's shards. Its number may as well be an epoch."""
+    """Gives the name of a file's index if it is one of Keras's shards. Its number may as well be an epoch."""
     return next((record for record in layouts.records_of(file) if record.endswith(".weights.json")), None)
 
 
 def gaps_among(files: Iterable[str]) -> list[str]:
-    """The first few shards that the numbers in these names call for, and that are not among them."""
+    """Lists the first few shards that the numbers in these names call for, and that are not among them."""
     series: dict[tuple[str, str], dict[int, re.Match[str]]] = {}
     for file in files:
         if match := _ONE_OF.fullmatch(file) or _OF_KERAS.fullmatch(file):
@@ -84,7 +86,10 @@ def gaps_among(files: Iterable[str]) -> list[str]:
 
 
 def neighbours_of(files: Collection[str], index: Location) -> list[Location]:
-    """For shards whose names do not say how many there are: the unlisted files with the number before or after one."""
+    """Finds the unlisted files whose number is just before or after that of a listed shard.
+
+    It is for shards whose names do not say how many there are.
+    """
     names = set()
     for file in files:
         if not _ONE_OF.fullmatch(file) and (match := _NUMBERED.fullmatch(file)):

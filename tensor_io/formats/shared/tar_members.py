@@ -1,4 +1,4 @@
-"""The members of a tar, from its headers."""
+"""Lists the members of a tar, from its headers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _BLOCK_BYTES = 512
 
 
 class Member(NamedTuple):
+    """A file in a tar."""
+
     name: str  # without the `./` that `tar -C directory .` puts in front
     content: Region | None  # unless it is a link, or has holes
 
@@ -23,6 +25,7 @@ def is_tar(start: bytes) -> bool:
 
 
 def is_compressed(start: bytes) -> bool:
+    """Tells whether a file begins as gzip, bzip2 or xz, and so may be a compressed tar."""
     return start.startswith(tuple(_COMPRESSIONS)) and not is_tar(start)
 
 
@@ -31,7 +34,7 @@ def _tidy(name: str) -> str:
 
 
 def members_of(region: Region) -> Iterator[Member]:
-    """All but its directories. It reads one header for each."""
+    """Yields all members but the directories, reading one header for each. Raises DATA_LOSS for a damaged tar."""
     import tarfile
 
     region.seek(0)
@@ -52,7 +55,7 @@ def members_of(region: Region) -> Iterator[Member]:
 
 
 def first_names(region: Region, most_bytes: int) -> list[str]:
-    """Of the members that begin within the first `most_bytes` of a compressed tar. Empty if it is no tar."""
+    """Names the members that begin within the first `most_bytes` of a compressed tar. Empty if it is no tar."""
     import tarfile
 
     start = region.read(8)

@@ -1,4 +1,8 @@
-"""The reader for other libraries' formats. A parser gives a tree with `Stored` leaves, and this does the rest."""
+"""Reads other libraries' formats: a parser gives a tree with `Stored` leaves, and `TreeReader` does the rest.
+
+Start with `TreeFormat`, at the end. Its `parse` makes leaves with `stored_raw`, or `stored_opaque` for what it cannot
+read.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +53,10 @@ class KindOfDict(dict[Any, Tree]):
 
 
 def stored_raw(dtype: DType, shape: Shape, extent: Extent, **layout: Any) -> Stored:
-    """`layout` has the other fields of `Piece`."""
+    """Makes the leaf for a tensor that is one run of raw bytes.
+
+    Raises DATA_LOSS if its size does not fit. `layout` has the other fields of `Piece`.
+    """
     spec = raw_spec(dtype, shape)
     if spec.nbytes != extent.size:
         raise DataLossError(f"{extent.size} bytes are stored for a tensor of {dtype}{list(shape)}")
@@ -57,17 +64,24 @@ def stored_raw(dtype: DType, shape: Shape, extent: Extent, **layout: Any) -> Sto
 
 
 def stored_opaque(kind: str, shape: Shape = (), nbytes: int = 0, fault: OpError | None = None) -> Stored:
-    """It is listed, and has no values to load. A load that wants it fails, with its `fault` if it has one."""
+    """Makes a leaf that is listed with the type `kind`, and has no values.
+
+    A load that wants it fails, with its `fault` if it has one.
+    """
     limits.element_count(shape, 1)
     return Stored(Spec(DType(kind, 0, None), shape, nbytes), fault=fault)
 
 
 def stored_in(tree: Tree) -> list[Stored]:
+    """Lists the tensors of a parser's tree."""
     return [each for each in structure.refs(tree) if isinstance(each, Stored)]
 
 
 def limit_expansion(tensors: Iterable[Stored], file_size: int) -> None:
-    """For a format in which a few bytes can claim to be many values, or many tensors."""
+    """Gives a fault to each tensor that would take the total beyond what a file of this size may expand to.
+
+    It is for a format in which a few bytes can claim to be many values, or many tensors.
+    """
     room = most = limits.INFLATED_BYTES + limits.DEFLATE_RATIO * file_size
     for tensor in tensors:
         if tensor.spec.nbytes > room:
@@ -77,6 +91,7 @@ def limit_expansion(tensors: Iterable[Stored], file_size: int) -> None:
 
 
 def extra(module: str, name: str) -> Any:
+    """Imports an optional package. If it is missing, raises UNIMPLEMENTED with advice to install the extra `name`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -85,7 +100,10 @@ def extra(module: str, name: str) -> Any:
 
 @contextlib.contextmanager
 def malformed_as_damage(what: str) -> Iterator[None]:
-    """Around code that takes a file's own description of itself to have the usual form."""
+    """Turns a KeyError, a TypeError and the like into DATA_LOSS, which says that `what` is malformed.
+
+    A parser within it can take a file's description of itself to have the usual form.
+    """
     try:
         yield
     except OpError:
@@ -97,11 +115,12 @@ def malformed_as_damage(what: str) -> Iterator[None]:
 class _Branch(dict[Any, Any]):
     def finished(self) -> Tree:
         nodes = {key: node.finished() if isinstance(node, _Branch) else node for key, node in self.items()}
-        return [nodes[n] for n in range(len(nodes))] if nodes and nodes.keys() == set(range(len(nodes))) else nodes
+        is_list = bool(nodes) and nodes.keys() == set(range(len(nodes)))
+        return [nodes[n] for n in range(len(nodes))] if is_list else nodes
 
 
 def nested(leaves: Iterable[tuple[Sequence[Any], Tree]]) -> Tree:
-    """From paths and what is at their ends. Keys of 0, 1, 2 and so on make a list."""
+    """Builds a tree from paths and the values at their ends. Keys of 0, 1, 2 and so on make a list."""
     root = _Branch()
     for path, leaf in leaves:
         if not 0 < len(path) <= limits.NESTING:
@@ -118,7 +137,7 @@ def nested(leaves: Iterable[tuple[Sequence[Any], Tree]]) -> Tree:
 
 
 def file_below(directory: Location, path: str) -> Location:
-    """For a relative path that a file gives."""
+    """Resolves a relative path that a checkpoint gives. Raises DATA_LOSS if it would leave `directory`."""
     parts = [part for part in path.split("/") if part not in ("", ".")]
     leaves = path.startswith("/") or any(
         part.rstrip(" ") == ".." or directory.syntax.module.splitdrive(part)[0] for part in parts
@@ -129,7 +148,7 @@ def file_below(directory: Location, path: str) -> Location:
 
 
 def _as_loaded(tree: Tree) -> Tree:
-    """With its types."""
+    """Copies a parser's tree, with a `Typed` in place of each `KindOfDict`."""
     if isinstance(tree, Typed):
         return tree.holding(_as_loaded(tree.content))
     if isinstance(tree, dict):
@@ -139,6 +158,8 @@ def _as_loaded(tree: Tree) -> Tree:
 
 
 class TreeReader(Reader):
+    """The reader of a `TreeFormat`. A parser adds files and metadata to it, and `adopt` then fills its tables."""
+
     data_files: list[Location]
 
     def __init__(self, record: RandomAccessFile, format: TreeFormat) -> None:
@@ -153,7 +174,7 @@ class TreeReader(Reader):
         self._numbering = threading.Lock()
 
     def require_unchanged(self) -> None:
-        """Other libraries follow no rule that would let one file vouch for the others."""
+        """Checks nothing. Other libraries follow no rule that would let one file vouch for the others."""
 
     def name_for_copy(self, file: Location, name: str) -> str:
         if name != self.location.name or file.parent.path != self.record.location.parent.path:
@@ -162,7 +183,7 @@ class TreeReader(Reader):
         return file.name
 
     def number_of(self, file: Location) -> int:
-        """Makes it one of `data_files`."""
+        """Gives a file's place in `data_files`, and adds it if it is new."""
         with self._numbering:
             if file.path not in self._numbers:
                 self._numbers[file.path] = len(self.data_files)
@@ -170,11 +191,15 @@ class TreeReader(Reader):
             return self._numbers[file.path]
 
     def leave_out(self, name: str, why: str) -> None:
-        """For what holds no tensor of its own. Whatever may hold one belongs in the tree, as `stored_opaque`."""
+        """Notes, with a warning, that a part of the file is not in the tree.
+
+        That is only for what holds no tensor. Whatever may hold one belongs in the tree, as `stored_opaque`.
+        """
         self.left_out[name] = why
         self.notes.append(f"left out {name}: {why}")
 
     def adopt(self, tree: Tree) -> None:
+        """Names each tensor of a parser's tree after its path, and fills the tables, the extras and the warnings."""
         found = list(self._tensors_in(tree))
         for path, tensor in found:
             tensor.name = structure.join(path)
@@ -193,8 +218,9 @@ class TreeReader(Reader):
         self.left_out |= dict.fromkeys(self.omitted, "it holds no tensor")
         kinds = ", ".join(each[:200] for each in itertools.islice(self.unbuilt, _MOST_KINDS))
         more = f" and {len(self.unbuilt) - _MOST_KINDS} more" if len(self.unbuilt) > _MOST_KINDS else ""
-        notes = [f"no code from a file is run, so all but the tensors is left out of {kinds}{more}"] * bool(kinds)
-        if notes := notes + [f"left out {each}" for each in self.omitted]:
+        notes = [f"no code from a file is run, so all but the tensors is left out of {kinds}{more}"] if kinds else []
+        notes += [f"left out {each}" for each in self.omitted]
+        if notes:
             self.notes.append("; ".join(notes))
 
     def _tensors_in(self, tree: Tree) -> Iterable[tuple[Path, Stored]]:
@@ -217,12 +243,12 @@ class TreeReader(Reader):
             self.extents[name] = pieces[0].extent
         else:
             self.pieces[name] = pieces
-        if isinstance(fault := tensor.fault, DataLossError | NotFoundError):
+        fault = tensor.fault
+        if isinstance(fault, DataLossError | NotFoundError):
             self.broken[name] = described(type(fault)(f"tensor {name!r} is lost: {fault}"), "read", self.location)
         elif fault:
-            cause = type(fault)(
-                f"tensor {name!r} cannot be read: {fault}{'; `names=` can select the others' * has_others}"
-            )
+            advice = "; `names=` can select the others" if has_others else ""
+            cause = type(fault)(f"tensor {name!r} cannot be read: {fault}{advice}")
             self.unreadable[name] = described(cause, "read", self.location)
 
 
@@ -233,7 +259,10 @@ class TreeFormat(Format):
     framework: str | None = None  # whose tensors `into=` should make, where the template has none
 
     def parse(self, reader: TreeReader, number: int) -> Tree:
-        """What one of the reader's files holds. It may add to the reader's `metadata`, `left_out` and files."""
+        """Gives what `reader.file(number)` holds, as dicts, lists and plain values, with a `Stored` per tensor.
+
+        It may add to the reader's `metadata`, and call its `leave_out` and `number_of`.
+        """
         raise NotImplementedError
 
     def open_file(self, file: RandomAccessFile) -> Reader:

@@ -1,4 +1,4 @@
-"""As much of protobuf's wire format as TensorFlow's few checkpoint messages need."""
+"""Encodes and decodes as much of protobuf's wire format as TensorFlow's few checkpoint messages need."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _LONGEST_VARINT = 10
 
 
 def varint(value: int) -> bytes:
+    """Encodes an integer as a varint. A negative one takes its 64-bit two's complement."""
     value &= (1 << 64) - 1
     out = bytearray()
     while value > 0x7F:
@@ -26,15 +27,17 @@ def varint(value: int) -> bytes:
 
 
 def number_field(field: int, value: int) -> bytes:
+    """Encodes a varint field. Zero, which is protobuf's default, takes no bytes."""
     return varint(field << 3) + varint(value) if value else b""
 
 
 def bytes_field(field: int, value: bytes) -> bytes:
+    """Encodes a length-delimited field: bytes, text or a message."""
     return varint(field << 3 | BYTES) + varint(len(value)) + value
 
 
 def number_fields(field: int, values: Array) -> list[bytes]:
-    """`number_field` for many values, none negative, and a field number below 16."""
+    """Does `number_field` for many values, none negative, and a field number below 16."""
     values = values.astype(np.uint64)
     width = max(1, -(-int(values.max(initial=0)).bit_length() // 7))
     table = np.zeros((len(values), 1 + width), np.uint8)
@@ -49,6 +52,7 @@ def number_fields(field: int, values: Array) -> list[bytes]:
 
 
 def read_varint(data: Any, at: int) -> tuple[int, int]:
+    """Decodes the varint at `at`, and gives it with the position after it."""
     value = 0
     for count, byte in enumerate(data[at : at + _LONGEST_VARINT]):
         value |= (byte & 0x7F) << (7 * count)
@@ -58,7 +62,10 @@ def read_varint(data: Any, at: int) -> tuple[int, int]:
 
 
 def read_varints_at(data: Array, positions: Array, present: Array) -> tuple[Array, Array]:
-    """One varint of at most 9 bytes at each position that is `present`, and the positions after them."""
+    """Decodes a varint at each position that is `present`, and gives the values and the positions after them.
+
+    The position after one of more than 9 bytes is -1.
+    """
     values = np.zeros(len(positions), np.int64)
     going = present
     for shift in range(0, 63, 7):
@@ -72,7 +79,7 @@ def read_varints_at(data: Array, positions: Array, present: Array) -> tuple[Arra
 
 
 def read_packed(data: Any, count: int) -> tuple[Array, int]:
-    """The first `count` varints of `data`, and how many bytes they take."""
+    """Decodes the first `count` varints of `data`, and gives them with the number of bytes that they take."""
     stream = np.frombuffer(data, np.uint8)[: count * _LONGEST_VARINT]
     ends = np.flatnonzero(stream < 0x80)[:count]
     if len(ends) < count:
@@ -115,16 +122,21 @@ class Message:
             self._values.setdefault(tag, []).append(value)
 
     def all(self, field: int, kind: int = BYTES) -> list[Any]:
+        """Gives every value of a field that has this wire type."""
         return self._values.get(field << 3 | kind, [])
 
     def number(self, field: int, default: int = 0) -> int:
+        """Gives the last value of a varint field, or `default`."""
         return int((self.all(field, VARINT) or [default])[-1])
 
     def data(self, field: int, kind: int = BYTES) -> Any:
+        """Gives the bytes of a field's last value; empty if it is absent."""
         return (self.all(field, kind) or [b""])[-1]
 
     def message(self, field: int) -> Message:
+        """Parses a field's last value as a message, which is empty if the field is absent."""
         return Message(self.data(field))
 
     def messages(self, field: int) -> list[Message]:
+        """Parses each value of a repeated field as a message."""
         return [Message(value) for value in self.all(field)]

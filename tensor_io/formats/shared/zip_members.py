@@ -26,6 +26,8 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile
 
 
 class Member(NamedTuple):
+    """A member whose bytes have been found."""
+
     info: zipfile.ZipInfo
     offset: int  # of its stored bytes
 
@@ -34,6 +36,7 @@ class Member(NamedTuple):
         return self.info.compress_type != zipfile.ZIP_STORED
 
     def require_readable(self) -> None:
+        """Raises if the member is encrypted, has an unknown compression, or claims to inflate too far."""
         info = self.info
         if info.flag_bits & _ENCRYPTED:
             raise UnimplementedError("it is encrypted: unpack it first")
@@ -66,7 +69,7 @@ class Entry(NamedTuple):
 
 
 def list_entries(stream: Any) -> list[Entry]:
-    """In the order of their bytes."""
+    """Reads a zip's directory, and gives its entries in the order of their bytes."""
     with _parsing():
         archive = zipfile.ZipFile(stream)
     infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
@@ -79,7 +82,7 @@ def list_entries(stream: Any) -> list[Entry]:
 
 
 def find_member(stream: Any, entry: Entry) -> Member:
-    """Reads the header in front of its bytes."""
+    """Finds where a member's bytes begin, by reading the header in front of them and checking it against `entry`."""
     info, room_ends = entry
     with _parsing():
         stream.seek(info.header_offset)
@@ -94,12 +97,12 @@ def find_member(stream: Any, entry: Entry) -> Member:
 
 
 def encode_field(kind: int, data: bytes) -> bytes:
-    """An extra field of a member, which a reader passes over unless it knows its kind."""
+    """Encodes an extra field of a member, which a reader passes over unless it knows its kind."""
     return _FIELD_HEADER.pack(kind, len(data)) + data
 
 
 def find_field(info: zipfile.ZipInfo, kind: int) -> bytes:
-    """The data of an extra field in the zip's directory; empty if there is none."""
+    """Gives the data of an extra field in the zip's directory; empty if there is none."""
     at = 0
     while at + _FIELD_HEADER.size <= len(info.extra):
         found, size = _FIELD_HEADER.unpack_from(info.extra, at)
@@ -110,14 +113,14 @@ def find_field(info: zipfile.ZipInfo, kind: int) -> bytes:
 
 
 def first_name(start: bytes) -> bytes:
-    """Of the first member of a file that begins with `start`."""
+    """Gives the name of the first member of a zip that begins with `start`; empty if it is no zip."""
     if not start.startswith(MAGIC) or len(start) < LOCAL_HEADER.size:
         return b""
     return start[LOCAL_HEADER.size :][: LOCAL_HEADER.unpack_from(start)[3]]
 
 
 def names_unless_arrays(start: bytes, file: RandomAccessFile) -> list[str]:
-    """For telling kinds of zip apart. It is empty for an npz, and for what is no sound zip."""
+    """Lists a zip's members, to tell kinds of zip apart. It is empty for an npz, and for what is no sound zip."""
     if first_name(start) and not first_name(start).endswith(b".npy"):
         with contextlib.suppress(DataLossError):
             names = [entry.info.filename for entry in list_entries(Region(file))]
@@ -126,10 +129,10 @@ def names_unless_arrays(start: bytes, file: RandomAccessFile) -> list[str]:
 
 
 def read_member(region: Region, member: Member) -> bytes:
-    """All of it, verified."""
+    """Reads, inflates and verifies a whole member. Raises `LimitError` for one that is too large for an index."""
     most = min(limits.INDEX_BYTES, limits.INFLATED_INDEX_BYTES + limits.SNAPPY_RATIO * region.size)
     if (size := member.info.file_size) > most:
-        advice = ": if you trust the file, zip its members again without compression" * member.is_compressed
+        advice = ": if you trust the file, zip its members again without compression" if member.is_compressed else ""
         raise limits.LimitError(f"member {member.info.filename!r} of {size} bytes is above the limit of {most}{advice}")
 
     def read_at(offset: int, size: int) -> bytes:
@@ -144,7 +147,7 @@ def read_member(region: Region, member: Member) -> bytes:
 
 
 class MemberStream:
-    """A member's bytes from front to back. `read_at(offset, size)` gives those of the zip."""
+    """Reads a member's bytes from front to back. `read_at(offset, size)` gives those of the zip."""
 
     def __init__(self, member: Member, read_at: Callable[[int, int], Any]) -> None:
         member.require_readable()
@@ -179,14 +182,16 @@ class MemberStream:
             return self._stored(most)
         while not decompressor.eof:
             data = getattr(decompressor, "unconsumed_tail", b"")
-            if is_hungry := not data and getattr(decompressor, "needs_input", True):
+            needs_input = not data and getattr(decompressor, "needs_input", True)
+            if needs_input:
                 data, self._step = self._stored(self._step), min(4 * self._step, _LARGEST_READ)
-            if (inflated := _decompress(decompressor, data, most)) or (is_hungry and not data):
+            inflated = _decompress(decompressor, data, most)
+            if inflated or (needs_input and not data):
                 return inflated
         return b""
 
     def read(self, size: int) -> bytes:
-        """Short only at the member's end."""
+        """Reads the next `size` bytes, inflated. The result is short only at the member's end."""
         parts, stop = [], max(0, self.left - size)
         while self.left > stop:
             if not (part := self._some(self.left - stop)):

@@ -1,4 +1,4 @@
-"""The sorted table that a bundle's index, and a whole V1 file, is stored in. docs/formats.md gives the layout."""
+"""Reads and writes the sorted table that holds a bundle's index, or a V1 file. docs/formats.md gives the layout."""
 
 from .layout import MAGIC
 from .reader import Table

@@ -1,4 +1,4 @@
-"""A table's footer, and the trailer after each block."""
+"""Encodes and decodes a table's footer, and the trailer after each block."""
 
 from __future__ import annotations
 
@@ -17,26 +17,30 @@ _PLAIN, _SNAPPY = 0, 1
 
 
 def encode_handle(offset: int, size: int) -> bytes:
+    """Encodes a handle, which says where a block is."""
     return varint(offset) + varint(size)
 
 
 def decode_handle(data: Any, at: int = 0) -> tuple[int, int, int]:
-    """A block's offset and size, and where the handle ends."""
+    """Gives a block's offset and size, and where the handle ends."""
     offset, at = read_varint(data, at)
     size, at = read_varint(data, at)
     return offset, size, at
 
 
 def encode_footer(metaindex: bytes, index: bytes) -> bytes:
+    """Encodes the table's last bytes: the handles of its two index blocks, padding and the magic number."""
     return (metaindex + index).ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
 
 
 def seal(block: bytes) -> bytes:
+    """Adds the trailer to a block: a byte that says that it is not compressed, and a masked CRC."""
     typed = block + bytes([_PLAIN])
     return typed + int(mask(crc32c(typed))).to_bytes(4, "little")
 
 
 def unseal(sealed: Any) -> bytes:
+    """Verifies a block by its trailer, and gives its content, decompressed if need be."""
     view = memoryview(sealed)
     if len(view) < TRAILER_BYTES or mask(crc32c(view[:-4])) != int.from_bytes(view[-4:], "little"):
         raise DataLossError("a block's checksum does not match")

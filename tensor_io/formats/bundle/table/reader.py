@@ -15,6 +15,7 @@ from .layout import FOOTER_BYTES, MAGIC, TRAILER_BYTES, decode_handle, unseal
 
 
 def decode_block(block: bytes) -> tuple[list[bytes], list[bytes]]:
+    """Gives a block's keys and values. Each key is stored without the prefix that it shares with the one before."""
     end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
     keys: list[bytes] = []
     values: list[bytes] = []
@@ -41,6 +42,8 @@ def decode_block(block: bytes) -> tuple[list[bytes], list[bytes]]:
 
 
 class Table:
+    """A sorted table in a file. Opening it reads only the footer and the index of its blocks."""
+
     def __init__(self, read: Callable[[int, int], Any], size: int) -> None:
         """`read(offset, size)` gives bytes of the file."""
         self._read = read
@@ -64,12 +67,13 @@ class Table:
         return unseal(self._read(offset, length + TRAILER_BYTES))
 
     def items(self) -> tuple[list[bytes], list[bytes]]:
-        """All keys, and all values."""
+        """Reads the whole table, and gives its keys and its values as two lists."""
         keys: list[bytes] = []
         values: list[bytes] = []
         total = 0
         for handle in self._handles:
-            more_keys, more_values = decode_block(block := self._block(*handle))
+            block = self._block(*handle)
+            more_keys, more_values = decode_block(block)
             if (total := total + len(block) + sum(map(len, more_keys))) > 2 * limits.INDEX_BYTES:
                 raise DataLossError(f"it expands beyond the limit of {limits.INDEX_BYTES} bytes")
             keys += more_keys
@@ -79,6 +83,7 @@ class Table:
         return keys, values
 
     def get(self, key: bytes) -> bytes | None:
+        """Gives a key's value, or None. It reads one block, and keeps that for the next call."""
         number = bisect.bisect_left(self._separators, key)
         if number == len(self._handles):
             return None

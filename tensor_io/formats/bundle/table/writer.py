@@ -86,7 +86,7 @@ def _data_blocks(keys: Sequence[bytes], values: Sequence[bytes]) -> Iterator[tup
 
 
 def encode_table(keys: Sequence[bytes], values: Sequence[bytes]) -> bytes:
-    """The keys must be sorted and distinct."""
+    """Builds a whole table. The keys must be sorted and distinct."""
     out = bytearray()
 
     def add(block: bytes) -> bytes:

@@ -1,4 +1,7 @@
-"""torch.distributed.checkpoint: a directory of each rank's chunks, with `.metadata` or as safetensors without it."""
+"""Reads torch.distributed.checkpoint (DCP): a directory of each rank's chunks.
+
+`index` reads one that has a `.metadata` file, and `slices` one that has only safetensors.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,8 @@ _SHARD_NAME = re.compile(r"__\d+_\d+\.distcp")
 
 
 class DcpFormat(TreeFormat):
+    """A DCP directory, which is opened by its `.metadata` or by any rank's file."""
+
     name = "dcp"
     usual_names = (_RECORD, f"__0{_RECORD}")
     crc = ZIP
@@ -39,7 +44,7 @@ class DcpFormat(TreeFormat):
         return _RECORD_START.match(start) is not None
 
     def within(self, directory: Location, listing: Listing) -> Location | None:
-        """Any rank's safetensors stands for them all."""
+        """Gives the first rank's safetensors file, since any of them stands for them all."""
         first = min(filter(RankFile.named, listing.files), default=None)
         return directory.child(first) if first else None
 

@@ -1,4 +1,7 @@
-"""`.metadata` lists the chunks. Each is a `torch.save` within a rank's file, or a tensor of a safetensors there."""
+"""Parses DCP's `.metadata`, which lists the chunks.
+
+Each is a `torch.save` within a rank's file, or a tensor of a safetensors there.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +84,10 @@ class _Parser:
         return described(UnimplementedError(f"{name!r} {cause}"), "read", file)
 
     def _safetensors_at(self, name: str, extent: Extent) -> _Embedded | None:
-        """With that serialization, all the chunks of a file have the offset of one header, which is read once."""
+        """Gives the safetensors header at a chunk's offset, or None.
+
+        With that serialization, all the chunks of a file have the offset of one header, which is read once.
+        """
         number, offset = extent.file, extent.offset
         with self._header_locks.setdefault(number, threading.Lock()):
             if (number, offset) not in self._embedded:
@@ -96,6 +102,7 @@ class _Parser:
             return self._embedded[number, offset]
 
     def _find(self, name: str, item: _Item, dtype: DType, box: Box) -> Piece:
+        """Reads a chunk's own header, checks it against the index, and gives the piece."""
         self._require_readable(name, item)
         shape, number = boxes.shape_of(box), item.extent.file
         # A `torch.save` is longer than its values, so most chunks need no look to tell which they are.
@@ -104,7 +111,8 @@ class _Parser:
             spec = embedded.header.specs.get(name)
             if spec is None or spec[:2] != (dtype, shape) or embedded.starts.get(name) != item.start:
                 raise self._reader.damage(name, number, "a chunk is not what the index says")
-            self._reader.require_present(name, extent := embedded.header.extents[name])
+            extent = embedded.header.extents[name]
+            self._reader.require_present(name, extent)
             return piece_at(self._reader, dtype, box, extent)
         chunk = self._parse_item(name, item)
         if not isinstance(chunk, Stored):
@@ -137,13 +145,17 @@ class _Parser:
 
     def _value(self, name: str) -> Tree:
         try:
-            self._require_readable(name, item := self._items[name, None])
+            item = self._items[name, None]
+            self._require_readable(name, item)
             return self._parse_item(name, item)
         except (DataLossError, NotFoundError, UnimplementedError) as error:
             return stored_opaque("unreadable", fault=error)
 
     def _path(self, name: str) -> Path:
-        """The default planner notes where each value was in the tree. Another may note anything, or nothing."""
+        """Gives a value's path.
+
+        The default planner notes where each value was in the tree. Another may note anything, or nothing.
+        """
         path = self._paths.get(name, ())
         is_path = type(path) in (tuple, list) and all(type(key) in (str, int) for key in path)
         return tuple(path) if path and is_path else (name,)
@@ -161,4 +173,5 @@ class _Parser:
 
 
 def parse_index(reader: TreeReader) -> Tree:
+    """Gives the checkpoint's tree. Plain values are read now, and a tensor's chunks only when it is."""
     return _Parser(reader).tree()

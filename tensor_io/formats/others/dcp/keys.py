@@ -37,7 +37,7 @@ def _restore_milestones(node: dict[Any, Tree]) -> None:
 
 
 def restore_keys(tree: Tree) -> None:
-    """Changes the tree in place, and only where its layout proves what a key was."""
+    """Restores the keys throughout a tree, in place, and only where its layout proves what a key was."""
     if isinstance(tree, dict):
         _restore_optimizer(tree)
         _restore_milestones(tree)

@@ -1,4 +1,4 @@
-"""The directory of `HuggingFaceStorageWriter(save_distributed=True)`: each rank's slices, in safetensors files.
+"""Reads what `HuggingFaceStorageWriter(save_distributed=True)` writes: each rank's slices, in safetensors files.
 
 It has no index. A file's header says where its slices start, and a tensor ends where its last slice does.
 """
@@ -35,12 +35,12 @@ class _Slice(NamedTuple):
 
 
 def in_values(sizes: Shape, dtype: DType) -> Shape:
-    """torch counts pairs of FP4 values along the last axis."""
+    """Converts torch's sizes to counts of values, since torch counts pairs of FP4 values along the last axis."""
     return (*sizes[:-1], 2 * sizes[-1]) if dtype is PACKED_F4 and sizes else sizes
 
 
 def piece_at(reader: TreeReader, dtype: DType, box: Box, extent: Extent) -> Piece:
-    """For a slice that safetensors holds."""
+    """Makes the piece for a slice that safetensors holds, which is unpacked if it is FP4."""
     if dtype is PACKED_F4:
         return packed_piece(reader, extent, boxes.shape_of(box), 4)._replace(box=box)
     return Piece(box, extent)

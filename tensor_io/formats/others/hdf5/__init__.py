@@ -1,4 +1,4 @@
-"""HDF5. Its C library can crash or loop on one damaged byte, so it runs only in child processes.
+"""Reads HDF5. Its C library can crash or loop on one damaged byte, so it runs only in child processes.
 
 That also keeps h5py's lock out of this process, where it could deadlock with the thread that does remote I/O.
 

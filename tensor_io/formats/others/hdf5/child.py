@@ -1,4 +1,4 @@
-"""The program that runs h5py. It imports nothing of tensorenv's, so that it starts quickly, and opens no file.
+"""Runs h5py in a child process. It imports nothing of tensorenv's, so that it starts quickly, and opens no file.
 
 A message is a line of JSON, `[kind, content, length]`, and then that many bytes. The parent sends a job, "list" or
 "values". The child sends any number of "read", each answered by "bytes", and of "result"; then "done" or "failed".
@@ -28,6 +28,7 @@ _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # for any other, HDF5 would look 
 
 
 def send(pipe: IO[bytes], kind: str, content: Any = None, data: bytes = b"") -> None:
+    """Writes one message, and flushes it."""
     pipe.write(json.dumps([kind, content, len(data)]).encode() + b"\n")
     pipe.write(data)
     pipe.flush()
@@ -38,13 +39,14 @@ def receive(pipe: IO[bytes]) -> tuple[str, Any, bytes]:
     if not (line := pipe.readline()).endswith(b"\n"):
         raise EOFError
     kind, content, length = json.loads(line)
-    if len(data := pipe.read(length)) < length:
+    data = pipe.read(length)
+    if len(data) < length:
         raise EOFError
     return kind, content, data
 
 
 def encode_dtype(dtype: np.dtype[Any]) -> Any:
-    """As JSON values, without h5py's notes on it."""
+    """Encodes a dtype as JSON values, without h5py's notes on it."""
     if dtype.subdtype:
         return [encode_dtype(dtype.base), dtype.shape]
     if not (dtype.names and dtype.fields):
@@ -55,6 +57,7 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def decode_dtype(encoded: Any) -> np.dtype[Any]:
+    """Decodes a dtype that `encode_dtype` encoded."""
     if isinstance(encoded, list):
         encoded = (decode_dtype(encoded[0]), tuple(encoded[1]))
     elif isinstance(encoded, dict):
@@ -64,7 +67,7 @@ def decode_dtype(encoded: Any) -> np.dtype[Any]:
 
 
 def step_seconds(job: dict[str, Any]) -> float:
-    """How much CPU time HDF5 may take between two messages."""
+    """Gives how much CPU time HDF5 may take between two messages."""
     return _STEP_SECONDS + int(job.get("chunk_bytes", 0)) / _SLOWEST_BYTES_PER_SECOND
 
 
@@ -75,7 +78,7 @@ def _allow_seconds(seconds: float) -> None:
 
 
 def _allow_memory(more_bytes: int) -> None:
-    """Only Linux enforces such a limit."""
+    """Lets this process grow by only so much. Only Linux enforces such a limit."""
     if sys.platform == "linux":
         import resource
 
@@ -85,7 +88,7 @@ def _allow_memory(more_bytes: int) -> None:
 
 
 class _Parent:
-    """Each message is progress, and renews the time that HDF5 may take."""
+    """The pipes to the parent. Each message is progress, and renews the time that HDF5 may take."""
 
     def __init__(self) -> None:
         self.incoming, self.outgoing = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
@@ -199,6 +202,7 @@ def _values(file: Any, parent: _Parent, name: str, box: list[list[int]]) -> None
 
 
 def main() -> None:
+    """Does the parent's jobs, until one fails, the parent goes, or none has come for a while."""
     h5py = importlib.import_module("h5py")
 
     if sys.platform != "win32":

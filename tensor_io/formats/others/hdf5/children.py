@@ -1,4 +1,4 @@
-"""The child processes that run h5py. Each does one job at a time, and is kept for the next unless that one failed."""
+"""Manages the child processes that run h5py. Each does one job at a time, and is kept unless that one failed."""
 
 from __future__ import annotations
 

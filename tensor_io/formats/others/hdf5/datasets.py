@@ -1,4 +1,4 @@
-"""An HDF5 file's datasets as tensors. A child lists them, and decodes those that are not plain runs of bytes."""
+"""Turns an HDF5 file's datasets into tensors. A child lists them, and decodes those that are not plain bytes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BLOCK_CHUNKS = 1 << 12  # HDF5 takes kilobytes of memory for each chunk of a re
 
 
 class Datasets:
-    """Of the HDF5 file that is `extent` of one of the reader's files."""
+    """The datasets of an HDF5 file, which is `extent` of one of the reader's files."""
 
     def __init__(self, reader: TreeReader, extent: Extent) -> None:
         extra("h5py", "keras")
@@ -35,7 +35,7 @@ class Datasets:
         self._id = os.urandom(16).hex()  # by which a child knows that it has this file open
 
     def tensors(self) -> dict[str, Stored]:
-        """By their paths in the file."""
+        """Gives a tensor for each dataset, by its path in the file. Links are left out, with a warning."""
         entries = [entry for entry, _ in self._ask("list")]
         with malformed_as_damage("its HDF5"):
             tensors = {name: self._tensor(name, dataset) for name, dataset in entries if dataset}

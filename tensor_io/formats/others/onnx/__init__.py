@@ -1,4 +1,4 @@
-"""An ONNX model's initializers and constants, from its graph, the graphs within that, and its functions."""
+"""Reads an ONNX model's initializers and constants, from its graph, the graphs within that, and its functions."""
 
 from __future__ import annotations
 
@@ -166,6 +166,8 @@ class _Parser:
 
 
 class OnnxFormat(TreeFormat):
+    """An ONNX model, whose tensors may lie in other files below its directory."""
+
     name = "onnx"
     usual_names = ("model.onnx",)
     usual_suffixes = (".onnx",)

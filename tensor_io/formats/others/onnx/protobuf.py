@@ -49,12 +49,16 @@ def _without_tags(run: bytes, kind: int) -> bytes:
 
 
 def fields(region: Region, message: Span) -> Iterator[tuple[int, Span]]:
-    """Where each field's bytes are. The caller may read elsewhere in between."""
+    """Yields the number of each field of a message, and where its bytes are.
+
+    The caller may read elsewhere in between.
+    """
     at, end = message.start, message.start + message.size
     last_tag, repeats, first_at = 0, 0, at
     while at < end:
         region.seek(at)
-        field, kind = divmod(tag := _varint(region), 8)
+        tag = _varint(region)
+        field, kind = divmod(tag, 8)
         if not field or kind not in (wire.VARINT, wire.FIXED64, wire.BYTES, wire.FIXED32):
             raise DataLossError(f"its protobuf is malformed at byte {at}")
         start = region.position
@@ -79,15 +83,20 @@ def fields(region: Region, message: Span) -> Iterator[tuple[int, Span]]:
 
 
 def count_varints(varints: bytes) -> int:
+    """Counts the numbers in a run of varints."""
     return int(np.count_nonzero(np.frombuffer(varints, np.uint8) < 0x80))
 
 
 def unpacked(varints: bytes) -> Array:
+    """Decodes a whole run of varints."""
     return wire.read_packed(varints, count_varints(varints))[0]
 
 
 class Message:
-    """Numbers stay encoded, so that a repeated field reads the same whether or not it was packed."""
+    """A message whose large fields stay in the file until they are asked for.
+
+    Numbers stay encoded, so that a repeated field reads the same whether or not it was packed.
+    """
 
     def __init__(self, region: Region, span: Span) -> None:
         self._region, self.span = region, span
@@ -106,27 +115,34 @@ class Message:
         return data if span.run_of is None else _without_tags(data, span.run_of)
 
     def spans(self, field: int) -> list[Span]:
+        """Gives the place of each of a field's values."""
         return self._spans.get(field, [])
 
     def all(self, field: int, region: Region | None = None) -> list[bytes]:
-        """A thread needs a `region` of its own."""
+        """Reads the bytes of each of a field's values. Another thread must give a `region` of its own."""
         return [self._read(region or self._region, span) for span in self.spans(field)]
 
     def texts(self, field: int) -> list[str]:
+        """Reads each of a field's values as text."""
         return [each.decode(errors="surrogateescape") for each in self.all(field)]
 
     def text(self, field: int) -> str:
+        """Reads a field's last value as text; empty if it is absent."""
         return (self.texts(field) or [""])[-1]
 
     def numbers(self, field: int) -> list[int]:
+        """Reads a repeated field of signed integers."""
         values: list[int] = unpacked(b"".join(self.all(field))).astype(np.int64).tolist()
         return values
 
     def number(self, field: int) -> int:
+        """Reads a field's last value as a varint; 0 if it is absent."""
         return wire.read_varint((self.all(field) or [b"\0"])[-1], 0)[0]
 
     def messages(self, field: int) -> list[Message]:
+        """Parses each of a field's values as a message."""
         return [Message(self._region, span) for span in self.spans(field)]
 
     def properties(self, field: int) -> dict[str, str]:
+        """Reads a repeated field of keys and values, both text, as a dict."""
         return {entry.text(1): entry.text(2) for entry in self.messages(field)}

@@ -1,4 +1,4 @@
-"""The forms in which ONNX stores values: a tensor, a sparse tensor, and a node's attribute."""
+"""Decodes the forms in which ONNX stores values: a tensor, a sparse tensor, and a node's attribute."""
 
 from __future__ import annotations
 
@@ -46,10 +46,12 @@ def _field_of(attribute: Message) -> int | None:
 
 
 def holds_tensors(attribute: Message) -> bool:
+    """Tells whether an attribute is one or more tensors, dense or sparse."""
     return _field_of(attribute) in (_TENSOR, _TENSORS, _SPARSE, _SPARSES)
 
 
 def holds_list(attribute: Message) -> bool:
+    """Tells whether an attribute is a list of numbers or of strings."""
     return _field_of(attribute) in (_FLOATS, _INTS, _TEXTS)
 
 
@@ -58,6 +60,7 @@ def name_of_dense(tensor: Message) -> str:
 
 
 def name_of_sparse(sparse: Message) -> str:
+    """Gives a sparse tensor's name, which is that of its values."""
     [values] = sparse.messages(_SPARSE_VALUES)
     return values.text(_NAME)
 
@@ -70,12 +73,16 @@ class Tensors:
         self._external: dict[int, list[tuple[Extent, Stored]]] = {}
 
     def sparse(self, sparse: Message) -> Tree:
+        """Describes a sparse tensor as a dict of its values, indices and size."""
         [values], [indices] = sparse.messages(_SPARSE_VALUES), sparse.messages(_SPARSE_INDICES)
         size = tuple(sparse.numbers(_SPARSE_DIMS))
         return {"values": self.dense(values), "indices": self.dense(indices), "size": size}
 
     def of_attribute(self, attribute: Message) -> Tree:
-        """None if it has no values, as a graph has not. Numbers and strings become what Constant makes of them."""
+        """Describes an attribute's values.
+
+        None if it has no values, as a graph has not. Numbers and strings become what Constant makes of them.
+        """
         if (field := _field_of(attribute)) is None:
             return None
         if not holds_tensors(attribute):
@@ -111,6 +118,7 @@ class Tensors:
         return Stored(spec, [whole_piece(shape, self._number, decode)])
 
     def dense(self, tensor: Message) -> Stored:
+        """Describes a tensor, whose values may be raw bytes, a list, or in another file."""
         shape, kind = tuple(tensor.numbers(_DIMS)), tensor.number(_TYPE)
         if kind not in TYPES:
             return stored_opaque(f"unknown({kind})", shape, fault=UnimplementedError(f"it has ONNX's type {kind}"))

@@ -1,4 +1,7 @@
-"""Orbax: a directory of zarr arrays with `_METADATA` for their tree; a step of such items; or a run of steps."""
+"""Reads Orbax: a directory of zarr arrays with `_METADATA` for their tree; a step of such items; or a run of steps.
+
+This module finds the step and builds its tree. `arrays` reads one array, whose chunks `stores` finds.
+"""
 
 from __future__ import annotations
 
@@ -81,12 +84,13 @@ class _Item:
             if array is None:
                 raise NotFoundError("its array is missing")
             stored = array.stored()
-            is_plain = (
-                is_scalar and not stored.spec.shape and not stored.fault and structure.is_plain(item := array.item())
-            )
+            if is_scalar and not stored.spec.shape and not stored.fault:
+                item = array.item()
+                if structure.is_plain(item):  # it was saved from a Python number, and comes back as one
+                    return item
         except (DataLossError, NotFoundError) as error:
             return stored_opaque("lost", fault=error)
-        return item if is_plain else stored
+        return stored
 
     def _leaf(self, entry: dict[str, Any]) -> tuple[Path, Tree]:
         keys, value = entry["key_metadata"], entry["value_metadata"]
@@ -124,6 +128,7 @@ def _json(reader: TreeReader, directory: Location, name: str) -> Any:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
+    """Gives a JSON value back, once it has checked that it is not nested too deep."""
     if depth > limits.NESTING - 2:
         raise limits.LimitError(f"its JSON is nested over {limits.NESTING} deep")
     for _, each in structure.children(value) or ():
@@ -132,7 +137,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def _files_in(directory: Location) -> Listing:
-    """A server that lists nothing is asked for each name that matters."""
+    """Lists a directory. A server that lists nothing is asked for each name that matters."""
     listing = fs.list_if_present(directory)
     if listing.files or listing.directories:
         return listing
@@ -156,13 +161,15 @@ def _random_key(handler: str, reader: TreeReader, directory: Location, is_finish
 
 
 def _step(reader: TreeReader, directory: Location) -> Tree:
+    """Gives a step's tree: that of its only, unnamed item, or a dict of its items."""
     listing = _files_in(directory)
     described = _json(reader, directory, _OF_STEP) if _OF_STEP in listing.files else {}
     is_finished = described.get("commit_timestamp_nsecs", 0) is not None or _COMMITTED in listing.files
     if not is_finished:
         reader.notes.append("Orbax has not recorded that it finished saving this")
     for key in ("custom_metadata", "metrics"):
-        reader.metadata |= {key: _plain(described[key])} if described.get(key) else {}
+        if described.get(key):
+            reader.metadata[key] = _plain(described[key])
     handlers = described.get("item_handlers")
     only_handler = handlers if isinstance(handlers, str) else ""
     if _has_tree(listing.files) or only_handler.endswith(_ONE_ARRAY):
@@ -170,7 +177,8 @@ def _step(reader: TreeReader, directory: Location) -> Tree:
     handlers = handlers if isinstance(handlers, dict) else {}
     items: dict[str, Tree] = {}
     for name in sorted({*listing.directories, *handlers}):
-        inner = _files_in(place := file_below(directory, name))
+        place = file_below(directory, name)
+        inner = _files_in(place)
         files, is_item = inner.files, name in handlers or not (handlers or name.startswith("."))
         handler = str(handlers.get(name))
         kind = handler.rpartition(".")[2]
@@ -189,20 +197,25 @@ def _step(reader: TreeReader, directory: Location) -> Tree:
             reader.leave_out(f"the folder {name!r}", "it holds only text" if is_item else "it is no item of the step")
     if not items:
         raise DataLossError("it is an Orbax step with nothing in it")
-    if "default" in items and items.keys() <= {"default", "metrics"}:  # saved without names
-        reader.metadata |= {"metrics": items["metrics"]} if "metrics" in items else {}
+    is_one_unnamed_tree = items.keys() - {"metrics"} == {"default"}  # Orbax's name for an item that was given none
+    if is_one_unnamed_tree:
+        if "metrics" in items:
+            reader.metadata["metrics"] = items["metrics"]
         return items["default"]
     return items
 
 
 def _latest_first(names: list[str]) -> list[str]:
-    """Those that end in a step's number. There are none unless all begin alike."""
+    """Sorts the names that end in a step's number, latest first. There are none unless all begin alike."""
     matches = sorted(filter(None, map(_NUMBERED.fullmatch, names)), key=lambda match: -int(match[2]))
     return [match[0] for match in matches] if len({match[1] for match in matches}) == 1 else []
 
 
 def _has_ended(step: Location, listing: Listing) -> bool:
-    """On an object store a step is written under its final name, and one of these two marks ends it."""
+    """Tells whether a step's save has finished.
+
+    On an object store a step is written under its final name, and one of these two marks ends it.
+    """
     if _COMMITTED in listing.files or _OF_STEP not in listing.files:
         return _COMMITTED in listing.files
     with RandomAccessFile(step.child(_OF_STEP)) as file:
@@ -210,17 +223,19 @@ def _has_ended(step: Location, listing: Listing) -> bool:
 
 
 class OrbaxFormat(TreeFormat):
+    """An Orbax directory."""
+
     name = "orbax"
     usual_names = (_OF_STEP, _OF_TREE, MANIFEST, _OF_LATER_STEP)
     framework = "jax"
 
     def recognizes(self, start: bytes, file: RandomAccessFile) -> bool:
-        """Any of its own files stands for its directory."""
+        """Recognizes any of Orbax's own files, each of which stands for its directory."""
         name = file.location.name
         return name in self.usual_names or (name == _AGGREGATE and flax.FORMAT.recognizes(start, file))
 
     def within(self, directory: Location, listing: Listing) -> Location | None:
-        """The latest step of a run; or the one tree of an old step, which has no file of its own."""
+        """Finds the latest step of a run; or the one tree of an old step, which has no file of its own."""
         finished = [name for name in listing.directories if _UNFINISHED not in name]
         steps = [directory.child(name) for name in _latest_first(finished)[:_MOST_UNFINISHED]]
         listed = [(step, fs.list_if_present(step)) for step in steps]

@@ -1,4 +1,4 @@
-"""One zarr array. We fetch each chunk, and tensorstore decodes it."""
+"""Reads one zarr array. We fetch each chunk, and tensorstore decodes it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _ZSTD_RATIO = 1 << 16  # it cannot do better than half of this
 
 
 class ZarrArray:
-    """`has_every_chunk`: older releases of Orbax left out a chunk that is all zeros, and newer ones do not."""
+    """One array, opened from its metadata.
+
+    Without `has_every_chunk`, a missing chunk holds the fill value: older releases of Orbax left out one of zeros.
+    """
 
     def __init__(
         self, reader: TreeReader, store: Store, name: str, key: str, found: Value, has_every_chunk: bool
@@ -57,9 +60,11 @@ class ZarrArray:
         is_default = encoding["name"] == "default"
         separator = self._described.get("dimension_separator") or ("/" if is_default else ".")
         separator = str(encoding.get("configuration", {}).get("separator", separator))
-        return separator.join(["c"] * is_default + list(map(str, place))) or "0"
+        prefix = ["c"] if is_default else []  # zarr 3's default encoding begins each key so
+        return separator.join([*prefix, *map(str, place)]) or "0"
 
     def stored(self) -> Stored:
+        """Describes the array, with a piece for each chunk. A chunk is looked for only when it is read."""
         dtype = dtypes.of_numpy(self._numpy_dtype)
         if dtype.name not in dtypes.BY_NAME or not dtype.is_raw:
             return stored_opaque(dtype.name, self._shape, fault=UnimplementedError(f"its dtype is {dtype}"))
@@ -113,7 +118,7 @@ class ZarrArray:
         return values.view(np.uint8) & bits if bits else values
 
     def item(self) -> Any:
-        """Of an array of no axes."""
+        """Reads the value of an array of no axes."""
         [piece] = self.stored().pieces
         decoder = piece.found.decoder
         assert decoder is not None
@@ -122,6 +127,7 @@ class ZarrArray:
 
 
 def find_array(reader: TreeReader, store: Store, name: str, has_every_chunk: bool, is_zarr3: bool) -> ZarrArray | None:
+    """Opens the array `name` in either version of zarr, trying the expected one first. None if it is not there."""
     for key in sorted(_DRIVERS, reverse=is_zarr3):
         if found := store.find(key_below(name, key)):
             return ZarrArray(reader, store, name, key, found, has_every_chunk)

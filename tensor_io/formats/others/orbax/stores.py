@@ -1,4 +1,4 @@
-"""The two ways in which Orbax keeps zarr's keys: as files, or in one OCDBT database."""
+"""Finds zarr's keys where Orbax keeps them: as files, or in one OCDBT database."""
 
 from __future__ import annotations
 
@@ -18,30 +18,40 @@ MANIFEST = "manifest.ocdbt"
 
 
 class Value(NamedTuple):
+    """Where one key's bytes are."""
+
     extent: Extent
     inline: bytes | None = None  # a small one lies in the database's index, under its checksum
 
     def read(self, reader: TreeReader) -> bytes:
+        """Gives the bytes, from the index or from their file."""
         if self.inline is not None:
             return self.inline
         return bytes(reader.file(self.extent.file).read(self.extent.offset, self.extent.size))
 
 
 class Store(Protocol):
+    """A map from zarr's keys to their values."""
+
     chunks: int  # how many its arrays have claimed so far
 
-    def find(self, key: str) -> Value | None: ...
+    def find(self, key: str) -> Value | None:
+        """Gives where a key's value is, or None if there is no such key."""
 
-    def folders(self) -> list[str]: ...
+    def folders(self) -> list[str]:
+        """Lists the names that may be those of arrays, sorted."""
 
 
 def key_below(name: str, key: str) -> str:
-    """The key of a part of the array `name`. An array that is the whole tree has no name."""
+    """Gives the key of a part of the array `name`. An array that is the whole tree has no name."""
     return f"{name.removesuffix('/')}/{key}" if name else key
 
 
 def in_memory(values: dict[str, bytes]) -> Any:
-    """tensorstore only ever sees bytes that we hand it, and so can reach no file or address."""
+    """Makes a tensorstore store of these values.
+
+    It sees only the bytes that we hand it, and so can reach no file or address.
+    """
     store = extra("tensorstore", "orbax").KvStore.open({"driver": "memory"}).result()
     for key, value in values.items():
         store[key] = value
@@ -49,11 +59,13 @@ def in_memory(values: dict[str, bytes]) -> Any:
 
 
 def reason(error: Exception) -> str:
-    """tensorstore's message, without its source locations and its spec."""
+    """Gives tensorstore's message, without its source locations and its spec."""
     return str(error).partition(" [")[0][:300]
 
 
 class Files:
+    """A `Store` in which each key is a file below a directory."""
+
     chunks = 0
 
     def __init__(self, reader: TreeReader, directory: Location) -> None:
@@ -73,6 +85,8 @@ class Files:
 
 
 class Database:
+    """A `Store` in an OCDBT database. Its whole index, a B-tree, is read at once, level by level."""
+
     chunks = 0
 
     def __init__(self, reader: TreeReader, directory: Location) -> None:
@@ -84,7 +98,9 @@ class Database:
         level, seen = [(b"", root["location"])] if "location" in root else [], set[str]()
         while level:
             places = [place for _, place in level]
-            if len(seen) + len(places) != len(seen := seen.union(places)):
+            expected = len(seen) + len(places)
+            seen.update(places)
+            if len(seen) != expected:
                 raise DataLossError("its database holds a part of itself twice")
             nodes = parallel.mapped(self._node, places, parallel.for_requests(directory))
             level = [
@@ -103,14 +119,14 @@ class Database:
             raise described(DataLossError(reason(error)), "open", self._reader.data_files[number]) from error
 
     def _node(self, place: str) -> Any:
-        """The places in a node are relative to the base of its own."""
+        """Reads one node of the tree. The places in a node are relative to the base of its own."""
         (number, offset, size, _), base = self._extent(place), place.split(":")[1]
         with fs.reporting("open", self._reader.data_files[number]):
             data = Region(self._reader.file(number), offset, size).take(size)
         return self._dump({urllib.parse.unquote(base) + "node": data}, f"btreenode:{base}:node:0:{size}", number)
 
     def _take(self, prefix: bytes, node: Any) -> list[tuple[bytes, str]]:
-        """Gives the nodes below it."""
+        """Notes a node's values, and gives the nodes below it."""
         children = []
         for entry in node["entries"]:
             key = (prefix + entry["key"]).decode(errors="surrogateescape")

@@ -1,4 +1,8 @@
-"""What `torch.save` and `torch.jit.save` write: a pickle that describes views, and the storages under them."""
+"""Reads what `torch.save` and `torch.jit.save` write: a pickle that describes views, and the storages under them.
+
+Start with `containers`, which finds the pickle and the storages. `objects` then turns the pickle into a tree, and
+`views` says where each tensor's bytes are.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,8 @@ from . import containers, streams
 
 
 class PytorchFormat(TreeFormat):
+    """A torch file: a zip, or the older stream or tar."""
+
     name = "pytorch"
     usual_names = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
     usual_suffixes = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")

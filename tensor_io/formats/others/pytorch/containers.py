@@ -1,4 +1,4 @@
-"""The three ways in which torch has put a pickle and its storages into one file: a zip, a stream and a tar."""
+"""Parses the three ways in which torch has put a pickle and its storages into one file: a zip, a stream and a tar."""
 
 from __future__ import annotations
 
@@ -47,7 +47,10 @@ def _pickle_among(names: list[str]) -> str | None:
 
 
 def _are_torchs(names: list[str]) -> bool:
-    """Of a zip that torch has not laid out itself. A zipped folder may have a `data.pkl` too, among other things."""
+    """Tells whether these members are those of a torch file that another tool has zipped again.
+
+    A zipped folder may have a `data.pkl` too, among other things.
+    """
     inner = {name.partition("/")[2] for name in names if not name.endswith("/")}
     others = [name for name in inner if not _OWN_MEMBER.fullmatch(name) and role_of_file(name) is Role.ASSET]
     has_version = not inner.isdisjoint(("version", ".data/version"))
@@ -56,6 +59,7 @@ def _are_torchs(names: list[str]) -> bool:
 
 
 def is_zip(start: bytes, file: RandomAccessFile) -> bool:
+    """Tells whether a file is a zip of torch's, even one that has been zipped again."""
     if zip_members.first_name(start).endswith(_PICKLE.encode()) and _is_laid_out_by_torch(start):
         return True
     return _are_torchs(zip_members.names_unless_arrays(start, file))
@@ -73,6 +77,7 @@ def _tar_members(region: Region) -> dict[str, Region]:
 
 
 def is_tar(start: bytes, region: Region) -> bool:
+    """Tells whether a file is a tar with the three members of torch's first format."""
     if tar_members.is_tar(start):
         with contextlib.suppress(DataLossError):
             return _tar_members(region).keys() >= _TAR_MEMBERS
@@ -80,7 +85,7 @@ def is_tar(start: bytes, region: Region) -> bool:
 
 
 def is_torch_file(start: bytes, region: Region) -> bool:
-    """For what lies in a part of another file."""
+    """Tells whether a part of another file is a torch file, in any of the three forms."""
     if not start.startswith(zip_members.MAGIC):
         return is_stream(start) or is_tar(start, region)
     if zip_members.first_name(start).endswith(_PICKLE.encode()) and _is_laid_out_by_torch(start):
@@ -91,7 +96,7 @@ def is_torch_file(start: bytes, region: Region) -> bool:
 
 
 def parse(reader: TreeReader, number: int, region: Region, unpickling: Unpickling | None = None) -> Tree:
-    """The torch file in `region`. Several that lie in one archive share its `unpickling`."""
+    """Gives the tree of the torch file in `region`. Several that lie in one archive share its `unpickling`."""
     unpickling = unpickling or Unpickling(region.size)
     region.seek(0)
     start = region.read(512)
@@ -125,7 +130,10 @@ class _Zip:
         self._is_big_endian = order == b"big"
 
     def _member(self, entry: Entry) -> Member:
-        """Where torch has laid it out, the alignment tells the place, and that spares a request for each."""
+        """Finds a member's bytes.
+
+        Where torch has laid it out, the alignment tells the place, and that spares a request for each.
+        """
         info, room_ends = entry
         if self._is_aligned and info.compress_type == zipfile.ZIP_STORED:
             earliest = info.header_offset + zip_members.LOCAL_HEADER.size + len(info.filename)
@@ -185,7 +193,7 @@ class _Zip:
 
 
 def _parse_tar(reader: TreeReader, number: int, region: Region, unpickling: Unpickling) -> Tree:
-    """torch's first format, in which torchvision's classic weights still are."""
+    """Parses torch's first format, in which torchvision's classic weights still are."""
     if not (members := _tar_members(region)).keys() >= _TAR_MEMBERS:
         raise DataLossError("it is in none of torch's formats")
     known: dict[str, Any] = {}
@@ -196,7 +204,8 @@ def _parse_tar(reader: TreeReader, number: int, region: Region, unpickling: Unpi
         storage.extent = Extent(number, stream.skip(storage.nbytes), storage.nbytes)
 
     def stored(key: Any) -> Storage:
-        if not isinstance(found := known.get(key_of(key)), Storage):
+        found = known.get(key_of(key))
+        if not isinstance(found, Storage):
             raise DataLossError("a storage is missing")
         return found
 

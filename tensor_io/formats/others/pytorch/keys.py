@@ -1,4 +1,4 @@
-"""The keys of a pickle's dicts, and the members of its sets."""
+"""Turns the keys of a pickle's dicts, and the members of its sets, into plain values."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_OF_ONE_HASH = 1000
 
 
 def plain(key: Any) -> Any:
-    """With values in place of the calls that make NumPy's scalars, a `torch.Size` and protocol 2's bytes."""
+    """Gives a key with values in place of the calls that make NumPy scalars, `torch.Size` and protocol 2's bytes."""
     if type(key) is tuple:
         return tuple(map(plain, key))
     if not isinstance(key, StandIn):
@@ -38,7 +38,7 @@ def is_kept(key: Any) -> bool:
 
 
 def as_text(key: Any) -> str:
-    """As Python would write it, so an enum's member is `Colour(1)`. Empty if that is not plain or not short."""
+    """Spells a key as Python would, so an enum's member is `Colour(1)`. Empty if it is not plain or not short."""
     kind, parts = "", key if type(key) is tuple else [key]
     if isinstance(key, StandIn) and key.args:
         kind, parts = key.name.rpartition(".")[2], key.args
@@ -54,7 +54,10 @@ def _is_short(value: Any) -> bool:
 
 
 def require_spread(keys: Iterable[Any]) -> None:
-    """Numbers can be chosen to have one hash, and a dict or a set of those takes quadratic time to build."""
+    """Raises `LimitError` if too many keys have the same hash.
+
+    Numbers can be chosen to have one hash, and a dict or a set of those takes quadratic time to build.
+    """
     hashes = collections.Counter(hash(key) for key in keys if type(key) is not str)
     if max(hashes.values(), default=0) > _MOST_OF_ONE_HASH:
         raise limits.LimitError(f"over {_MOST_OF_ONE_HASH} keys of a dict or a set in its pickle have the same hash")

@@ -1,4 +1,4 @@
-"""NumPy's arrays and scalars, as they lie inside a pickle."""
+"""Reads NumPy's arrays and scalars, as they lie inside a pickle."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SIMPLE_TYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,6}")
 
 
 def bytes_in(value: Any) -> bytes | Region | None:
-    """Bytes, or where they are. None if it is something else.
+    """Gives the bytes that a pickled value stands for, or the region that has them. None if it is something else.
 
     Protocol 2 has no bytes: Python 3 writes a call that encodes text, and Python 2 wrote them as its text.
     """
@@ -39,18 +39,20 @@ def bytes_in(value: Any) -> bytes | Region | None:
 
 
 def raw_bytes(value: Any) -> bytes | None:
+    """Does as `bytes_in`, but reads the bytes if they are still in the file."""
     found = bytes_in(value)
     return bytes(found.file.read(found.start, found.size)) if isinstance(found, Region) else found
 
 
 def objects_in(value: StandIn) -> tuple[tuple[int, ...], list[Any]] | None:
-    """The shape of an array of Python objects, and its items in C order. None if it is something else."""
+    """Gives the shape of an array of Python objects, and its items in C order. None if it is something else."""
     if not _MAKER.fullmatch(value.name) or type(value.state) is not tuple or len(value.state) not in (4, 5):
         return None
     size, described, _, items = value.state[-4:]
     if type(items) is not list or name_of(described) != "numpy.dtype" or described.args[0] not in ("O4", "O8"):
         return None
-    if limits.element_count(shape := counts(size), 1) != len(items):
+    shape = counts(size)
+    if limits.element_count(shape, 1) != len(items):
         raise DataLossError(f"a NumPy array of shape {list(shape)} has {len(items)} objects")
     return shape, items
 
@@ -84,7 +86,8 @@ def _in_place(
 ) -> Stored:
     """The array is that of `spec`, transposed by `axes`."""
     natural = tuple(range(len(spec.shape)))
-    if sorted(axes := axes or natural) != list(natural):
+    axes = axes or natural
+    if sorted(axes) != list(natural):
         raise DataLossError("a NumPy array's order of axes is malformed")
     shape = tuple(spec.shape[axis] for axis in axes)
     order = tuple(map(axes.index, reversed(natural) if is_fortran else natural))
@@ -94,7 +97,7 @@ def _in_place(
 
 
 def array_in(value: StandIn, file: int, has_checksum: bool) -> Stored | None:
-    """None if it is something else. A scalar is an array of no axes."""
+    """Describes a pickled array, or a scalar as an array of no axes. None if it is something else."""
     if not (maker := _MAKER.fullmatch(value.name)) or not value.args:
         return None
     axes: tuple[int, ...] | None = None
@@ -123,7 +126,7 @@ def array_in(value: StandIn, file: int, has_checksum: bool) -> Stored | None:
 
 
 def scalar_in(value: StandIn) -> Any:
-    """As Python's own number or text. None if it is something else."""
+    """Gives a pickled NumPy scalar as Python's own number or text. None if it is something else."""
     if not value.name.endswith(".scalar") or not (array := array_in(value, 0, False)):
         return None
     if array.pieces[0].decoder is None:  # text so long that it was not read

@@ -1,4 +1,4 @@
-"""From a pickle's stand-ins to a tree of plain values and tensors."""
+"""Turns a pickle's stand-ins into a tree of plain values and tensors. Start with `tree_of`, at the end."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ _SPARSE_PARTS = {
 
 
 class _Whole(dict[Any, Tree]):
-    """Its plain values stay even inside an unknown object, as a quantized tensor's scale must."""
+    """A dict that is kept whole.
+
+    Its plain values stay even inside an unknown object, as a quantized tensor's scale must.
+    """
 
 
 class _WithAttributes(_Whole):
@@ -70,7 +73,10 @@ def _only_tensors(tree: Tree) -> Tree:
 
 
 class _Walk:
-    """A pickle is a graph. An object that several places share is walked for each, so there is a budget of steps."""
+    """Walks a pickle, and builds its tree.
+
+    A pickle is a graph. An object that several places share is walked for each, so there is a budget of steps.
+    """
 
     def __init__(
         self, reader: TreeReader, file: int, unpickling: Unpickling, pickle_size: int, has_checksum: bool
@@ -113,6 +119,7 @@ class _Walk:
         return _NOTHING
 
     def node(self, value: Any) -> Tree:
+        """Gives the tree for one value, or `_NOTHING` if it is left out."""
         if isinstance(value, Region):
             value = raw_bytes(value)
         if structure.is_plain(value):
@@ -162,7 +169,8 @@ class _Walk:
 
     def _pairs(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Tree]:
         pairs = [(self._key(key), item) for key, item in pairs]
-        keys.require_spread(kept := [key for key, _ in pairs if keys.is_kept(key)])
+        kept = [key for key, _ in pairs if keys.is_kept(key)]
+        keys.require_spread(kept)
         taken = set(kept)
         tree: dict[Any, Tree] = {}
         for place, (key, item) in enumerate(pairs):
@@ -185,7 +193,8 @@ class _Walk:
         """Tensors among its attributes join its items."""
         tree = self._pairs(pairs)
         held = {id(item) for _, item in pairs}
-        self._spend(len(fields := fields_of(attributes)), 0)
+        fields = fields_of(attributes)
+        self._spend(len(fields), 0)
         for name, item in fields.items():
             if id(item) not in held and (found := self._search(item)) is not _NOTHING:
                 tree[f".{name}" if name in tree else name] = found
@@ -218,6 +227,7 @@ class _Walk:
         return self._typed(kind, [node for member in members if (node := self.node(member)) is not _NOTHING])
 
     def _builtin(self, value: StandIn, args: tuple[Any, ...]) -> Tree:
+        """Gives the tree for a call that makes a standard container or value; None for any other call."""
         name, first = value.name, args[0] if args else None
         if name in DICTS:
             return self._dict(value)
@@ -294,6 +304,7 @@ class _Walk:
         self._passed_over += structure.refs(self._search(value))
 
     def _tensor(self, value: StandIn, args: tuple[Any, ...]) -> Tree:
+        """Gives the tree for a call that makes a tensor or an array; None for any other call."""
         name = value.name
         if name in _PARAMETERS:
             return self._old_parameter(args, value.state)
@@ -307,7 +318,8 @@ class _Walk:
             inner = StandIn(name_of(args[0]), args[1])
             inner.state = args[2]
             return self.node(inner)
-        if isinstance(storage := self._storage(value), Storage):
+        storage = self._storage(value)
+        if isinstance(storage, Storage):
             return self.node(storage)
         match name.removeprefix("torch._utils.").removeprefix("torch._tensor."):
             case "_rebuild_tensor":
@@ -349,12 +361,14 @@ class _Walk:
         return self._with_attributes(self.node(StandIn(maker.name, args)), state)
 
     def _search(self, value: Any) -> Tree:
+        """Gives only the tensors within a value, or `_NOTHING` if it has none."""
         self._searching += 1
         found = _only_tensors(self.node(value))
         self._searching -= 1
         return found
 
     def _unknown(self, value: StandIn) -> Tree:
+        """Notes that an object of an unknown class is left out, and gives its items or the tensors within it."""
         args = value.args or ()
         is_indirect = value.name in _MAKERS_OF_ANY_CLASS and args
         if not self._searching or value.args is not None:
@@ -389,7 +403,7 @@ class _Walk:
         return _NOTHING if not found else found[0] if len(found) == 1 else dict(enumerate(found))
 
     def _module(self, own: dict[str, Any], others: dict[str, Any]) -> Tree:
-        """Flat, under the names that its `state_dict` would give."""
+        """Gives a module's tensors flat, under the names that its `state_dict` would give."""
         flat = _Whole()
         self._searched.update(map(id, own.values()))  # so that a part which points at its sibling does not repeat it
         for key, item in (*own.items(), *others.items()):
@@ -412,7 +426,8 @@ class _Walk:
         made = self._unpickling.made
         missed: dict[Any, None] = {}
         while made:  # which grows, when a storage turns out to lie within a call
-            if isinstance(each := self._storage(made.pop()), Storage):
+            each = self._storage(made.pop())
+            if isinstance(each, Storage):
                 each = each.base or each
             if (each.length if isinstance(each, Storage) else is_array(each)) and each not in used:
                 missed[each] = None
@@ -436,7 +451,10 @@ def _with_unaccounted(tree: Tree, missed: list[Any]) -> Tree:
 def tree_of(
     reader: TreeReader, file: int, unpickling: Unpickling, pickled: Any, pickle_size: int, has_checksum: bool = False
 ) -> Tree:
-    """For `pickled`, which is all that `unpickling` has loaded since the last call."""
+    """Gives the tree for `pickled`, which must be all that `unpickling` has loaded since the last call.
+
+    A storage or an array that has no place in the tree is listed as unreadable, so that none is lost silently.
+    """
     with malformed_as_damage("a value in its pickle"):
         walk = _Walk(reader, file, unpickling, pickle_size, has_checksum)
         tree = walk.node(pickled)

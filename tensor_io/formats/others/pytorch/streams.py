@@ -1,4 +1,4 @@
-"""The format of torch 0.1 to 1.5: five pickles, and then each storage after its length."""
+"""Reads the format of torch 0.1 to 1.5: five pickles, and then each storage after its length."""
 
 from __future__ import annotations
 
@@ -17,36 +17,40 @@ _VERSION = 1001
 
 
 def is_stream(start: bytes) -> bool:
-    """Its first pickle is that of the magic number, with a frame's header in front from protocol 4 on."""
+    """Tells whether a file begins with the pickle of torch's magic number, in any protocol."""
     magic = b"\x8a\x0a" + _MAGIC_NUMBER.to_bytes(10, "little")
     is_binary = start.startswith(b"\x80") and magic in start[:32]
     return is_binary or start.startswith(b"L%dL" % _MAGIC_NUMBER)
 
 
 def unpack(value: Any, length: int) -> tuple[Any, ...]:
+    """Gives the parts of a storage's description. Raises DATA_LOSS unless it has `length` of them."""
     if not isinstance(value, tuple | list) or len(value) != length:
         raise DataLossError("its description of a storage is malformed")
     return tuple(value)
 
 
 def key_of(value: Any) -> str:
+    """Gives a storage's key as text, whether it was stored as text or as a number."""
     return value if type(value) is str else str(count(value))
 
 
 def part_of(base: Storage, first: Any, length: Any) -> Storage:
+    """Makes a storage that is `length` elements of `base`, from `first` on. Raises DATA_LOSS if it does not fit."""
     if base.base or count(first) + count(length) > base.length:
         raise DataLossError("a part of a storage reaches beyond it")
     return Storage(base.dtype, length, base=base, first=first)
 
 
 def require_known(storage: Storage) -> Storage:
+    """Gives the storage back. Raises UNIMPLEMENTED for an unknown type, whose size is then unknown too."""
     if not storage.dtype.has_values:
         raise UnimplementedError(f"it has a {storage.dtype}, and in torch's older format that hides what follows it")
     return storage
 
 
 def load(unpickling: Unpickling, number: int, stream: Region | io.BytesIO) -> tuple[Any, int]:
-    """What was saved, and the size of the pickles. Each storage in it has its extent, in the file or in the bytes."""
+    """Gives what was saved, and the size of the pickles. Each storage gets its extent, in the file or in the bytes."""
     storages: dict[str, Storage] = {}
 
     def storage_for(identity: Any) -> Any:
@@ -80,7 +84,10 @@ def load(unpickling: Unpickling, number: int, stream: Region | io.BytesIO) -> tu
 
 
 def storage_in(unpickling: Unpickling, number: int, data: bytes | Region | None) -> Storage | None:
-    """Outside `torch.save`, a storage pickles itself as a whole file of this format. None if `data` is no such file."""
+    """Gives the storage in `data`, or None if that is no file of this format.
+
+    Outside `torch.save`, a storage pickles itself as a whole such file.
+    """
     if data is None:
         return None
     stream = io.BytesIO(data) if isinstance(data, bytes) else Region(data.file, data.start, data.size)

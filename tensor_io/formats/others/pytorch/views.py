@@ -1,4 +1,4 @@
-"""From a storage and a view of it, to where the tensor's bytes are."""
+"""Works out where a tensor's bytes are, from a storage and a view of it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _STORAGE_TYPES = {
 
 
 def dtype_named(stand_in: Any) -> DType:
-    """For `torch.float16` or `torch.cuda.HalfStorage`. One that we lack has no values."""
+    """Gives our type for a name such as `torch.float16` or `torch.cuda.HalfStorage`. One that we lack has no values."""
     name = name_of(stand_in).rpartition(".")[2]
     name = _STORAGE_TYPES.get(name.removesuffix("Storage"), name)
     known = PACKED_F4 if name == "float4_e2m1fn_x2" else dtypes.BY_NAME.get(name)
@@ -35,13 +35,14 @@ def dtype_named(stand_in: Any) -> DType:
 
 
 def count(value: Any) -> int:
+    """Gives a size, a stride or an offset. Raises DATA_LOSS unless it is an int that could be one."""
     if type(value) is not int or not 0 <= value < 1 << 63:
         raise DataLossError("a size, stride or offset is not a possible one")
     return value
 
 
 def counts(values: Any) -> tuple[int, ...]:
-    """For a tuple, a list or a `torch.Size`."""
+    """Does `count` for each item of a tuple, a list or a `torch.Size`."""
     values = values.args[0] if name_of(values) == "torch.Size" and values.args else values
     if not isinstance(values, tuple | list) or len(values) > limits.RANK:
         raise DataLossError(f"a shape is no list of at most {limits.RANK} sizes")
@@ -79,7 +80,10 @@ def _dense_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int,
 def view(
     reader: Reader, storage: Any, offset: Any, size: Any, stride: Any, *, dtype: DType | None = None, flags: Any = ()
 ) -> Stored:
-    """`flags` may hold "conj" and "neg", which torch applies lazily."""
+    """Describes the tensor that views a storage with this offset, size and stride.
+
+    `flags` may hold "conj" and "neg", which torch applies lazily.
+    """
     if not isinstance(storage, Storage):
         raise DataLossError("a tensor has no storage")
     tensor = _view(reader, storage, offset, counts(size), counts(stride), dtype or storage.dtype, flags)
