@@ -1,4 +1,4 @@
-"""The data loaders that accelerate's `prepare` gives.
+"""Saves and restores the data loaders that accelerate's `prepare` gives.
 
 Their own state has only the position within an epoch. The order comes from the epoch's number and a seed or a
 generator, so with that state alone a resumed loop would read other batches.
@@ -59,7 +59,10 @@ def _is_torchdatas(sampler: Any) -> bool:
 
 
 def _is_order_stored(loader: Any) -> bool:
-    """torchdata asks only the outermost sampler for its state, and accelerate's shard of one passes none on."""
+    """Tells whether the loader's own state has its order.
+
+    torchdata asks only the outermost sampler for its state, and accelerate's shard of one passes none on.
+    """
     samplers = _samplers(loader)
     if getattr(samplers[-1], "replacement", False) and loader.generator and samplers[-1].generator is loader.generator:
         return False  # it draws as it goes, and the loader's own draw in between is not repeated
@@ -67,7 +70,10 @@ def _is_order_stored(loader: Any) -> bool:
 
 
 def _require_seeded_order(loader: Any, sampler: Any) -> None:
-    """`prepare` starts the workers before it puts this sampler in, so their first epoch has the old one's order."""
+    """Refuses a loader whose epoch may not have the seeded order.
+
+    `prepare` starts the workers before it puts this sampler in, so their first epoch has the old one's order.
+    """
     generator = sampler.generator
     is_in_use = generator not in (None, loader.generator) and generator.initial_seed() == sampler.initial_seed
     if loader.num_workers and loader.iteration == 0 and not is_in_use:
@@ -91,7 +97,8 @@ def _replayed(loader: Any, sampler: Any) -> Any:
     for _ in range(epoch, loader.iteration):
         collections.deque(twin, maxlen=0)
     start, now = twin.generator.get_state(), sampler.generator.get_state()
-    next(indices := iter(twin), None)
+    indices = iter(twin)
+    next(indices, None)
     if not twin.generator.get_state().equal(now):
         collections.deque(indices, maxlen=0)  # the loader reads ahead, and a sampler may draw once more at its end
     if not twin.generator.get_state().equal(now):
@@ -125,7 +132,10 @@ def _rewound_generators(loader: Any) -> dict[str, Any]:
 
 
 def _dispatched_position(loader: Any, own: dict[str, Any]) -> dict[str, int]:
-    """Rank 0 reads a batch ahead for each rank. accelerate takes those off two counts, and off no other state."""
+    """Gives a dispatching loader's counts of batches, corrected.
+
+    Rank 0 reads a batch ahead for each rank. accelerate takes those off two counts, and off no other state.
+    """
     inner = [own.get("dataset_state"), (own.get("fetcher_state") or {}).get("dataset_iter_state")]
     if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
         inner += [own.get("_sampler_iter_state"), own.get("_index_sampler_state")]
@@ -160,7 +170,8 @@ class _LoaderHolder(Holder):
                 own |= _dispatched_position(value, own)
         # accelerate counts an epoch only once the loop asks for a batch after the last.
         order = {"epoch": value.iteration + int(is_iterating and value.end_of_dataloader), "generators": generators}
-        if isinstance(sampler := _samplers(value)[-1], SeedableRandomSampler):
+        sampler = _samplers(value)[-1]
+        if isinstance(sampler, SeedableRandomSampler):
             order["seed"] = sampler.initial_seed
         return {**own, _ORDER: order}
 
@@ -197,4 +208,5 @@ class _LoaderHolder(Holder):
 
 
 def holder_for(cls: type) -> Holder | None:
+    """Gives the holder for a loader that accelerate has prepared; None for any other class."""
     return _LoaderHolder() if issubclass(cls, DataLoaderAdapter) else None

@@ -31,7 +31,8 @@ def _release(version: str) -> list[int]:
 
 def _require_recent(package: str) -> None:
     installed = str(getattr(importlib.import_module(package), "__version__", ""))
-    if [] < _release(installed) < _release(OLDEST[package]):
+    release = _release(installed)
+    if release and release < _release(OLDEST[package]):
         raise UnimplementedError(f"{package} {installed} is too old: upgrade it to {OLDEST[package]} or later")
 
 
@@ -44,6 +45,7 @@ def _adapter(module: str) -> Framework:
 
 
 def named(name: str) -> Framework:
+    """Gives the adapter of this name, and imports its package. Raises UNIMPLEMENTED if that is missing or too old."""
     if not isinstance(name, str) or name not in _NAMES:
         raise InvalidArgumentError(f"framework must be one of {', '.join(_NAMES)}, not {name!r}")
     try:
@@ -53,7 +55,10 @@ def named(name: str) -> Framework:
 
 
 def in_use(name: object) -> Framework | None:
-    """For a name that a file gives, and which so must not cause an import."""
+    """Gives the adapter of this name only if its package is already imported.
+
+    A name that a file gives must not cause an import.
+    """
     return named(str(name)) if name in _NAMES and sys.modules.get(str(name)) else None
 
 
@@ -73,13 +78,16 @@ def _for_class(cls: type) -> Framework | None:
 
 
 def of(value: Any) -> Framework | None:
-    """None for what is not an array."""
+    """Gives the adapter for an array; None for what is not an array."""
     cls: type = type(value)
     return _for_class(cls)
 
 
 def identity_of(value: Any) -> Hashable:
-    """Equal for two arrays that are tied. None for one that cannot be, or that cannot be stored or filled."""
+    """Gives a key that is equal for two arrays that are tied.
+
+    It is None for one that cannot be tied, or that cannot be stored or filled.
+    """
     with contextlib.suppress(InvalidArgumentError):
         if framework := of(value):
             framework.describe(value)
@@ -88,23 +96,24 @@ def identity_of(value: Any) -> Hashable:
 
 
 def label_of(array: Any) -> Hashable:
-    """Equal for an array and itself, and for two that are tied."""
+    """Gives a key that is equal for an array and itself, and for two that are tied."""
     return identity_of(array) or id(array)
 
 
 def is_data(value: Any) -> bool:
-    """It is made of containers, arrays and plain values alone."""
+    """Tells whether a value is made of containers, arrays and plain values alone."""
     if structure.is_plain(value) or of(value):
         return True
     return (items := structure.children(value)) is not None and all(is_data(item) for _, item in items)
 
 
 def kind_of(value: Any) -> Kind | None:
-    """For a framework's dtype or device. One such as `np.float32` is itself a class."""
+    """Gives the kind that stores a framework's dtype or device, or None. One such as `np.float32` is itself a class."""
     framework = in_use(_package(type(value))) or named("numpy")
     return next((kind for fits, kind in framework.kinds if fits(value)), None)
 
 
 def kind_named(name: str) -> Kind | None:
+    """Gives the kind for a stored name such as "torch.dtype"; None unless its framework is already imported."""
     framework = in_use(name.partition(".")[0])
     return next((kind for _, kind in framework.kinds if kind.name == name), None) if framework else None

@@ -1,4 +1,4 @@
-"""The attributes that a dataclass has beside its fields, or a mapping beside its items."""
+"""Saves and restores the attributes that a dataclass has beside its fields, or a mapping beside its items."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _is_storage(mapping: Any, name: str, attribute: Any) -> bool:
 
 
 def of(value: Any) -> dict[str, Any]:
-    """Empty for anything but a container."""
+    """Gives the attributes of a container that count as its state, by name. It is empty for anything else."""
     is_dataclass = dataclasses.is_dataclass(type(value))
     if not (is_dataclass or isinstance(value, Mapping | list | tuple)):
         return {}
@@ -94,7 +94,7 @@ def _is_cache(value: Any, name: str) -> bool:
 
 
 def added_to(state: Any, value: Any) -> Any:
-    """The state of `value`, which is its items, with its attributes too if it has any."""
+    """Gives the state of `value`, which is its items, with its attributes too if it has any."""
     if not (attributes := of(value)):
         return state
     content = structure.bare(state)
@@ -120,7 +120,7 @@ def _places_in(container: Any, path: Path, places: dict[int, Path]) -> dict[int,
 
 
 def aliases_among(attributes: dict[str, Any], items: dict[Any, Any]) -> dict[str, Path]:
-    """For each attribute that is the very same as an item, an earlier attribute or a part of either, where that is."""
+    """Gives a path for each attribute that is the very same as an item, an earlier attribute or a part of either."""
     if all(map(structure.is_plain, attributes.values())):
         return {}
     places, inner = _places_in(items, (), {}), dict[int, Path]()
@@ -179,21 +179,22 @@ def _noted(node: Tree, key: str) -> Iterable[tuple[Any, Any]]:
 
 
 def shared(node: Tree) -> list[str]:
-    """Those that `note_shared` has noted."""
+    """Lists the attributes of a stored node that `note_shared` has noted."""
     return [name for _, name in _noted(node, "shared")]
 
 
 def aliases(node: Tree) -> set[str]:
-    """Those that were only other names when they were saved."""
+    """Names the attributes of a stored node that were only other names when they were saved."""
     return {name for name, _ in _noted(node, "aliases")}
 
 
 def stored_names(node: Tree) -> set[str]:
+    """Names the attributes that are stored with a node."""
     return {name for name, _ in structure.children((split(node) or (ABSENT, {}))[1]) or ()}
 
 
 def split(node: Tree) -> tuple[Tree, Tree] | None:
-    """A stored node's items and its attributes. None if it has no attributes."""
+    """Splits a stored node into its items and its attributes. None if it has no attributes."""
     if not (isinstance(node, Typed) and node.kind == ATTRIBUTES and isinstance(structure.bare(node), dict)):
         return None
     items = dict(structure.bare(node))
@@ -202,7 +203,10 @@ def split(node: Tree) -> tuple[Tree, Tree] | None:
 
 
 def restored(value: Any, attributes: dict[str, Any], stored: Typed, linked: Container[str]) -> Any:
-    """Gives them to a container that has its items, and makes the `linked` aliases. What it had worked out goes."""
+    """Sets the attributes and the `linked` aliases on a container that has its items, and gives it.
+
+    Its cached properties are cleared.
+    """
     for name in [name for name in getattr(value, "__dict__", ()) if isinstance(name, str) and _is_cache(value, name)]:
         del vars(value)[name]
     # A class that serves its items as attributes by itself must get none that would hide them.

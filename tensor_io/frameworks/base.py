@@ -1,4 +1,4 @@
-"""What a framework's adapter supplies."""
+"""Defines `Framework`, the adapter through which a library's arrays are saved and loaded."""
 
 from __future__ import annotations
 
@@ -56,76 +56,93 @@ class Slot(NamedTuple):
 
 
 class Target(NamedTuple):
+    """How to load one array: the slots to fill, and then how to get the result."""
+
     slots: list[Slot]
     result: Callable[[], Any]  # the leaf for the result, once every slot is filled
 
 
 class Framework(ABC):
+    """The adapter for one array library. A subclass needs `name`, `describe`, `parts` and `wrap`.
+
+    A save calls `describe` and `parts`. A load makes new tensors by `empty` and `wrap`, or fills those of `into=` by
+    `target`.
+    """
+
     name: str
     kinds: Sequence[tuple[Callable[[Any], bool], Kind]] = ()  # its dtypes and devices: a test for each, and its kind
 
     @abstractmethod
     def describe(self, value: Any) -> tuple[DType, Shape]:
-        """The whole tensor's, even if this process holds a part. Gives INVALID_ARGUMENT for what cannot be stored."""
+        """Gives the whole tensor's type and shape, even if this process holds only a part.
+
+        Raises INVALID_ARGUMENT for what cannot be stored.
+        """
 
     @abstractmethod
-    def parts(self, value: Any) -> list[Part]: ...
+    def parts(self, value: Any) -> list[Part]:
+        """Gives the boxes of the tensor that this process holds, each with its values."""
 
     def target(self, value: Any) -> Target:
-        """How to load into `value`. By default it is replaced."""
+        """Says how to load into `value`. By default it is replaced."""
         loaded: list[Array] = []
         return Target([Slot(None, deliver=loaded.append)], lambda: self.wrap(loaded.pop(), self.describe(value)[0]))
 
     def identity(self, value: Any) -> Hashable:
-        """Equal for two targets that are one and the same memory, as tied weights are.
+        """Gives a key that is equal for two targets that are one and the same memory, as tied weights are.
 
         None for an immutable one. Where the memory has no address, only a target and itself are known to be equal.
         """
         return None
 
     def addresses(self, value: Any) -> tuple[range, range]:
-        """For an array with an `identity`: between which addresses it lies, and the memory that it is a view of."""
+        """Gives the addresses that an array with an `identity` spans, and those of the memory that it views."""
         own = range(id(value), id(value) + 1)  # it overlaps only itself
         return own, own
 
     def with_memory(self, value: Any, device: Any) -> Any:
-        """What to fill in place of a target that is only a description; any other as it is."""
+        """Gives a tensor to fill in place of one that has no memory, as a meta tensor; any other as it is."""
         return value
 
     def twin(self, value: Any, dtype: DType) -> Any:
-        """A target of that type that is shaped and placed like `value`, for an object's `load_state_dict`; or None."""
+        """Gives a target of this type that is shaped and placed like `value`, for a `load_state_dict`; or None."""
         return value if self.describe(value)[0] is dtype else None
 
     def device(self, given: Any) -> Any:
-        """What `place` takes. It may raise anything for a device that is not there."""
+        """Converts the user's `device=` to what `place` takes. It may raise anything for one that is not there."""
         return None
 
     def empty_on(self, device: Any, shape: Shape, dtype: DType) -> Any:
-        """A new tensor there, if its `target` would have a sink; otherwise None."""
+        """Allocates a tensor on a device, if its `target` would have a sink. Otherwise it gives None."""
         return None
 
     def place(self, value: Any, device: Any) -> Any:
+        """Gives a loaded tensor on a device. By default it stays where it is."""
         return value
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        """Memory that `wrap` can share."""
+        """Allocates memory that `wrap` can share."""
         return np.empty(shape, dtype.storage)
 
     def empty_all(self, shapes: list[Shape], types: list[DType]) -> list[Array]:
+        """Does `empty` for many tensors. An adapter may have a faster way."""
         return list(map(self.empty, shapes, types))
 
     def can_wrap(self, dtype: DType) -> bool:
+        """Tells whether the installed packages can give tensors of this type."""
         return not dtype.needs_upgrade
 
     @abstractmethod
     def wrap(self, array: Array, dtype: DType) -> Any:
-        """The framework's tensor over the same memory. A type that it lacks stays a NumPy array."""
+        """Gives the framework's tensor over the same memory. A type that it lacks stays a NumPy array."""
 
     def wrap_all(self, arrays: list[Array], types: list[DType]) -> list[Any]:
+        """Does `wrap` for many arrays. An adapter may have a faster way."""
         return list(map(self.wrap, arrays, types))
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """Allocates an array whose memory is aligned to `ALIGNMENT`, if its type is raw."""
     if not dtype.is_raw:
         return np.empty(shape, dtype.storage)
     size = math.prod(shape) * dtype.itemsize
@@ -135,4 +152,5 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
 
 
 def as_numpy(array: Array, dtype: DType) -> Array:
+    """Views an array of a storage type as its real type, such as bfloat16. Nothing is copied."""
     return array.view(dtype.numpy) if dtype.from_ml_dtypes else array

@@ -1,4 +1,4 @@
-"""Dask's arrays. Workers write a bundle (see write/dask.py); other formats stream through the client."""
+"""Adapts Dask's arrays. Workers write a bundle (see write/dask.py); other formats stream through the client."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .base import Fetcher, Framework, Part, Target, as_numpy
 
 
 class DaskAdapter(Framework):
+    """Saves a Dask array by computing one slice at a time. Such an array cannot be filled."""
+
     name = "dask"
 
     def describe(self, value: Any) -> tuple[DType, Shape]:

@@ -1,4 +1,4 @@
-"""What a model of transformers' or PEFT's knows beyond its state dict, and `export` needs. See docs/formats.md."""
+"""Records what `export` needs of a transformers or PEFT model beyond its state dict. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Record: TypeAlias = dict[str, Any]
 
 
 def extras_of(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """A record for each such model in the objects of a state, under the name that is its subtree."""
+    """Gives extras with a record for each such model in the objects of a state, under the name of its subtree."""
     if "transformers.modeling_utils" not in sys.modules or "torch" not in sys.modules:
         return {}
     records = {
@@ -35,7 +35,7 @@ def extras_of(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def extras_of_adapter(options: Record, of_model: Record) -> dict[str, Any]:
-    """The extras of an adapter that is stored alone. PEFT's format has no place for the model's configuration.
+    """Gives the extras of an adapter that is stored alone. PEFT's format has no place for the model's configuration.
 
     Args:
         options: the adapter's configuration.
@@ -46,7 +46,7 @@ def extras_of_adapter(options: Record, of_model: Record) -> dict[str, Any]:
 
 
 def extras_of_folder(model: Any) -> dict[str, Any]:
-    """The extras for a folder that this model's `save_pretrained` wrote. Only an adapter's needs any."""
+    """Gives the extras for a folder that this model's `save_pretrained` wrote. Only an adapter's needs any."""
     if not _has_adapters(model) or not (found := _configurations(model)):
         return {}
     options = _config_of(next(iter(model.peft_config.values())), model)
@@ -61,18 +61,18 @@ def extras_of_folder(model: Any) -> dict[str, Any]:
 
 
 def trained_in(records: Mapping[str, Record]) -> Record:
-    """What an export or a Trainer's step has noted of an adapter's model. Empty if nothing."""
+    """Gives what an export or a Trainer's step has noted of an adapter's model. Empty if nothing."""
     noted = records.get("", {}).get(TRAINED_IN)
     return noted if isinstance(noted, dict) and isinstance(noted.get("config"), dict) else {}
 
 
 def base_of(options: Record) -> list[Any]:
-    """The name and the revision of the base in an adapter's configuration."""
+    """Gives the name and the revision of the base in an adapter's configuration."""
     return [options.get("base_model_name_or_path"), options.get("revision")]
 
 
 def records_within(extras: Mapping[str, Any], subtree: str | None) -> dict[str, Record]:
-    """Those at or below a subtree, by their places within it."""
+    """Gives the model records at or below a subtree, by their places within it."""
     records, start = extras.get(KEY), f"{_dotted(subtree)}." if subtree else ""
     found = records.items() if isinstance(records, dict) else ()
     return {
@@ -83,7 +83,10 @@ def records_within(extras: Mapping[str, Any], subtree: str | None) -> dict[str, 
 
 
 def records_after(records: Mapping[str, Record], new_names: Mapping[str, str]) -> dict[str, Record]:
-    """For a conversion. A record follows its tensors if their names change only in their common prefix."""
+    """Moves the records to where a conversion has renamed their tensors.
+
+    A record is dropped unless its tensors' names change only in their common prefix.
+    """
     names = {_dotted(old): _dotted(new) for old, new in new_names.items()}
     moved = {}
     for place, record in records.items():

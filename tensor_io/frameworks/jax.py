@@ -1,4 +1,4 @@
-"""JAX's arrays, sharded ones and random keys included."""
+"""Adapts JAX's arrays, sharded ones and random keys included."""
 
 from __future__ import annotations
 
@@ -96,7 +96,8 @@ def _sharding_for(template: Any) -> Any:
     if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, jax.sharding.Mesh):
         return sharding
     axes = dict(sharding.mesh.shape)
-    if mesh is not None and axes.items() <= dict(mesh.shape).items():
+    mesh_has_its_axes = mesh is not None and axes.items() <= dict(mesh.shape).items()
+    if mesh_has_its_axes:
         return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
     if axes:
         advice = "load it under jax.set_mesh with a mesh of those axes"
@@ -166,6 +167,8 @@ def _scalar_type(name: str) -> Any:
 
 
 class JaxAdapter(Framework):
+    """JAX's arrays are immutable, so a load makes new ones like those of the template."""
+
     name = "jax"
     kinds = (
         (lambda value: isinstance(value, jax.Device), Kind("jax.Device", _name_of_device, _device_named)),
@@ -194,7 +197,7 @@ class JaxAdapter(Framework):
         return [Part(box, _host_values(shard.data)) for box, shard in distinct.items()]
 
     def target(self, value: Any) -> Target:
-        """A new array that is like `value` in sharding, memory kind, commitment to a device and weak type."""
+        """Loads into a new array with the sharding, memory kind, commitment to a device and weak type of `value`."""
         dtype, shape = self.describe(value)
         if not _has_type(dtype):
             return super().target(value)

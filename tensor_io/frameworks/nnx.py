@@ -1,4 +1,4 @@
-"""Flax's nnx. Its modules, optimizers and generators are changed in place, unlike other trees of JAX's."""
+"""Holds Flax's nnx objects. Its modules, optimizers and generators are changed in place, unlike JAX's other trees."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ class _Variable(Node):
 
 
 def holder_for(cls: type) -> Holder | None:
+    """Gives the holder for an nnx state, variable or module; None for any other class."""
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return None
     holders = {nnx.State: _State, nnx.Variable: _Variable, getattr(nnx, "Pytree", None) or nnx.Object: _Graph}

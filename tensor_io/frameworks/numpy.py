@@ -1,4 +1,4 @@
-"""NumPy's arrays and scalars."""
+"""Adapts NumPy's arrays and scalars."""
 
 from __future__ import annotations
 
@@ -36,12 +36,15 @@ def _is_scalar_type(value: Any) -> bool:
 
 
 def byte_bounds(array: Array) -> tuple[int, int]:
+    """Gives the address of an array's first byte, and the address after its last."""
     home: Any = getattr(np.lib, "array_utils", np)  # NumPy 2 moved the function
     bounds: tuple[int, int] = home.byte_bounds(array)
     return bounds
 
 
 class NumpyAdapter(Framework):
+    """Fills an array in place, unless it is read-only or broadcast. Those, and scalars, are replaced."""
+
     name = "numpy"
     kinds = (
         (lambda value: isinstance(value, np.dtype), Kind("numpy.dtype", _describe_dtype, _dtype_from)),

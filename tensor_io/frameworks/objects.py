@@ -20,6 +20,8 @@ _MODULES = {"keras": "keras.objects", "flax": "nnx", "accelerate": "accelerate_l
 
 
 class _Stateful(Holder):
+    """The holder for an object with `state_dict` and `load_state_dict`."""
+
     order = RestoreOrder.USUAL
 
     def state(self, value: Any) -> Any:
@@ -81,7 +83,7 @@ def _for_class(cls: type) -> Holder | None:
 
 
 def holder_of(value: Any) -> Holder | None:
-    """None for an array, a plain value, a plain container, and what cannot be stored."""
+    """Gives an object's holder. None for an array, a plain value, a plain container, and what cannot be stored."""
     cls: type = type(value)
     if holder := kinds.of(value) or _for_class(cls):
         return holder
@@ -96,16 +98,21 @@ def holder_of(value: Any) -> Holder | None:
 
 
 def holder_for_loading(value: Any, stored: Tree) -> Holder | None:
-    """The stored tree tells whether a container was saved by its items, as before its class was registered."""
+    """Gives the holder with which to load into `value`, or None to go by its items.
+
+    The stored tree tells whether a container was saved by its items, as it was before its class was registered.
+    """
     holder, kind = holder_of(value), stored.kind if isinstance(stored, Typed) else ""
     if holder is _STATEFUL_CONTAINER:
-        return _STATEFUL if kind == kinds.STATE_DICT else holder if dataclasses.is_dataclass(value) else None
+        if kind == kinds.STATE_DICT:  # it was saved through that method
+            return _STATEFUL
+        return holder if dataclasses.is_dataclass(value) else None
     is_registered = isinstance(holder, kinds.Kind) and holder.name.startswith(kinds.USERS)
     return None if is_registered and not kind and structure.children(value) is not None else holder
 
 
 def revive(node: Typed, state: Any) -> Any:
-    """The object that a stored type stands for. If this program cannot make it, its state and a warning."""
+    """Makes the object that a stored type stands for. If this program cannot, it warns and gives the plain state."""
     advice = "upgrade tensorenv"
     if node.kind in (kinds.ENUM, kinds.PLAIN_ENUM):
         if cls := kinds.ENUMS.classes.get(str(node.notes)):
@@ -129,5 +136,5 @@ def revive(node: Typed, state: Any) -> Any:
 
 
 def revived(node: Tree, content: Any) -> Any:
-    """`content`, in place of the node's own, within the node's types."""
+    """Makes the object for each of a node's types around `content`, from the innermost outwards."""
     return revive(node, revived(node.content, content)) if isinstance(node, Typed) else content

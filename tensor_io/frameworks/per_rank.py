@@ -1,4 +1,4 @@
-"""`PerRank`: a part of the state that is each rank's own."""
+"""Defines `PerRank`, which marks a part of the state that is each rank's own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Any class that JAX can flatten. Its functions and static settings are not stored, and come from `into=`."""
+"""Holds any class that JAX can flatten. Its functions and static settings are not stored, and come from `into=`."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ def _holds_arrays(value: Any) -> bool:
 
 
 class Node(Holder):
+    """The holder for a pytree node, whose state is its children, but for any functions."""
+
     fit = Fit.CLOSED
 
     def state(self, value: Any) -> Any:
@@ -64,6 +66,7 @@ _NODE, _DATACLASS = Node(), _Dataclass()
 
 
 def holder_of(value: Any) -> Holder | None:
+    """Gives the holder for a pytree node; None for what JAX takes as a leaf."""
     if jax.tree_util.all_leaves([value]):
         return None
     return _DATACLASS if dataclasses.is_dataclass(value) else _NODE

@@ -1,4 +1,4 @@
-"""Random generators: the global ones as `RandomState`, and any that a state holds."""
+"""Saves and restores random generators: the global ones as `RandomState`, and any that a state holds."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ class RandomState:
         return ranks.in_torchs_world().rank if place.is_torchs else place.rank
 
     def state_dict(self) -> dict[Any, Any]:
+        """Gives the present state of this process's global generators, under its rank."""
         own = {"python": _python_state(random), "numpy": np.random.get_state(legacy=False)}
         if torch := sys.modules.get("torch"):
             own["torch"] = _torch_state(torch)
@@ -71,7 +72,9 @@ class RandomState:
                 stored.update(state)
 
     def load_state_dict(self, state: dict[Any, Any]) -> None:
-        if (own := state.get(rank := self._rank())) is None:
+        """Sets the global generators to this rank's stored state. If there is none, it warns and leaves them."""
+        rank = self._rank()
+        if (own := state.get(rank)) is None:
             return warn(f"no random state is stored for rank {rank}, so its generators go on as they are")
         _set_python_state(random, own["python"])
         np.random.set_state(own["numpy"])
@@ -82,6 +85,8 @@ class RandomState:
 
 
 class GeneratorHolder(Holder):
+    """The holder for a random generator, whose state `get` gives and `put` sets."""
+
     order = RestoreOrder.LAST
 
     def __init__(self, get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> None:
@@ -96,6 +101,7 @@ class GeneratorHolder(Holder):
 
 
 def holder_for(cls: type) -> Holder | None:
+    """Gives the holder for a generator of Python's or NumPy's; None for any other class."""
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return GeneratorHolder(_python_state, _set_python_state)
     if "numpy.random" not in sys.modules:  # which takes 10 ms to import

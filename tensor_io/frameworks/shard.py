@@ -1,4 +1,4 @@
-"""One process's part of a tensor, for jobs that use no framework's own sharded arrays."""
+"""Defines `Shard`, one process's part of a tensor, for jobs that use no framework's own sharded arrays."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Shard:
 
 
 def part_like(template: Any, whole: Any) -> Any:
-    """What a template stands for of a whole tensor: for a `Shard`, a new one of the same box."""
+    """Cuts from a whole tensor what a template stands for: a new `Shard` of the same box, or else all of it."""
     if not isinstance(template, Shard):
         return whole
     return Shard(whole[boxes.as_index(template._box)], template.shape, template.start)
@@ -47,6 +47,8 @@ def _inner(shard: Shard) -> Framework:
 
 
 class ShardAdapter(Framework):
+    """Hands a `Shard`'s array on to that array's own adapter, and adds its box."""
+
     name = "numpy"
 
     def describe(self, value: Shard) -> tuple[DType, Shape]:

@@ -1,4 +1,4 @@
-"""TensorFlow's eager tensors and variables."""
+"""Adapts TensorFlow's eager tensors and variables."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
 
 
 class TensorflowAdapter(Framework):
+    """A load assigns to a variable, and replaces a tensor."""
+
     name = "tensorflow"
     kinds = (
         (lambda value: isinstance(value, tf.DType), Kind("tensorflow.DType", lambda each: each.name, tf.as_dtype)),

@@ -1,1 +1,1 @@
-"""Keras: its variables and the `objects` that hold them, and loading its own `files` into those."""
+"""Adapts Keras. Start with `objects`; `hooks` has the state outside variables, and `files` loads Keras's own files."""

@@ -44,7 +44,10 @@ def _usual(name: str) -> str:
 
 
 def is_file(stored: Tree) -> bool:
-    """Whether the stored tree is from a file of Keras 3's layout. Refuses the legacy one, whose order is not read."""
+    """Tells whether the stored tree is from a file of Keras 3's layout.
+
+    It refuses the legacy one, whose order is not read.
+    """
     names = _names(stored)
     if any(_IN_A_GROUP.fullmatch(_usual(name)) for name in names):
         return True
@@ -62,7 +65,10 @@ def _may_have_a_group(node: Any) -> bool:
 
 
 def _children(node: Any) -> Iterator[tuple[str, Any]]:
-    """By the names of their groups. Keras's rules for those are private, so only this depends on them."""
+    """Yields an object's children.
+
+    By the names of their groups. Keras's rules for those are private, so only this depends on them.
+    """
     try:
         from keras.src.saving.saving_lib import _walk_saveable
         from keras.src.utils.naming import to_snake_case
@@ -150,7 +156,10 @@ def _lookup_of(part: Any) -> Any:
 
 
 def _require_same_meaning(part: _Part, config: Any) -> None:
-    """What a layer was made with is in the configuration, which only `load_model` applies."""
+    """Refuses a layer whose vocabulary or bins would differ from the file's.
+
+    What a layer was made with is in the configuration, which only `load_model` applies.
+    """
     group, value, _, assets = part
     if hooks.has_own_assets(value) and not assets and hooks.assets_of(value):
         raise InvalidArgumentError(f"has {value.name!r}, for which the file has no assets/{group}: {_USE_KERAS}")
@@ -176,7 +185,7 @@ def _meanings(config: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def _require_same_layers(model: Any, config: Any) -> None:
-    """Layer by layer, where the two configurations have the same such layers, so that none passes for another."""
+    """Compares the settings in `_MEANINGS` layer by layer, if both configurations have as many of them."""
     if not (theirs := list(_meanings(config))):
         return
     try:
@@ -219,12 +228,15 @@ class KerasFile:
         return {name.removeprefix(group): data for name, data in assets.items() if name.startswith(group)}
 
     def unbuilt_optimizers(self) -> list[Any]:
-        """Those for which the file has more than they have room for."""
+        """Lists the optimizers that are not built, and for which the file has more variables than they have."""
         optimizers = [part for part in self._parts if isinstance(part.value, keras.Optimizer)]
         return [each for _, each, names, _ in optimizers if not each.built and len(names) > len(each.variables)]
 
     def template(self) -> dict[str, Any]:
-        """By the file's names. Refuses an object that the file would leave with other assets or settings."""
+        """Gives the template, by the file's names.
+
+        It refuses an object that the file would leave with other assets or settings.
+        """
         # Keras 2 stored metrics, which Keras 3 does not load. A model that is not compiled is loaded for serving.
         unwanted = ("metrics/",) if getattr(self._value, "optimizer", None) else ("metrics/", "optimizer/")
         wanted = {part.group for part in self._parts if not isinstance(part.value, keras.Metric)}
@@ -253,7 +265,8 @@ class KerasFile:
 
 
 def _give_assets(part: Any, assets: dict[str, bytes]) -> None:
-    if hooks.is_lookup(lookup := _lookup_of(part)):
+    lookup = _lookup_of(part)
+    if hooks.is_lookup(lookup):
         lookup.input_vocabulary = None  # with which it would ignore the file's, and give the weights another meaning
     if hooks.has_idf_weights(lookup) and not hooks.has_own_assets(part):  # for which Keras 3.7's own hook fails
         lines = re.split(r"\r?\n", assets["vocabulary.txt"].decode())

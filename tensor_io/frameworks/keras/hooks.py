@@ -1,4 +1,4 @@
-"""State that a Keras object keeps outside its variables, and gives through `save_own_variables` and `save_assets`."""
+"""Handles the state that a Keras object keeps outside its variables, by `save_own_variables` and `save_assets`."""
 
 from __future__ import annotations
 
@@ -24,23 +24,27 @@ def _overrides(part: Any, hooks: Iterable[str]) -> bool:
 
 
 def has_own_store(part: Any) -> bool:
+    """Tells whether code from outside Keras saves or loads the object's variables."""
     return _overrides(part, _VARIABLE_HOOKS)
 
 
 def has_own_assets(part: Any) -> bool:
+    """Tells whether code from outside Keras saves or loads the object's assets."""
     return _overrides(part, _ASSET_HOOKS)
 
 
 def is_lookup(part: Any) -> bool:
-    """One of Keras's own layers that hold a vocabulary themselves."""
+    """Tells whether it is one of Keras's own layers that hold a vocabulary themselves."""
     return isinstance(part, keras.layers.StringLookup | keras.layers.IntegerLookup)
 
 
 def has_idf_weights(part: Any) -> bool:
+    """Tells whether it is a lookup layer in TF-IDF mode."""
     return is_lookup(part) and part.output_mode == "tf_idf"
 
 
 def as_numpy(value: Any) -> Array:
+    """Converts a tensor of any of Keras's backends, or text, to a NumPy array."""
     return np.asarray(value if isinstance(value, np.ndarray | str | bytes) else keras.ops.convert_to_numpy(value))
 
 
@@ -55,14 +59,14 @@ def _call(part: Any, hook: str, argument: Any) -> None:
 
 
 def store_of(part: Any) -> dict[str, Any]:
-    """What it would put in a file of Keras's: variables, and any other values."""
+    """Gives what it would put in a file of Keras's: variables, and any other values."""
     store: dict[str, Any] = {}
     _call(part, "save_own_variables", store)
     return store
 
 
 def assets_of(part: Any) -> dict[str, bytes]:
-    """The files that it writes, by their relative paths."""
+    """Runs the object's `save_assets`, and gives the files that it wrote, by their relative paths."""
     with tempfile.TemporaryDirectory() as directory:
         _call(part, "save_assets", directory)
         files = sorted(file for file in pathlib.Path(directory).rglob("*") if file.is_file())
@@ -78,6 +82,7 @@ def require_relative(names: Iterable[Any]) -> None:
 
 
 def give_assets(part: Any, assets: Mapping[str, bytes]) -> None:
+    """Writes the assets to a temporary directory, and runs the object's `load_assets` on that."""
     with tempfile.TemporaryDirectory() as directory:
         for name, content in assets.items():
             file = pathlib.Path(directory, name)
@@ -87,6 +92,7 @@ def give_assets(part: Any, assets: Mapping[str, bytes]) -> None:
 
 
 def set_vocabulary(layer: Any, words: list[Any], idf_weights: Any = None) -> None:
+    """Sets a layer's vocabulary, with its IDF weights if there are any."""
     if idf_weights is None:
         layer.set_vocabulary(words)
     else:  # which may be padded to `max_tokens`
@@ -102,7 +108,7 @@ def has_state(part: Any) -> bool:
 
 
 def state_of(part: Any) -> dict[str, Any]:
-    """What it has beside its variables and its vocabulary. In its "store", a number stands for that variable."""
+    """Gives what it has beside its variables and its vocabulary. In its "store", a number stands for that variable."""
     state: dict[str, Any] = {}
     if has_own_store(part):
         places = {id(variable): place for place, variable in enumerate(part.variables)}

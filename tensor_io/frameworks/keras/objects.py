@@ -1,4 +1,4 @@
-"""Keras's variables, and the models, optimizers and metrics that hold them, on any of its backends."""
+"""Adapts Keras's variables, and the models, optimizers and metrics that hold them, on any of its backends."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ def _backend(variable: Any) -> Framework:
 
 
 class KerasAdapter(Framework):
+    """Saves a variable through the adapter of Keras's backend, and loads it by `assign`."""
+
     name = "numpy"
 
     def describe(self, value: Any) -> tuple[DType, Shape]:
@@ -120,6 +122,8 @@ def _build(optimizer: Any, owner: Any) -> None:
 
 
 class _Variables(Holder):
+    """The holder for a layer, an optimizer or a metric."""
+
     fit = Fit.CLOSED
     order = RestoreOrder.USUAL
 
@@ -189,6 +193,7 @@ class _Variables(Holder):
 
 
 def holder_for(cls: type) -> Holder | None:
+    """Gives the holder for a Keras layer, optimizer or metric; None for any other class."""
     return _Variables() if issubclass(cls, keras.Layer | keras.Optimizer | keras.Metric) else None
 
 

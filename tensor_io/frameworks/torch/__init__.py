@@ -1,1 +1,1 @@
-"""PyTorch: its `tensors`, and the holders of its `objects`."""
+"""Adapts PyTorch. Start with `tensors` for its arrays, and `objects` for its `modules` and `optimizers`."""

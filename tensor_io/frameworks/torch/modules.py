@@ -1,4 +1,4 @@
-"""PyTorch's modules."""
+"""Saves and restores PyTorch's modules."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def _meta_names(module: Any) -> list[str]:
 
 
 def _takes_any_shape(name: str, value: Any) -> bool:
-    """A lazy layer's parameter and an empty buffer get their sizes from what they are given."""
+    """Tells whether any stored shape fits.
+
+    A lazy layer's parameter and an empty buffer get their sizes from what they are given.
+    """
     if name.rpartition(".")[2] == "_extra_state" or not isinstance(value, torch.Tensor):
         return True
     return bool(torch.nn.parameter.is_lazy(value) or not value.numel())
@@ -113,7 +116,10 @@ def _declared_ties(module: Any, names: Container[str], own: dict[str, Any]) -> d
 
 
 def _tie_again(module: Any) -> None:
-    """`init_empty_weights` makes two parameters of a tied one. They would share their values, and train as two."""
+    """Ties meta parameters that share a storage.
+
+    `init_empty_weights` makes two parameters of a tied one. They would share their values, and train as two.
+    """
     first_of: dict[Hashable, Any] = {}
     for part in module.modules():
         for name, parameter in list(part.named_parameters(recurse=False)):
@@ -122,7 +128,7 @@ def _tie_again(module: Any) -> None:
 
 
 def _replace_meta_tensors(module: Any, state: dict[str, Any], hooks: _Hooks) -> None:
-    """Within the same objects, so that ties and an optimizer's references hold."""
+    """Gives meta tensors their values within the same objects, so that ties and an optimizer's references hold."""
     for name, own in module.state_dict(keep_vars=True).items():
         given = state.get(name)
         if getattr(own, "is_meta", False) and isinstance(given, torch.Tensor) and not given.is_meta:
@@ -135,7 +141,7 @@ def _replace_meta_tensors(module: Any, state: dict[str, Any], hooks: _Hooks) -> 
 
 
 class ModuleHolder(Holder):
-    """Its tensors are filled in place, and torch then skips the copy of each onto itself.
+    """The holder for a module. Its tensors are filled in place, and torch then skips the copy of each onto itself.
 
     A part with a user's hooks is given new tensors instead, and whatever is stored under its prefix.
     """

@@ -11,6 +11,7 @@ from .optimizers import OptimizerHolder
 
 
 def holder_for(cls: type) -> Holder | None:
+    """Gives the holder for a torch generator, optimizer or module; None for any other class."""
     if issubclass(cls, torch.Generator):
         return GeneratorHolder(torch.Generator.get_state, torch.Generator.set_state)
     if issubclass(cls, torch.optim.Optimizer):

@@ -1,4 +1,4 @@
-"""PyTorch's optimizers. torch pairs stored state with parameters by position alone; here a name goes first."""
+"""Saves and restores PyTorch's optimizers. torch pairs state with parameters by position; here a name goes first."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _own_parameters(optimizer: Any, around: Surroundings) -> list[_Parameter]:
 
 
 def _stored_groups(stored: Tree) -> list[dict[Any, Any]] | None:
-    """None if it is not laid out as torch's own state is."""
+    """Gives the stored parameter groups. None if it is not laid out as torch's own state is."""
     groups = [bare(group) for _, group in structure.children(bare(child(stored, "param_groups"))) or ()]
     ids = [child(group, "params") for group in groups]
     is_usual = all(isinstance(each, list | tuple) and all(isinstance(n, int | str) for n in each) for each in ids)
@@ -111,7 +111,10 @@ def _keys_named(names: dict[int, str], keys: Collection[str], wanted: set[str]) 
 def _stored_parameters(
     stored: Tree, groups: list[dict[Any, Any]], around: Surroundings, has_names: bool
 ) -> list[_Parameter]:
-    """`has_names` is whether the optimizer has `param_names` of its own."""
+    """Lists the parameters that the stored state is for.
+
+    `has_names` is whether the optimizer has `param_names` of its own.
+    """
     found, state = _listed(groups), child(stored, "state")
     for each, id_ in zip(found, (id_ for group in groups for id_ in group["params"]), strict=True):
         each.slots = child(state, id_ if child(state, id_) is not structure.ABSENT else str(id_))
@@ -136,7 +139,10 @@ def _stored_parameters(
 
 
 def _may_be_one(own: _Parameter, stored: _Parameter) -> bool:
-    """For two that no name has paired. A hook may rename a tensor within its layer, as `weight_norm`'s does."""
+    """Tells whether two parameters that no name has paired may be the same.
+
+    A hook may rename a tensor within its layer, as `weight_norm`'s does.
+    """
     if own.in_module and not own.keys and stored.keys:
         layers = (_unwrapped(key.rpartition("/")[2]).rpartition(".")[0] for key in stored.keys)
         return any(not layer or _unwrapped(own.in_module).startswith(f"{layer}.") for layer in layers)
@@ -175,7 +181,7 @@ def _settings(group: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _require_same_groups(optimizer: Any, pairs: list[tuple[_Parameter, _Parameter]], count: int) -> None:
-    """A scheduler knows a group only by its position."""
+    """Refuses a state whose parameter groups differ. A scheduler knows a group only by its position."""
     if count != len(optimizer.param_groups):
         raise UnfitError(f"is stored with {count} parameter groups, not {len(optimizer.param_groups)}")
     for own, stored in pairs:
@@ -246,7 +252,10 @@ def _uncast(loaded: Any, given: Any, parameter: Any, following: Any) -> Any:
 
 @contextlib.contextmanager
 def _keeping_types(optimizer: Any, following: dict[int, Any]) -> Iterator[None]:
-    """By hooks, so that it comes straight after torch's own step, and a subclass's changes stand."""
+    """Undoes the casts of slots by a `load_state_dict` within it.
+
+    It uses hooks, so that it comes straight after torch's own step, and a subclass's changes stand.
+    """
     given: dict[str, Any] = {}
 
     def put_back(_: Any) -> None:
@@ -264,6 +273,8 @@ def _keeping_types(optimizer: Any, following: dict[int, Any]) -> Iterator[None]:
 
 
 class OptimizerHolder(Holder):
+    """The holder for an optimizer."""
+
     order = RestoreOrder.USUAL
 
     def state(self, value: Any) -> Any:
@@ -273,7 +284,10 @@ class OptimizerHolder(Holder):
         return _parameters(value)
 
     def fitted(self, value: Any, stored: Tree, around: Surroundings) -> tuple[Any, Tree]:
-        """The new tree's notes have, by position, the type of the slots that are to follow their parameter's."""
+        """Pairs the stored parameters with the optimizer's own, and renumbers the state to match.
+
+        The new tree's notes have, by position, the type of the slots that are to follow their parameter's.
+        """
         stored = stage_for(stored, [source.keys for source in around.sources])
         if (groups := _stored_groups(stored)) is None:
             return {"state": None, "param_groups": None}, stored
@@ -291,10 +305,14 @@ class OptimizerHolder(Holder):
         return self.template(value, state), Typed(kinds.STATE_DICT, state, notes)
 
     def template(self, value: Any, stored: Tree) -> Any:
-        """A fresh one has no state yet, but what has a parameter's shape belongs where that is, sharded as it is."""
+        """Gives each stored slot its parameter as a pattern, so that it is placed and sharded as that is.
+
+        A fresh optimizer has no state of its own to go by.
+        """
         slots, ids = {}, (id_ for group in stored["param_groups"] for id_ in group["params"])
         for id_, parameter in zip(ids, _parameters(value), strict=True):
-            if isinstance(own := bare(child(stored["state"], id_)), dict):
+            own = bare(child(stored["state"], id_))
+            if isinstance(own, dict):
                 is_sharded = hasattr(parameter, "device_mesh")  # and so would be filled, not only taken as a pattern
                 slots[id_] = {key: torch.empty_like(parameter) if is_sharded else parameter for key in own}
                 slots[id_].pop("step", None)

@@ -1,4 +1,4 @@
-"""The optimizers of a pipeline's stages, which a group stores side by side under one name."""
+"""Picks among the optimizers of a pipeline's stages, which a group stores side by side under one name."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ def _keys_in(optimizer: Tree) -> set[str]:
 
 
 def stage_for(stored: Tree, parameters: list[set[str]]) -> Tree:
-    """Of what is stored under an optimizer's name, the state of the one whose `parameters` have these stored keys.
+    """Picks, of what is stored under an optimizer's name, the state whose `parameters` have these stored keys.
 
     If the layers are now divided otherwise, it is made from the stages that had them.
     """
     wanted = set[str]().union(*parameters)
     if not (isinstance(stored, Typed) and stored.kind == kinds.STAGES):
+        # One optimizer was saved for the whole model, and this rank of a group now has only some of its parameters.
         is_now_a_stage = ranks.current_load().is_shared and wanted and wanted < _keys_in(stored)
         return _joined([stored], set(wanted)) if is_now_a_stage and _is_usual(stored) else stored
     if not wanted:
@@ -35,7 +36,8 @@ def stage_for(stored: Tree, parameters: list[set[str]]) -> Tree:
 
 def _is_usual(optimizer: Tree) -> bool:
     """Whether its state has nothing but slots by parameter, and settings by group."""
-    return isinstance(content := bare(optimizer), dict) and content.keys() == {"state", "param_groups"}
+    content = bare(optimizer)
+    return isinstance(content, dict) and content.keys() == {"state", "param_groups"}
 
 
 def _settings(group: Tree) -> dict[Any, Any]:

@@ -1,4 +1,4 @@
-"""How a background save takes a tensor from CUDA: in one copy, on the caller's stream, into pinned memory."""
+"""Copies a tensor from CUDA for a background save: in one copy, on the caller's stream, into pinned memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PyTorch's tensors, DTensors included."""
+"""Adapts PyTorch's tensors, DTensors included."""
 
 from __future__ import annotations
 
@@ -178,7 +178,8 @@ def _unpacked_values(local: Any) -> Fetcher:
 
 
 def _dtype_named(name: str) -> Any:
-    if not isinstance(dtype := vars(torch).get(name), torch.dtype):  # `getattr` would import a lazy submodule
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):  # `getattr` would import a lazy submodule
         raise ValueError(f"torch {torch.__version__} has no such dtype")
     return dtype
 
@@ -193,6 +194,8 @@ def _require_own_values(value: Any) -> None:
 
 
 class TorchAdapter(Framework):
+    """Fills a tensor in place, on whatever device it is. Of a DTensor, only this rank's boxes are touched."""
+
     name = "torch"
     kinds = (
         (lambda value: isinstance(value, torch.device), Kind("torch.device", str, torch.device)),
@@ -280,8 +283,8 @@ class TorchAdapter(Framework):
         return torch.empty(0, device=given).device
 
     def empty_on(self, device: Any, shape: Shape, dtype: DType) -> Any:
-        can_pour = _has_pinned_copies(device) and dtype in _TORCH_TYPES and dtype is not PACKED_F4
-        return torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=device) if can_pour else None
+        has_sink = _has_pinned_copies(device) and dtype in _TORCH_TYPES and dtype is not PACKED_F4
+        return torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=device) if has_sink else None
 
     def place(self, value: Any, device: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value
