@@ -109,7 +109,8 @@ def has_ended(rollback: str | None, first_tier: Run) -> bool:
 def is_rolled_back(tiers: Sequence[Run]) -> bool:
     """Whether a rollback by hand holds, in either of two tiers."""
     in_first, in_mirror = map(rollback_in, tiers)
-    return bool(in_first or (in_mirror and not has_ended(in_mirror, tiers[0])))
+    holds_in_first = in_first and not _has_gone_on_elsewhere(*tiers)
+    return bool(holds_in_first or (in_mirror and not has_ended(in_mirror, tiers[0])))
 
 
 def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:

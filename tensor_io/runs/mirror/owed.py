@@ -99,11 +99,13 @@ def with_unsent_metrics(first_tier: Run, mirror: MirrorState) -> list[Step]:
     return [step for step in first_tier.steps if step.number in unsent]
 
 
-def unannounced(first_tier: Run, mirror: Run) -> Step | None:
+def unannounced(first_tier: Run, mirror: Run, rollback_since: int) -> Step | None:
     """The mirror's last step, if an upload has committed it, and then failed before the `checkpoint` file named it."""
     if not mirror.steps or (last := mirror.steps[-1]).name == mirror.named:
         return None
     sequence, rollback = mirror.recent[last].sequence, tiers.rollback_in(mirror)
     own = next((each for each in first_tier.recent.values() if sequence and each.sequence == sequence), None)
-    is_rejected = rollback and last.name in mirror.listed and not (own and own.after_rollback == rollback)
-    return last if own and not is_rejected else None
+    if own is None or sequence is None:
+        return None
+    is_rejected = rollback and own.after_rollback != rollback and sequence < rollback_since
+    return None if is_rejected else last

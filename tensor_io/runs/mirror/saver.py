@@ -77,9 +77,9 @@ class MirroringSaver(Saver):
         """Makes all that belongs to one process. A forked child has no upload in flight, and owes the mirror none."""
         self.uploading, self._right_of_way = threading.Lock(), RightOfWay()
         self._uploader = Uploader(
-            lambda meeting: self._upload_one(meeting, self._newest_requested), self.mirror.directory, self.group
+            lambda meeting: self._upload_one(meeting, self._newest_at_edit), self.mirror.directory, self.group
         )
-        self._newest_requested = 0  # a sequence. Later steps are another process's, which uploads them itself
+        self._newest_at_edit = 0  # the highest sequence at the last edit
         self._in_flight: Step | None = None
         # The number and the sequence of the step that is being saved, and of the last that was. Only rank 0 has them.
         self._placed: tuple[int, int] | None = None
@@ -108,7 +108,6 @@ class MirroringSaver(Saver):
     def _write(self, plan: Plan, meeting: Meeting | None) -> None:
         super()._write(plan, meeting)
         self._last_saved = self._placed
-        self._newest_requested = self._placed[1] if self._placed else 0
         self._uploader.request()
 
     def place_in_run(
@@ -199,13 +198,17 @@ class MirroringSaver(Saver):
         return self._look(self._uploaders_index) if has_changed else [first_tier, mirror]
 
     def _choose(self, newest: int) -> tuple[Step, int | None] | None:
-        """The next step to upload, and its sequence. One that the mirror has refused lets the others go first."""
+        """The next step to upload, and its sequence. One that the mirror has refused lets the others go first.
+
+        Steps above the sequence `newest` are left to the process that has saved them, unless that is this one.
+        """
         if not self._seen and fs.is_same(self.directory, self.mirror.directory, must_know=False):
             raise InvalidArgumentError("the mirror is the run's own directory")
         first_tier, mirror = self._copy_notes()
-        if last := unannounced(first_tier, mirror):
+        if last := unannounced(first_tier, mirror, self._rollback_since):
             self.mirror.announce_and_prune(last.name, durable=True)
             first_tier, mirror = self._look(self._uploaders_index)
+        newest = max(newest, self._placed[1] if self._placed else 0)  # it may have saved again during the look
         steps = [step for step in self._owed(first_tier) if (first_tier.known[step].sequence or 0) <= newest]
         if self._seen and self._seen.rollback:  # an upload ends it, so the first must not be a step that it rejects
             steps.reverse()
@@ -272,7 +275,7 @@ class MirroringSaver(Saver):
         if self._last_saved and self._last_saved[0] == deleted:
             self._last_saved = None
         if self.group is None:
-            self._newest_requested = _newest_sequence(self.index.scan())
+            self._newest_at_edit = _newest_sequence(self.index.scan())
             self._uploader.request()
 
     def wait_for_mirror(self) -> None:

@@ -1,6 +1,7 @@
 """A run in two tiers: what reaches the mirror, what a restore takes, and what an outage does."""
 
 import contextlib
+import itertools
 import multiprocessing
 import pickle
 import shutil
@@ -114,6 +115,36 @@ def test_steps_between_uploads_are_passed_over_but_not_those_that_the_mirror_kee
         link.is_open.set()
     assert [path.split("-")[1].split(".")[0] for path in link.written] == ["1", "4", "5", "6", "8", "11"]
     assert (far.steps(), far.pinned_steps(), run.steps(), run.best_step()) == ([4, 5, 6, 8, 11], [6], [6, 11], 5)
+
+
+def test_uploads_go_on_though_a_save_comes_during_every_look_at_the_mirror(link):
+    steps, list_dir, is_training = itertools.count(1), link.store.list_dir, threading.Event()
+
+    def saving_meanwhile(*arguments):
+        if is_training.is_set() and threading.current_thread().name == "tensorenv-mirror":
+            save_all(run, [next(steps)], durable=False)
+        return list_dir(*arguments)
+
+    with CheckpointManager("near", max_to_keep=1, mirror=CheckpointManager(FAR, max_to_keep=1)) as run:
+        link.store.list_dir = saving_meanwhile
+        is_training.set()
+        run.save(0, state_at(0))
+        try:
+            until(lambda: len(link.written) > 2)
+        finally:
+            is_training.clear()
+
+
+def test_a_step_that_was_never_announced_does_not_end_a_later_rollback():
+    with CheckpointManager("near", mirror=CheckpointManager("far", max_to_keep=None)) as run:
+        save_all(run, [1, 2])
+        run.wait()
+        before_the_last = read("far/checkpoint")
+        save_all(run, [3])
+    write("far/checkpoint", before_the_last.replace(b"ckpt-2", b"ckpt-1", 1))
+    for _ in range(2):
+        with CheckpointManager("near", mirror="far") as run:
+            assert run.restore()[0] == 1
 
 
 def test_each_tier_remembers_its_own_retention(link):
