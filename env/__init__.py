@@ -1,4 +1,14 @@
-"""TensorFlow's C-style calls, with their names and argument order. A call that takes a status takes it last."""
+"""TensorFlow's C-style calls, with their names and argument order.
+
+A call that takes a status takes it last, puts its outcome there, and returns None on failure unless it says otherwise.
+A call without a status raises.
+
+What C would write through an output pointer is returned. Using a deleted handle is FAILED_PRECONDITION, and deleting
+None does nothing.
+
+Start reading in `calls/status` and `calls/files`. `calls` has the public calls, `core` the tensors' memory and types,
+`runtime` what executes operations, and `native` the library that C programs link.
+"""
 
 from filesystems import __version__ as __version__
 from filesystems.internal import publish_classes

@@ -1,4 +1,4 @@
-"""tf_datatype.h."""
+"""Gives the element types of tf_datatype.h their C names, and tells their sizes."""
 
 from __future__ import annotations
 
@@ -41,6 +41,6 @@ TF_COMPLEX = TF_COMPLEX64
 
 
 def TF_DataTypeSize(dt: int) -> int:
-    """0 for a type whose elements have no fixed size."""
+    """Gives the bytes in one element of the type, or 0 if its elements have no fixed size."""
     dtype = from_enum(dt)
     return dtype.itemsize if dtype.is_raw else 0

@@ -1,4 +1,4 @@
-"""The list of devices, custom devices, and the parallel device."""
+"""Lists a context's devices, and registers custom devices and the parallel device."""
 
 from __future__ import annotations
 
@@ -24,13 +24,17 @@ _Made: TypeAlias = TFE_TensorHandle | None  # None from a function that has set 
 
 
 class TF_DeviceList(Handle):
+    """The names of a context's devices, from `TFE_ContextListDevices`."""
+
     def __init__(self, names: list[str]) -> None:
         self._names = names
 
 
 @dataclasses.dataclass
 class TFE_CustomDevice:
-    """Its functions take TensorFlow's arguments, less the output ones, which they return. The last two are optional.
+    """The functions that implement a device of your own, for `TFE_RegisterCustomDevice`.
+
+    They take TensorFlow's arguments, less the output ones, which they return. The last two are optional.
 
     `copy_tensor_to_device(context, tensor, status, device_info)`
     `copy_tensor_from_device(context, tensor, target_device_name, status, device_info)`
@@ -51,7 +55,9 @@ class TFE_CustomDevice:
 
 @dataclasses.dataclass
 class TFE_CustomDeviceTensorHandleMethods:
-    """`num_dims(data, status)`, `dim(data, dim_index, status)` and `deallocator(data)`. Nothing calls `summarize`."""
+    """The functions that describe and free a custom device's tensor. They are `num_dims(data, status)`, `dim(data,
+    dim_index, status)` and `deallocator(data)`. Nothing calls `summarize`.
+    """
 
     num_dims: Callable[[Any, TF_Status], int] | None = None
     dim: Callable[[Any, int, TF_Status], int] | None = None
@@ -112,17 +118,20 @@ def _custom_device(ctx: TFE_Context, name: str | bytes) -> runtime.CustomDevice:
 
 def _packed(ctx: TFE_Context, pack: Callable[..., Any], handles: Sequence[TFE_TensorHandle]) -> TFE_TensorHandle:
     tensors = tensors_of(handles, "handles")
-    context_of(ctx).note_packed(tensors, packed := pack(tensors))
+    context = context_of(ctx)
+    packed = pack(tensors)
+    context.note_packed(tensors, packed)
     return TFE_TensorHandle(packed)
 
 
 @sets_status
 def TFE_ContextListDevices(ctx: TFE_Context, status: TF_Status) -> TF_DeviceList:
-    """CPU:0, and each other `CPU:n` that the context has been given. As in TensorFlow, no custom device."""
+    """Lists CPU:0, and each other `CPU:n` that has been named. As in TensorFlow, it omits custom devices."""
     return TF_DeviceList(sorted(eager(ctx).cpus, key=lambda name: (len(name), name)))
 
 
 def TF_DeviceListCount(list: TF_DeviceList) -> int:
+    """Gives the number of devices in the list."""
     return len(live(list, TF_DeviceList)._names)
 
 
@@ -134,15 +143,18 @@ def _listed(devices: TF_DeviceList, index: int) -> str:
 
 @sets_status
 def TF_DeviceListName(list: TF_DeviceList, index: int, status: TF_Status) -> str:
+    """Gives the full name of the device at `index`."""
     return _listed(list, index)
 
 
 @sets_status
 def TF_DeviceListType(list: TF_DeviceList, index: int, status: TF_Status) -> str:
+    """Gives the type of the device at `index`, such as "CPU"."""
     return _listed(list, index).split(":")[-2]
 
 
 def TF_DeleteDeviceList(list: TF_DeviceList | None) -> None:
+    """Frees the list."""
     delete(list, TF_DeviceList)
 
 
@@ -150,11 +162,14 @@ def TF_DeleteDeviceList(list: TF_DeviceList | None) -> None:
 def TFE_RegisterCustomDevice(
     ctx: TFE_Context, device: TFE_CustomDevice, device_name: str | bytes, device_info: Any, status: TF_Status
 ) -> None:
-    """`device_name` is a full one. `delete_device` runs when the context is deleted, or at once if this fails."""
+    """Adds a device of your own to the context, under the full name `device_name`. `delete_device` runs when the
+    context is deleted, or at once if this fails.
+    """
     try:
         required = ("copy_tensor_to_device", "copy_tensor_from_device", "execute", "delete_device")
         _required_functions(device, TFE_CustomDevice, required)
-        root = ctx if context_of(ctx) is (context := eager(ctx)) else handle_for(context)
+        context = eager(ctx)
+        root = ctx if context_of(ctx) is context else handle_for(context)  # the device is never shown a tape's context
         context.add_device(_UsersDevice(root, as_str(device_name), dataclasses.replace(device), device_info))
     except BaseException:
         if callable(delete_device := getattr(device, "delete_device", None)):
@@ -163,6 +178,7 @@ def TFE_RegisterCustomDevice(
 
 
 def TFE_IsCustomDevice(ctx: TFE_Context, device_name: str | bytes) -> bool:
+    """Tells whether the context has a custom device of that full name."""
     return as_str(device_name) in eager(ctx).custom_devices
 
 
@@ -175,7 +191,9 @@ def TFE_NewCustomDeviceTensorHandle(
     methods: TFE_CustomDeviceTensorHandleMethods,
     status: TF_Status,
 ) -> TFE_TensorHandle:
-    """`deallocator(data)` runs once: when no handle or tape needs the tensor any more, or at once if this fails."""
+    """Wraps `data` as a tensor on a custom device. `deallocator(data)` runs once: when no handle or tape needs the
+    tensor any more, or at once if this fails.
+    """
 
     def find_shape() -> tuple[int, ...] | None:
         rank = called_back(functools.partial(num_dims, data))
@@ -194,7 +212,7 @@ def TFE_NewCustomDeviceTensorHandle(
 
 @sets_status
 def TFE_TensorHandleDevicePointer(h: TFE_TensorHandle, status: TF_Status) -> Any:
-    """A custom tensor's `data`, or the array of one on a CPU."""
+    """Gives a custom tensor's `data`, or the array of a tensor on a CPU."""
     tensor = tensor_of(h)
     return tensor.data if isinstance(tensor, runtime.CustomTensor) else tensor.constant
 
@@ -203,7 +221,7 @@ def TFE_TensorHandleDevicePointer(h: TFE_TensorHandle, status: TF_Status) -> Any
 def TFE_CreatePackedTensorHandle(
     ctx: TFE_Context, handles: Sequence[TFE_TensorHandle], num_handles: int, status: TF_Status
 ) -> TFE_TensorHandle:
-    """Through the `pack` of the first custom device that one of them is on."""
+    """Packs tensors into one, through the `pack` of the first custom device that one of them is on."""
     return _packed(ctx, eager(ctx).pack, first(handles, num_handles, "handles"))
 
 
@@ -211,7 +229,7 @@ def TFE_CreatePackedTensorHandle(
 def TFE_RegisterParallelDevice(
     ctx: TFE_Context, device_name: str | bytes, underlying_device_names: Sequence[str | bytes], status: TF_Status
 ) -> None:
-    """An operation placed on it runs on all the underlying devices at once. Those are CPUs or other custom devices."""
+    """Adds a device that runs each operation on all the underlying CPUs or custom devices at once."""
     require_type("underlying_device_names", underlying_device_names, list | tuple, "a list of names")
     components = list(map(as_str, underlying_device_names))
     eager(ctx).add_device(runtime.ParallelDevice(eager(ctx), as_str(device_name), components))
@@ -221,12 +239,13 @@ def TFE_RegisterParallelDevice(
 def TFE_ParallelDevicePack(
     ctx: TFE_Context, device_name: str | bytes, handles: Sequence[TFE_TensorHandle], status: TF_Status
 ) -> TFE_TensorHandle:
-    """One tensor for each component. Their shapes may differ."""
+    """Makes a tensor on a parallel device from one tensor for each component. Their shapes may differ."""
     return _packed(ctx, _custom_device(ctx, device_name).pack, handles)
 
 
 @sets_status
 def TFE_ParallelDeviceUnpack(handle: TFE_TensorHandle, status: TF_Status) -> list[TFE_TensorHandle]:
+    """Gives the components of a tensor on a parallel device."""
     tensor = tensor_of(handle)
     if not (isinstance(tensor, runtime.CustomTensor) and isinstance(tensor.home, runtime.ParallelDevice)):
         raise InvalidArgumentError(f"the tensor is on {tensor.device or 'no device'}, which is not a parallel device")

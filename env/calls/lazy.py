@@ -1,4 +1,4 @@
-"""The runtime, which is imported at its first use: a program that only uses files never loads it."""
+"""Imports the runtime at its first use, so that a program that only uses files never loads it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Graph optimizer plugins, as in TensorFlow's grappler.h."""
+"""Registers graph optimizer plugins, as TensorFlow's grappler.h does."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from .tensors import TF_Buffer
 
 
 class TF_TriState(enum.IntEnum):
+    """Whether a built-in optimizer is on, off, or left at its default."""
+
     TF_TriState_Default = 0
     TF_TriState_Off = 1
     TF_TriState_On = 2
@@ -36,7 +38,8 @@ class TP_OptimizerConfigs:
 
 @dataclasses.dataclass
 class TP_Optimizer:
-    """`optimize_func(optimizer, graph_buf, item, status)` gives a TF_Buffer with the new GraphDef.
+    """A plugin's functions. `optimize_func(optimizer, graph_buf, item, status)` gives a TF_Buffer with the new
+    GraphDef.
 
     `optimizer` is what the optional `create_func()` gave, and `destroy_func(optimizer)` is given it afterwards.
     """
@@ -48,6 +51,8 @@ class TP_Optimizer:
 
 @dataclasses.dataclass
 class TP_OptimizerRegistrationParams:
+    """A plugin and its settings, for `TF_RegisterGraphOptimizer`."""
+
     device_type: str | bytes = "CPU"
     optimizer: TP_Optimizer = dataclasses.field(default_factory=TP_Optimizer)
     optimizer_configs: TP_OptimizerConfigs = dataclasses.field(default_factory=TP_OptimizerConfigs)
@@ -57,6 +62,8 @@ class TP_OptimizerRegistrationParams:
 
 
 class TF_GrapplerItem(Handle):
+    """Tells a plugin which nodes of the graph it must keep."""
+
     def __init__(self, item: runtime.Item) -> None:
         self._item = item
 
@@ -77,7 +84,7 @@ class _Plugin:
 
 @sets_status
 def TF_RegisterGraphOptimizer(ctx: TFE_Context, params: TP_OptimizerRegistrationParams, status: TF_Status) -> None:
-    """It sees each of the context's functions before that next runs, after the optimizers registered earlier."""
+    """Adds a plugin that rewrites each of the context's functions before its next run, after earlier plugins."""
     require_type("params", params, TP_OptimizerRegistrationParams, "a TP_OptimizerRegistrationParams")
     require_functions(optimize_func=params.optimizer.optimize_func)
     if (as_str(params.device_type), params.major_version) != ("CPU", 0):
@@ -88,11 +95,11 @@ def TF_RegisterGraphOptimizer(ctx: TFE_Context, params: TP_OptimizerRegistration
 
 @sets_status
 def TF_GetNodesToPreserveList(item: TF_GrapplerItem, status: TF_Status) -> list[str]:
-    """The parameters, the stateful nodes and the fetches."""
+    """Gives the names of the nodes that must stay: the parameters, the stateful nodes and the fetches."""
     return list(live(item, TF_GrapplerItem)._item.preserved)
 
 
 @sets_status
 def TF_GetFetchNodesList(item: TF_GrapplerItem, status: TF_Status) -> list[str]:
-    """The nodes that give the outputs."""
+    """Gives the names of the nodes that give the function's outputs."""
     return list(live(item, TF_GrapplerItem)._item.fetches)

@@ -1,4 +1,4 @@
-"""`TFE_InferShapes`, which gives the shapes of an operation's outputs without running it, and its lists."""
+"""Infers the shapes of an operation's outputs without running it, and makes the lists that carry shapes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .tensors import TF_Tensor
 
 @dataclasses.dataclass
 class TF_ShapeAndType:
-    """An unknown rank is a `num_dims` of -1, an unknown size is -1 in `dims`, and an unknown type is 0."""
+    """A tensor's shape and type. An unknown rank is a `num_dims` of -1, an unknown size -1, and an unknown type 0."""
 
     num_dims: int = 0
     dims: list[int] = dataclasses.field(default_factory=list)
@@ -28,6 +28,8 @@ class TF_ShapeAndType:
 
 @dataclasses.dataclass
 class TF_ShapeAndTypeList(Handle):
+    """The shapes and types of several tensors, as `TFE_InferShapes` takes and gives them."""
+
     num_items: int
     items: list[TF_ShapeAndType]
 
@@ -47,7 +49,7 @@ def _item(shape_list: TF_ShapeAndTypeList, index: int) -> TF_ShapeAndType:
 
 
 def TF_NewShapeAndTypeList(num_shapes: int) -> TF_ShapeAndTypeList:
-    """Each item begins as a scalar of unknown type."""
+    """Makes a list of `num_shapes` items, each of which begins as a scalar of unknown type."""
     if num_shapes < 0:
         raise InvalidArgumentError(f"a list cannot have {num_shapes} items")
     return TF_ShapeAndTypeList(num_shapes, [TF_ShapeAndType() for _ in range(num_shapes)])
@@ -56,26 +58,31 @@ def TF_NewShapeAndTypeList(num_shapes: int) -> TF_ShapeAndTypeList:
 def TF_ShapeAndTypeListSetShape(
     shape_list: TF_ShapeAndTypeList, index: int, dims: Sequence[int] | None, num_dims: int
 ) -> None:
+    """Sets the shape of the item at `index`. A size of -1 is unknown."""
     item, shape = _item(shape_list, index), partial_shape(first(dims, num_dims, "dims")) or ()
     item.num_dims, item.dims = len(shape), list(shape)
 
 
 def TF_ShapeAndTypeListSetUnknownShape(shape_list: TF_ShapeAndTypeList, index: int) -> None:
+    """Marks the rank of the item at `index` as unknown."""
     item = _item(shape_list, index)
     item.num_dims, item.dims = -1, []
 
 
 def TF_ShapeAndTypeListSetDtype(shape_list: TF_ShapeAndTypeList, index: int, dtype: int) -> None:
+    """Sets the type of the item at `index`. A type of 0 is unknown."""
     _item(shape_list, index).dtype = 0 if dtype == 0 else to_enum(from_enum(dtype))
 
 
 def TF_DeleteShapeAndTypeList(shape_list: TF_ShapeAndTypeList | None) -> None:
+    """Frees the list."""
     delete(shape_list, TF_ShapeAndTypeList)
 
 
 def TF_DeleteShapeAndTypeListArray(
     shape_list_array: Sequence[TF_ShapeAndTypeList | None] | None, num_items: int
 ) -> None:
+    """Frees the first `num_items` lists of the array."""
     if shape_list_array is not None:
         for each in first(shape_list_array, num_items, "the array"):
             TF_DeleteShapeAndTypeList(each)
@@ -96,7 +103,7 @@ def TFE_InferShapes(
     input_resource_shapes_and_types: Sequence[TF_ShapeAndTypeList | None] | None,
     status: TF_Status,
 ) -> tuple[TF_ShapeAndTypeList, None]:
-    """The shapes of its outputs, from its attributes, a shape for each input, and the values of any inputs.
+    """Gives an operation's output shapes, from its attributes, a shape for each input, and any inputs' values.
 
     It needs no inputs and no types. Like TensorFlow's, it does not read `input_tensor_as_shapes` or the resources'
     shapes, and gives none of the latter.

@@ -1,4 +1,4 @@
-"""tf_status.h, and the one place where an exception becomes a status."""
+"""Implements tf_status.h, and is the one place where an exception becomes a status."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ TF_UNAUTHENTICATED = Code.UNAUTHENTICATED
 
 
 class TF_Status(Handle):
+    """The outcome of a call: a code, a message and any payloads."""
+
     def __init__(self) -> None:
         self._set(Code.OK, "")
 
@@ -79,48 +81,56 @@ def sets_status(call: Callable[P, T]) -> Callable[P, T | Any]:
 
 
 def raising(call: Callable[..., T]) -> Callable[..., T]:
-    """The same call without a status: it raises what it would have put there."""
+    """Gives the same call without a status: it raises what it would have put there."""
     return functools.partial(call.__wrapped__, status=None) if hasattr(call, "__wrapped__") else call
 
 
 def called_back(callback: Callable[[TF_Status], T]) -> T:
-    """The other way round: raises what a user's function has put in the status that it is given."""
-    result = callback(status := TF_Status())
+    """Calls a user's function with a new status, and raises any error that it puts there."""
+    status = TF_Status()
+    result = callback(status)
     if status._code:
         raise error_for_code(status._code, status._message)
     return result
 
 
 def TF_NewStatus() -> TF_Status:
+    """Makes a status whose code is OK."""
     return TF_Status()
 
 
 def TF_DeleteStatus(s: TF_Status | None) -> None:
+    """Frees the status."""
     delete(s, TF_Status)
 
 
 def TF_SetStatus(s: TF_Status, code: int, msg: str | bytes) -> None:
+    """Sets the code and the message, and drops the payloads. OK keeps no message."""
     live(s, TF_Status)._set(code, as_str(msg))
 
 
 def TF_SetStatusFromIOError(s: TF_Status, error_code: int, context: str | bytes) -> None:
+    """Sets the code that fits an `errno` value, with `context` and the system's text as the message."""
     live(s, TF_Status)._set(code_for_errno(error_code), f"{as_str(context)}; {os.strerror(error_code)}")
 
 
 def TF_SetPayload(s: TF_Status, key: str, value: str | bytes) -> None:
-    """Does nothing to a status that is OK."""
+    """Attaches a value to the status, under a key. It does nothing to a status that is OK."""
     if live(s, TF_Status)._code:
         s._payloads[key] = value
 
 
 def TF_ForEachPayload(s: TF_Status, visitor: Callable[[str, Any, Any], object], capture: Any) -> None:
+    """Calls `visitor(key, value, capture)` for each payload."""
     for key, value in list(live(s, TF_Status)._payloads.items()):
         visitor(key, value, capture)
 
 
 def TF_GetCode(s: TF_Status) -> Code:
+    """Gives the status's code."""
     return live(s, TF_Status)._code
 
 
 def TF_Message(s: TF_Status) -> str:
+    """Gives the status's message, which is empty for OK."""
     return live(s, TF_Status)._message

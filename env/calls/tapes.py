@@ -1,4 +1,4 @@
-"""Tapes and gradients."""
+"""Records operations on tapes, and computes gradients from them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ GradientFunction: TypeAlias = Callable[[TFE_Context, Gradients], Gradients]
 
 
 class TFE_Tape(Handle):
+    """A record of the operations that depend on watched tensors, from which gradients are computed."""
+
     def __init__(self, tape: runtime.Tape) -> None:
         self._tape = tape
 
@@ -50,23 +52,24 @@ def _gradient(name: str, inputs: list[runtime.Tensor], function: GradientFunctio
 
 
 def TFE_NewTape(persistent: bool = False) -> TFE_Tape:
-    """Unless it is persistent it gives gradients once, and lets go of each value as it passes it."""
+    """Makes an empty tape. Unless it is persistent it gives gradients once, and frees each value as it passes it."""
     return TFE_Tape(runtime.Tape(bool(persistent)))
 
 
 def TFE_DeleteTape(tape: TFE_Tape | None) -> None:
+    """Frees the tape, and lets go of the values that it has kept."""
     delete(tape, TFE_Tape)
 
 
 @sets_status
 def TFE_NewTapeContext(ctx: TFE_Context, tape: TFE_Tape, status: TF_Status) -> TFE_Context:
-    """Its operations run on `ctx`, and are recorded if they depend on a watched tensor."""
+    """Makes a context whose operations run on `ctx`, and are recorded if they depend on a watched tensor."""
     return handle_for(runtime.TapeContext(context_of(ctx), live(tape, TFE_Tape, "the tape")._tape))
 
 
 @sets_status
 def TFE_TapeWatch(tape: TFE_Tape, x: TFE_TensorHandle, status: TF_Status) -> None:
-    """Takes a tensor, or a variable's handle."""
+    """Has the tape record what depends on `x`, which is a tensor or a variable's handle."""
     live(tape, TFE_Tape, "the tape")._tape.watch(tensor_of(x))
 
 
@@ -79,7 +82,9 @@ def TFE_TapeComputeGradient(
     output_gradients: Gradients | None,
     status: TF_Status,
 ) -> list[TFE_TensorHandle | None]:
-    """One for each source, or None where no target depends on it. They are computed on `ctx`, which may be taped."""
+    """Gives the gradient of the targets' sum by each source, or None where no target depends on it. They are computed
+    on `ctx`, which may be taped.
+    """
     ends, starts = tensors_of(targets, "targets"), tensors_of(sources, "sources")
     seeds = _optional_tensors(output_gradients or [None] * len(ends), "output_gradients")
     if len(seeds) != len(ends):
@@ -95,7 +100,9 @@ def TFE_TapeRecordOperation(
     gradient_function: GradientFunction,
     status: TF_Status,
 ) -> None:
-    """A custom gradient: `gradient_function(ctx, grad_outputs)` gives those of the inputs. Either may hold Nones."""
+    """Records a custom gradient: `gradient_function(ctx, grad_outputs)` gives those of the inputs. Either list may hold
+    Nones.
+    """
     given, made = tensors_of(inputs, "inputs"), tensors_of(outputs, "outputs")
     if not set(given).isdisjoint(made):
         raise InvalidArgumentError("an output is one of the inputs: pass it through Identity first")
@@ -108,7 +115,9 @@ def TFE_TapeRecordOperation(
 def TFE_RegisterGradient(
     op_name: str | bytes, factory: Callable[[TFE_ForwardOperation], GradientFunction | None], status: TF_Status
 ) -> None:
-    """For an operation or a function. `factory` gives its gradient function, or None if nothing flows back."""
+    """Registers the gradient of an operation or a function. `factory` gives its gradient function, or None if nothing
+    flows back.
+    """
 
     def make(op: runtime.Forward) -> runtime.Gradient | None:
         attrs = {name: runtime.own_operations.as_shown(value) for name, value in op.attrs.items()}
@@ -128,7 +137,9 @@ def TFE_NumericalGradient(
     use_function: bool,
     status: TF_Status,
 ) -> TFE_TensorHandle:
-    """Of the sum of the first of `forward(ctx, inputs)`, by central differences. `use_function` traces it first."""
+    """Estimates, by central differences, the gradient by one input of the sum of `forward(ctx, inputs)[0]`.
+    `use_function` traces `forward` first.
+    """
 
     def model(context: runtime.Context, tensors: list[runtime.Tensor]) -> list[runtime.Tensor]:
         return tensors_of(forward(handle_for(context), handles_of(tensors)), "forward's outputs")

@@ -1,4 +1,4 @@
-"""tf_buffer.h and tf_tensor.h."""
+"""Makes and describes buffers and tensors, by the calls of tf_buffer.h and tf_tensor.h."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from .status import TF_Status, sets_status
 
 @dataclasses.dataclass
 class TF_Buffer(Handle):
+    """Some bytes and their length. Any `data_deallocator(data, length)` runs when the buffer is deleted."""
+
     data: bytes | Any = None  # bytes from every call, and any buffer in one of the caller's own
     length: int = 0
     data_deallocator: Callable[[Any, int], object] | None = None
@@ -35,24 +37,28 @@ class TF_Buffer(Handle):
 
 
 def TF_NewBuffer() -> TF_Buffer:
+    """Makes an empty buffer."""
     return TF_Buffer()
 
 
 def TF_NewBufferFromString(proto: Data | None, proto_len: int) -> TF_Buffer:
-    """Copies the bytes."""
+    """Makes a buffer with a copy of the first `proto_len` bytes."""
     return TF_Buffer(bytes(first_bytes(proto, proto_len)), proto_len)
 
 
 def TF_GetBuffer(buffer: TF_Buffer) -> TF_Buffer:
-    """The struct by value."""
+    """Gives a copy of the struct, which shares its data."""
     return copy.copy(live(buffer, TF_Buffer))
 
 
 def TF_DeleteBuffer(buffer: TF_Buffer | None) -> None:
+    """Frees the buffer, and calls its deallocator if it has one."""
     delete(buffer, TF_Buffer)
 
 
 class TF_Tensor(Handle):
+    """An array in this process's memory, with a `TF_DataType`."""
+
     def __init__(self, value: Value, *, is_shared: bool = False) -> None:
         self._value = value
         self._is_shared = is_shared
@@ -86,7 +92,8 @@ def TF_NewTensor(
     deallocator: Callable[[Any, int, Any], object] | None = None,
     deallocator_arg: Any = None,
 ) -> TF_Tensor:
-    """Shares the memory of `data`, any contiguous buffer. For strings, `data` is the strings and `len` is not used.
+    """Makes a tensor that shares the memory of `data`, any contiguous buffer. For strings, `data` is the strings and
+    `len` is not used.
 
     `deallocator(data, len, deallocator_arg)` runs once: when no tensor, handle or DLPack consumer shares the memory
     any more, or at once if this call raises.
@@ -108,7 +115,7 @@ def TF_NewTensor(
 
 
 def TF_AllocateTensor(dtype: int, dims: Sequence[int] | None, num_dims: int, len: int) -> TF_Tensor:
-    """Its contents are zeros, or empty strings."""
+    """Makes a tensor with aligned memory of its own, filled with zeros or empty strings."""
     kind, shape = _loadable(dtype), _shape(dims, num_dims)
     if kind is not STRING and len < math.prod(shape) * kind.itemsize:
         raise InvalidArgumentError(f"{len} bytes are too few for {kind}{list(shape)}")
@@ -118,52 +125,60 @@ def TF_AllocateTensor(dtype: int, dims: Sequence[int] | None, num_dims: int, len
 
 
 def TF_DeleteTensor(tensor: TF_Tensor | None) -> None:
+    """Frees the tensor. Its memory stays while anything else shares it."""
     delete(tensor, TF_Tensor)
 
 
 def TF_TensorMaybeMove(tensor: TF_Tensor) -> TF_Tensor | None:
-    """The tensor, if nothing else has ever shared its memory; otherwise None."""
+    """Gives the tensor if nothing else has ever shared its memory, and otherwise None."""
     value = live(tensor, TF_Tensor)._value
     return None if value.owner or tensor._is_shared else tensor
 
 
 def TF_TensorType(tensor: TF_Tensor) -> TF_DataType:
+    """Gives the tensor's element type."""
     return to_enum(live(tensor, TF_Tensor)._value.dtype)
 
 
 def TF_NumDims(tensor: TF_Tensor) -> int:
+    """Gives the tensor's rank."""
     return live(tensor, TF_Tensor)._value.array.ndim
 
 
 def TF_Dim(tensor: TF_Tensor, dim_index: int) -> int:
+    """Gives the size of one of the tensor's dimensions."""
     return size_at(live(tensor, TF_Tensor)._value.array.shape, dim_index)
 
 
 def TF_TensorElementCount(tensor: TF_Tensor) -> int:
+    """Gives the number of the tensor's elements."""
     return live(tensor, TF_Tensor)._value.array.size
 
 
 def TF_TensorByteSize(tensor: TF_Tensor) -> int:
-    """For strings, the total of their lengths."""
+    """Gives the size of the tensor's data in bytes. For strings, that is the total of their lengths."""
     _, dtype, array = live(tensor, TF_Tensor)._value
     return sum(map(len, array.ravel().tolist())) if dtype is STRING else array.nbytes
 
 
 def TF_TensorData(tensor: TF_Tensor) -> Array:
-    """A NumPy array, of the tensor's type and shape, over the tensor's own memory."""
+    """Gives a NumPy array, of the tensor's type and shape, over the tensor's own memory."""
     _, dtype, array = live(tensor, TF_Tensor)._value
     return as_numpy(array.view(), dtype)
 
 
 def TF_TensorDefaultAlignment() -> int:
+    """Gives the alignment, in bytes, of the memory that `TF_AllocateTensor` allocates."""
     return ALIGNMENT
 
 
 def TF_TensorIsAligned(tensor: TF_Tensor) -> bool:
+    """Tells whether the tensor's address is a multiple of the default alignment."""
     return live(tensor, TF_Tensor)._value.array.ctypes.data % ALIGNMENT == 0
 
 
 def TF_SetShape(tensor: TF_Tensor, dims: Sequence[int] | None, num_dims: int) -> None:
+    """Reshapes the tensor in place. The number of its elements must stay the same."""
     value, shape = live(tensor, TF_Tensor)._value, _shape(dims, num_dims)
     if math.prod(shape) != value.array.size:
         raise InvalidArgumentError(f"{value.array.size} elements cannot take the shape {list(shape)}")
@@ -174,7 +189,7 @@ def TF_SetShape(tensor: TF_Tensor, dims: Sequence[int] | None, num_dims: int) ->
 def TF_TensorBitcastFrom(
     from_: TF_Tensor, type: int, to: TF_Tensor, new_dims: Sequence[int] | None, num_new_dims: int, status: TF_Status
 ) -> None:
-    """Makes `to` another view of the same bytes."""
+    """Makes `to` a view of the bytes of `from_`, with a new type and shape of the same total size."""
     (owner, old, array), new, shape = live(from_, TF_Tensor)._value, _loadable(type), _shape(new_dims, num_new_dims)
     if STRING in (old, new) or array.nbytes != math.prod(shape) * new.itemsize:
         raise InvalidArgumentError(f"{old}{list(array.shape)} cannot be viewed as {new}{list(shape)}")

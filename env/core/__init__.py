@@ -1,1 +1,1 @@
-"""Tensors' memory and types, which the calls need with or without the runtime."""
+"""Holds tensors' memory and types, which the calls need with or without the runtime."""

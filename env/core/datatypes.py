@@ -1,4 +1,4 @@
-"""TensorFlow's numbers for element types."""
+"""Converts between TensorFlow's numbers for element types and the `DType`s of `tensor_io`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from tensor_io.internal import DType, dtypes
 
 
 class TF_DataType(enum.IntEnum):
+    """The type of a tensor's elements, by TensorFlow's number for it."""
+
     TF_FLOAT = 1
     TF_DOUBLE = 2
     TF_INT32 = 3
@@ -45,12 +47,14 @@ class TF_DataType(enum.IntEnum):
 
 
 def from_enum(number: int) -> DType:
+    """Gives the `DType` for one of TensorFlow's numbers, and refuses any other number."""
     if number not in dtypes.BY_NUMBER:
         raise InvalidArgumentError(f"{number!r} is not a TF_DataType")
     return dtypes.BY_NUMBER[number]
 
 
 def to_enum(dtype: DType) -> TF_DataType:
+    """Gives the `TF_DataType` for a `DType`, and refuses a type that TensorFlow lacks."""
     if dtype.number not in dtypes.BY_NUMBER:
         raise InvalidArgumentError(f"there is no TF_DataType for {dtype}")
     return TF_DataType(dtype.number)

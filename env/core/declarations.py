@@ -1,4 +1,4 @@
-"""What an operation declares about its inputs, outputs and attributes."""
+"""Defines what an operation declares about its inputs, outputs and attributes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ TFE_OutputDef = TFE_InputDef
 
 
 class TFE_AttrDef(NamedTuple):
-    """`kind` is "string", "int", "float", "bool", "type", "shape", "tensor" or "func", or such as "list(int)"."""
+    """An attribute that an operation declares.
+
+    `kind` is "string", "int", "float", "bool", "type", "shape", "tensor" or "func", or such as "list(int)".
+    """
 
     name: str
     kind: AttrKind

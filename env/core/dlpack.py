@@ -1,4 +1,7 @@
-"""DLPack by way of NumPy. For the types that NumPy lacks, the capsule's type code is swapped with an integer's."""
+"""Shares tensors with other libraries through DLPack, by way of NumPy.
+
+For the types that NumPy lacks, the capsule's type code is swapped with an integer's.
+"""
 
 from __future__ import annotations
 
@@ -58,6 +61,8 @@ class _Keeper:
 
 
 class Exporter:
+    """Offers a tensor's memory to any library's `from_dlpack`. It refuses a type that DLPack lacks."""
+
     def __init__(self, value: Value) -> None:
         dtype = value.dtype
         if not dtype.is_raw or dtype.plain is not dtype or (dtype.from_ml_dtypes and dtype.name not in _TYPE_CODES):
@@ -92,6 +97,7 @@ def _require_cpu(device_type: int) -> None:
 
 
 def consume(source: Any) -> Value:
+    """Gives a value over the memory of a capsule, or of an array with `__dlpack__`. It must be contiguous, on a CPU."""
     capsule = source
     try:
         if hasattr(source, "__dlpack__"):

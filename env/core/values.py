@@ -1,4 +1,4 @@
-"""A tensor as the runtime holds it: a NumPy array and its TensorFlow type."""
+"""Holds a tensor's values as a NumPy array with its TensorFlow type, and converts callers' text and buffers."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Owner:
 
 
 class Value(NamedTuple):
+    """A tensor's array and type, and the owner that keeps a caller's memory alive."""
+
     # A tuple drops its items last first, so the deallocator finds the caller's buffer no longer exported.
     owner: Owner | None
     dtype: DType
@@ -36,25 +38,29 @@ class Value(NamedTuple):
 
 
 def value_of(array: Any) -> Value:
-    """Shares the memory of a contiguous NumPy array."""
+    """Gives the value for anything that NumPy takes as an array. It shares contiguous, native-endian numbers."""
     array = np.asarray(array, object if isinstance(array, bytes | str) else None)
     if array.dtype.kind in "OSUT":
         return Value(None, STRING, strings(array.ravel().tolist(), array.shape))
-    to_enum(dtype := dtypes.of_numpy(array.dtype))
+    dtype = dtypes.of_numpy(array.dtype)
+    to_enum(dtype)  # which refuses a type that TensorFlow lacks
     return Value(None, dtype, np.asarray(array, array.dtype.newbyteorder("="), order="C").view(dtype.storage))
 
 
 def as_str(text: Any) -> str:
+    """Gives a str or bytes argument as a str. Bytes that are not UTF-8 survive, as surrogates."""
     if not isinstance(text, str | bytes):
         raise InvalidArgumentError(f"expected str or bytes, not {type(text).__name__}")
     return text if isinstance(text, str) else text.decode("utf-8", "surrogateescape")
 
 
 def as_buffer(data: Any) -> memoryview:
+    """Gives a view of a buffer's bytes, or of a str in UTF-8."""
     return as_bytes(data.encode("utf-8", "surrogateescape") if isinstance(data, str) else data)
 
 
 def strings(items: Sequence[Any], shape: tuple[int, ...]) -> Array:
+    """Makes the array of a string tensor: objects of type bytes, in this shape."""
     if len(items) != math.prod(shape) or not all(isinstance(item, bytes | str) for item in items):
         raise InvalidArgumentError(f"a string tensor of shape {list(shape)} needs {math.prod(shape)} str or bytes")
     array = np.empty(len(items), object)

@@ -1,4 +1,4 @@
-"""What the C library calls: each Python call of the same name, without its status."""
+"""Serves the C library, whose functions each call the Python call of the same name, without its status."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
 
 
 def _reshape(name: str, reshape: Callable[[Any], Any]) -> None:
+    """Has the call of that name convert its result to a form that the C can read."""
     call = _CALLS[name]
     _CALLS[name] = lambda *arguments: reshape(call(*arguments))
 
@@ -34,7 +35,10 @@ def _integers(numbers: Sequence[int]) -> memoryview:
 
 
 def _values(tensor: tensors.TF_Tensor) -> memoryview:
-    """Strings go as room for each TF_TString, holding its size, and then their texts, each with a NUL after it."""
+    """Gives a tensor's bytes.
+
+    Strings go as room for each TF_TString, holding its size, and then their texts, each with a NUL after it.
+    """
     _, dtype, array = tensor._value
     if dtype is not STRING:
         return as_bytes(array)
@@ -48,7 +52,7 @@ def _type_and_shape(reader: checkpoints.TF_CheckpointReader, name: bytes) -> mem
 
 
 def _add_tensor(writer: object, name: bytes, dtype: int, shape: memoryview, values: memoryview) -> None:
-    """Strings come as the address and the size of each."""
+    """Adds a C caller's tensor to a writer. Strings come as the address and the size of each."""
     dims = shape.cast("q").tolist()
     is_text = dtype == TF_DataType.TF_STRING
     data = [ctypes.string_at(*place) for place in struct.iter_unpack("QQ", values)] if is_text else values
@@ -71,7 +75,7 @@ _CALLS |= {
 
 
 def attach(flush: int, shut_gate: int, is_embedded: int) -> Server:
-    """Called by the library, at its first use."""
+    """Gives the server that answers the C library's calls. The library calls this at its first use."""
     if is_embedded:  # and so nobody can have called `configure`
         fs.configure_from_text()
     return Server(_CALLS.__getitem__, flush, shut_gate, is_embedded)

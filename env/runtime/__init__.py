@@ -1,4 +1,7 @@
-"""An eager runtime over NumPy, as plain Python objects that raise exceptions. docs/runtime.md explains it.
+"""Executes operations eagerly over NumPy, as plain Python objects that raise exceptions.
+
+Start reading in `context`, then `operations` and `eager`. The built-in operations are in `kernels`. docs/runtime.md
+explains the whole.
 
 One idea carries it: a `Context` executes operations. The eager one runs kernels, a tracing one adds nodes to a
 function, and a tape's records and hands on. So a model, a gradient or a function's body is written once, for any.

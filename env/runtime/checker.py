@@ -1,4 +1,4 @@
-"""Gradients by central differences, to check the others against."""
+"""Estimates gradients by central differences, to check the tape's against."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _as_function(context: Context, forward: Model, inputs: list[Tensor]) -> Mode
 
 
 def numerical_gradient(context: Context, forward: Model, inputs: list[Tensor], index: int, as_function: bool) -> Tensor:
-    """Of the sum of the first output, by one input. It runs `forward` twice for each element."""
+    """Estimates the gradient of the first output's sum by one input. It runs `forward` twice for each element."""
     if not 0 <= index < len(inputs) or not isinstance(x := inputs[index], Dense) or x.dtype not in FLOATS:
         raise InvalidArgumentError(f"input {index} must be one of the {len(inputs)}, and a tensor of floats on a CPU")
     import ml_dtypes

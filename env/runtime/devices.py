@@ -1,4 +1,4 @@
-"""Custom devices, and TensorFlow's rules for which operations go to one."""
+"""Defines custom devices, and TensorFlow's rules for which operations go to one."""
 
 from __future__ import annotations
 
@@ -19,32 +19,40 @@ cancellation: contextvars.ContextVar[threading.Event | None] = contextvars.Conte
 
 
 def require_not_cancelled() -> None:
+    """Raises CANCELLED if another component of the running parallel operation has failed."""
     if (event := cancellation.get()) and event.is_set():
         raise CancelledError("another component of the operation has failed")
 
 
 class CustomDevice(Protocol):
-    """As `TFE_CustomDevice`, version 4."""
+    """A device that executes operations in its own way, as version 4 of `TFE_CustomDevice` does."""
 
     name: str
 
-    def copy_to(self, tensor: Tensor) -> Tensor: ...
+    def copy_to(self, tensor: Tensor) -> Tensor:
+        """Gives a copy of the tensor on this device."""
 
-    def copy_from(self, tensor: CustomTensor, target: str) -> Tensor: ...
+    def copy_from(self, tensor: CustomTensor, target: str) -> Tensor:
+        """Gives a copy of one of this device's tensors on the device `target`."""
 
     def execute(self, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
-        """`device` is the one that was asked for, and so empty if the inputs brought the operation here."""
+        """Executes a call. `device` is the one that was asked for, and so empty if the inputs brought it here."""
 
-    def delete(self) -> None: ...
+    def delete(self) -> None:
+        """Frees the device, as its context closes."""
 
-    def pack(self, tensors: list[Tensor]) -> Tensor: ...
+    def pack(self, tensors: list[Tensor]) -> Tensor:
+        """Makes one tensor on this device out of several."""
 
     def shall_pin(self, call: Call, inputs: list[Tensor], device: str) -> bool | None:
         """Whether an operation with inputs here is to run here; None leaves it to the usual rules."""
 
 
 class CustomTensor(Tensor):
-    """`data` means something only to its device. Its shape may be costly to learn, and is asked for when needed."""
+    """A tensor on a custom device.
+
+    `data` means something only to its device. Its shape may be costly to learn, and is asked for when needed.
+    """
 
     def __init__(self, home: CustomDevice, dtype: TF_DataType, data: Any, find_shape: Callable[[], Shape]) -> None:
         super().__init__(dtype, home.name)
@@ -58,7 +66,10 @@ class CustomTensor(Tensor):
 
 
 def choose(call: Call, inputs: list[Tensor], device: str, asked: CustomDevice | None) -> CustomDevice | None:
-    """None for a CPU. `asked` is the custom device that `device` names, if it does."""
+    """Gives the custom device that is to execute a call, or None for a CPU.
+
+    `asked` is the custom device that `device` names, if it does.
+    """
     homes = list({each.home: None for each in inputs if isinstance(each, CustomTensor)})
     if len(homes) > 1:
         names = " and ".join(each.name for each in homes)

@@ -1,4 +1,4 @@
-"""The context that runs kernels at once."""
+"""Implements the context that runs kernels at once."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Site(NamedTuple):
 
 
 class EagerContext(Context):
+    """Runs each operation at once, on a logical CPU or on one of its custom devices."""
+
     def __init__(self, store: KeyValueStore) -> None:
         self.store = store
         self.functions = {}
@@ -46,6 +48,7 @@ class EagerContext(Context):
         self._optimized: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
 
     def close(self) -> None:
+        """Deletes the custom devices, the newest first."""
         while self.custom_devices:
             self.custom_devices.popitem()[1].delete()
 
@@ -81,6 +84,7 @@ class EagerContext(Context):
         return name
 
     def add_device(self, device: CustomDevice) -> None:
+        """Registers a custom device, whose name must be a full one that no device has."""
         if full_device_name(device.name) != device.name:
             raise InvalidArgumentError(f"a custom device needs its full name, such as {full_device_name(device.name)}")
         if device.name.startswith(CPU_PREFIX) or self.custom_devices.setdefault(device.name, device) is not device:
@@ -96,20 +100,23 @@ class EagerContext(Context):
         return Dense(tensor.array.copy(), tensor.dtype, tensor.device if tensor.dtype == RESOURCE else device)
 
     def pack(self, tensors: list[Tensor]) -> Tensor:
+        """Packs the tensors into one, on the first custom device that any of them is on."""
         if home := next((each.home for each in tensors if isinstance(each, CustomTensor)), None):
             return home.pack(tensors)
         raise UnimplementedError("only a custom device packs tensors, and none of these is on one")
 
     def add_optimizer(self, optimizer: Optimizer, *, folds_constants: bool = True) -> None:
+        """Adds an optimizer after the others. Without `folds_constants`, it also drops the built-in one."""
         kept = [each for each in self._optimizers if folds_constants or not isinstance(each, ConstantFolding)]
         self._optimizers = [*kept, optimizer]
         self.clear_caches()
 
     def clear_caches(self) -> None:
+        """Forgets the optimized functions, so that each is optimized again before it next runs."""
         self._optimized.clear()
 
     def define_function(self, function: Function) -> Definition:
-        """The optimizers see it before its first run."""
+        """Gives a definition that runs the function, once the optimizers have rewritten it."""
 
         def body(context: Context, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
             with self._optimizing:
@@ -121,7 +128,10 @@ class EagerContext(Context):
 
 
 def _output(result: Any, dtype: TF_DataType, device: str, inputs: list[Any]) -> Dense:
-    """A kernel may return a view of an input, whose deallocator must then wait for the output too."""
+    """Wraps a kernel's result as a tensor.
+
+    A kernel may return a view of an input, whose deallocator must then wait for the output too.
+    """
     if (array := np.asarray(result)).base is None:
         return Dense(array, dtype, device)
     owners = (each.owner for each in inputs if each.owner and np.may_share_memory(each.array, array))

@@ -1,4 +1,4 @@
-"""A function: operations that were traced or imported, and can run again on any context."""
+"""Represents a function: operations that were traced or imported, and can run again on any context."""
 
 from __future__ import annotations
 
@@ -26,12 +26,16 @@ class Edge(NamedTuple):
 
 
 class Parameter(NamedTuple):
+    """One of a function's inputs."""
+
     name: str
     dtype: TF_DataType
     shape: Shape
 
 
 class Node(NamedTuple):
+    """One operation in a function's body, with the edges that feed it."""
+
     name: str
     call: Call
     inputs: Sequence[Edge]
@@ -41,6 +45,8 @@ class Node(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Function:
+    """A graph of operations, from parameters to outputs."""
+
     name: str
     parameters: Sequence[Parameter]
     nodes: Sequence[Node]  # in an order in which they can run
@@ -53,13 +59,16 @@ class Function:
 
     @functools.cached_property
     def _last_readers(self) -> dict[str, str | None]:
+        """For each node, the last node that reads its values, or None if an output needs them."""
         readers: dict[str, str | None] = {edge.node: node.name for node in self.nodes for edge in node.inputs}
         return readers | dict.fromkeys(edge.node for edge in self.outputs)
 
     def stateful_nodes(self) -> list[str]:
+        """Gives the names of the nodes whose operations are stateful, in running order."""
         return [node.name for node in self.nodes if node.call.definition.is_stateful]
 
     def definition(self) -> Definition:
+        """Describes the function as an operation, which a context can execute."""
         inputs = [TFE_InputDef(each.name, each.dtype) for each in self.parameters]
         outputs = [TFE_InputDef(f"output_{number}", dtype) for number, dtype in enumerate(self.output_types)]
         return Definition(

@@ -1,4 +1,4 @@
-"""The gradients of the built-in operations. Each is made of operations, and so has a gradient in turn.
+"""Registers the gradients of the built-in operations. Each is made of operations, and so has a gradient in turn.
 
 A factory runs with the forward operation. Whatever its rules mention is kept until the tape has walked them.
 """
@@ -30,6 +30,8 @@ def _gradient_of(*names: str) -> Callable[[Factory], None]:
 
 
 def _by_input(*rules: Rule | None) -> Gradient:
+    """Makes the gradient of an operation with one output, from a rule for each input. None lets nothing through."""
+
     def gradient(context: Context, given: Gradients, needed: Sequence[bool]) -> Gradients:
         [g] = given
         return [
@@ -85,6 +87,8 @@ class _ShapeOf:
 
 
 def _broadcasting(op: Forward, *rules: Rule) -> Gradient:
+    """Does what `_by_input` does, and sums each input's gradient back to that input's shape."""
+
     def gathered(shape: _ShapeOf, rule: Rule) -> Rule:
         return lambda c, g: shape.gather(c, rule(c, g))
 
@@ -143,17 +147,17 @@ def _sqrt(op: Forward) -> Gradient:
 
 @_gradient_of("MatMul")
 def _matmul(op: Forward) -> Gradient:
-    (a, b), turns_a, turns_b = op.inputs, op.attrs["transpose_a"], op.attrs["transpose_b"]
+    (a, b), transpose_a, transpose_b = op.inputs, op.attrs["transpose_a"], op.attrs["transpose_b"]
 
     def of_a(c: Context, g: Tensor) -> Tensor:
-        if turns_a:
-            return c.run("MatMul", _conj(c, b), g, transpose_a=turns_b, transpose_b=True)
-        return c.run("MatMul", g, _conj(c, b), transpose_b=not turns_b)
+        if transpose_a:
+            return c.run("MatMul", _conj(c, b), g, transpose_a=transpose_b, transpose_b=True)
+        return c.run("MatMul", g, _conj(c, b), transpose_b=not transpose_b)
 
     def of_b(c: Context, g: Tensor) -> Tensor:
-        if turns_b:
-            return c.run("MatMul", g, _conj(c, a), transpose_a=True, transpose_b=turns_a)
-        return c.run("MatMul", _conj(c, a), g, transpose_a=not turns_a)
+        if transpose_b:
+            return c.run("MatMul", g, _conj(c, a), transpose_a=True, transpose_b=transpose_a)
+        return c.run("MatMul", _conj(c, a), g, transpose_a=not transpose_a)
 
     return _by_input(of_a, of_b)
 
@@ -232,7 +236,8 @@ def _cross_entropy(op: Forward) -> Gradient:
     def gradient(c: Context, given: Gradients, needed: Sequence[bool]) -> Gradients:
         of_loss, of_backprop = given
         parts = [c.run("Mul", c.run("ExpandDims", of_loss, _integers(-1)), backprop)] if of_loss else []
-        parts += [_through_softmax(c, of_backprop, c.run("Softmax", logits))] if of_backprop else []
+        if of_backprop:
+            parts.append(_through_softmax(c, of_backprop, c.run("Softmax", logits)))
         return [c.run("AddV2", *parts) if len(parts) > 1 else parts[0], None]
 
     return gradient

@@ -1,4 +1,4 @@
-"""A function on the wire: as a FunctionDef for TensorFlow, and as a GraphDef for optimizers."""
+"""Encodes and decodes a function: as a FunctionDef for TensorFlow, and as a GraphDef for optimizers."""
 
 from __future__ import annotations
 
@@ -26,10 +26,13 @@ _GRAPH_VERSION = 1000  # of GraphDef; TensorFlow gives earlier ones other meanin
 
 
 class Graph(NamedTuple):
+    """A function's parameters and nodes, without its name and outputs."""
+
     parameters: Sequence[Parameter]
     nodes: Sequence[Node]
 
     def names(self) -> set[str]:
+        """Gives the names of all its parameters and nodes."""
         return {each.name for each in self.parameters} | {each.name for each in self.nodes}
 
 
@@ -49,10 +52,12 @@ class NodeDef(NamedTuple):
 
     @classmethod
     def of(cls, message: Message, decoder: Decoder) -> NodeDef:
+        """Decodes a NodeDef message."""
         inputs = [bytes(each).decode(errors="surrogateescape") for each in message.all(3)]
         return cls(text_in(message, 1), text_in(message, 2), inputs, text_in(message, 4), decoder.attrs(message, 5))
 
     def encode(self) -> bytes:
+        """Gives the serialized NodeDef message."""
         texts = [(1, self.name), (2, self.op), *((3, each) for each in self.inputs)]
         if self.device:
             texts.append((4, self.device))
@@ -78,7 +83,7 @@ def _as_stored(kind: str, value: Any) -> Attr:
 
 
 def node_defs(graph: Graph) -> list[NodeDef]:
-    """As a GraphDef has them: first a Placeholder for each parameter."""
+    """Gives the nodes as a GraphDef has them, after a Placeholder for each parameter."""
 
     def name_of(edge: Edge) -> str:
         return f"{edge.node}:{edge.output}" if edge.output else edge.node
@@ -91,11 +96,13 @@ def node_defs(graph: Graph) -> list[NodeDef]:
 
 
 def encode_graph(graph: Graph) -> bytes:
+    """Serializes a graph as a GraphDef."""
     versions = wire.bytes_field(4, wire.number_field(1, _GRAPH_VERSION))
     return b"".join(wire.bytes_field(1, each.encode()) for each in node_defs(graph)) + versions
 
 
 def encode_function(function: Function) -> bytes:
+    """Serializes a function as a FunctionDef, of any size."""
     names = {node.name: _output_names(node) for node in function.nodes}
 
     def name_of(edge: Edge) -> str:
@@ -119,20 +126,24 @@ def encode_function(function: Function) -> bytes:
 
 
 def _without_python_gradients(messages: list[Message], decoder: Decoder) -> Iterator[NodeDef]:
-    """A `tf.custom_gradient` stays behind in Python, and the ordinary gradient must not pass for it."""
+    """Gives the nodes, with PreventGradient before each that had a custom gradient.
+
+    A `tf.custom_gradient` stays behind in Python, and the ordinary gradient must not pass for it.
+    """
     for message in messages:
         node, notes = NodeDef.of(message, decoder), {text_in(entry, 1) for entry in message.messages(5)}
         if "_gradient_op_type" in notes and not node.op.endswith("PartitionedCall"):
             why = {"message": Attr("string", f"the custom gradient's node {node.name!r}".encode(errors="replace"))}
             for number, source in enumerate(node.inputs):
                 if not source.startswith("^"):
-                    yield NodeDef(guard := f"{node.name}/guard_{number}", "PreventGradient", [source], "", why)
+                    guard = f"{node.name}/guard_{number}"
+                    yield NodeDef(guard, "PreventGradient", [source], "", why)
                     node.inputs[number] = guard
         yield node
 
 
 def _in_running_order(nodes: list[NodeDef]) -> Iterator[NodeDef]:
-    """As near to the stored order as the edges allow."""
+    """Sorts the nodes topologically, as near to the stored order as the edges allow. It refuses a cycle."""
     places = {node.name: place for place, node in enumerate(nodes)}
     readers: list[list[int]] = [[] for _ in nodes]
     waits = [0] * len(nodes)
@@ -142,7 +153,8 @@ def _in_running_order(nodes: list[NodeDef]) -> Iterator[NodeDef]:
             waits[place] += 1
     ready = [place for place, count in enumerate(waits) if not count]
     while ready:
-        yield nodes[place := heapq.heappop(ready)]
+        place = heapq.heappop(ready)
+        yield nodes[place]
         for reader in readers[place]:
             waits[reader] -= 1
             if not waits[reader]:
@@ -171,13 +183,17 @@ class _Linker:
         edges = [self.edge(each) for each in stored.inputs if not each.startswith("^")]
         after = [each[1:] for each in stored.inputs if each.startswith("^")]
         call = definition.bind(tuple(self._types[node][n] for node, n in edges), definition.checked(stored.attrs))
-        if call.types is None or not self._types.keys() >= set(after) or not name or ":" in name or name[0] == "^":
+        waits_for_unknown_node = any(each not in self._types for each in after)
+        has_bad_name = not name or ":" in name or name[0] == "^"  # an edge's text gives both signs a meaning
+        if call.types is None or waits_for_unknown_node or has_bad_name:
             raise InvalidArgumentError(f"the node {name!r:.200} has a bad name, control input or list of outputs")
         device = full_device_name(stored.device) if stored.device else ""
         node = Node(name, call, edges, after, device if device.startswith(CPU_PREFIX) else "")
         self._types[name] = call.types
         for number, output in enumerate(_output_names(node)):
-            texts = [f"{name}:{output}", f"{name}:{number}", *[name] * (not number)]
+            texts = [f"{name}:{output}", f"{name}:{number}"]
+            if number == 0:  # a node's bare name means its first output
+                texts.append(name)
             self._edges |= dict.fromkeys(texts, Edge(name, number))
         return node
 
@@ -193,6 +209,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 def decode_graph(data: bytes) -> Graph:
+    """Parses a GraphDef, and checks each node against its operation."""
     with _reading("the GraphDef"):
         decoder = Decoder(math.inf)  # it comes from this process
         stored = [NodeDef.of(each, decoder) for each in Message(memoryview(data)).messages(1)]
@@ -205,7 +222,9 @@ def decode_graph(data: bytes) -> Graph:
 
 
 def export_function(function: Function) -> bytes:
-    _require_small(data := encode_function(function))
+    """Serializes a function as a FunctionDef, and refuses one too large for `decode_function`."""
+    data = encode_function(function)
+    _require_small(data)
     return data
 
 
@@ -215,6 +234,7 @@ def _require_small(data: bytes | memoryview) -> None:
 
 
 def decode_function(data: memoryview) -> Function:
+    """Parses a FunctionDef, and checks each node against its operation. It refuses a template."""
     _require_small(data)
     with _reading("the FunctionDef"):
         message, decoder = Message(data), Decoder()
@@ -234,9 +254,8 @@ def decode_function(data: memoryview) -> Function:
             parameters.append(Parameter(text_in(argument, 1), to_enum(from_enum(argument.number(3))), shape))
         linker = _Linker(parameters, list(_without_python_gradients(message.messages(3), decoder)))
         results = {text_in(entry, 1): text_in(entry, 2) for entry in message.messages(4)}
-        outputs = [
-            linker.edge(results.get(name := text_in(each, 1), f"output {name}")) for each in signature.messages(3)
-        ]
+        output_names = (text_in(each, 1) for each in signature.messages(3))
+        outputs = [linker.edge(results.get(name, f"output {name}")) for name in output_names]
         function = Function(text_in(signature, 1), parameters, linker.nodes, outputs)
         if function.output_types != [each.number(3) for each in signature.messages(3)]:
             raise InvalidArgumentError("its outputs are not of the types that it declares")

@@ -1,4 +1,4 @@
-"""An operation's shape rule by itself: for inputs that do not exist, and whose types nobody need have said."""
+"""Runs an operation's shape rule by itself, for inputs that do not exist and whose types may be unknown."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _require_usable_values(call: Call, inputs: list[Tensor]) -> None:
 
 
 def output_shapes(definition: Definition, attrs: dict[str, Any], inputs: Sequence[Dense | Shape]) -> list[Shape]:
-    """Each of `inputs` is the input's values, if they are known, or else its shape."""
+    """Infers the shapes of an operation's outputs. Each of `inputs` is its values, if known, or else its shape."""
     if definition.outputs is None:
         raise InvalidArgumentError(f"{definition.name}: it has no shapes, as it was registered without outputs")
     lengths = definition.lengths_for(len(inputs), attrs)

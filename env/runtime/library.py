@@ -1,4 +1,4 @@
-"""A context's functions, which it then executes by name as it does any operation."""
+"""Adds and removes a context's functions, which it then executes by name as it does any operation."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .operations import DEFINITIONS
 
 
 def add(context: Context, function: Function) -> None:
-    """Adding the same one again does nothing."""
+    """Adds a function to the context. Adding the same one again does nothing, and another of its name is refused."""
     root, name = context.root, function.name
     if name in DEFINITIONS:
         raise InvalidArgumentError(f"add the function {name}: an operation has that name")
@@ -23,5 +23,6 @@ def add(context: Context, function: Function) -> None:
 
 
 def remove(context: Context, name: str) -> None:
+    """Removes the context's function of that name, which must exist."""
     if context.functions.pop(name, None) is None:
         raise InvalidArgumentError(f"remove the function {name}: the context has none of that name")

@@ -1,4 +1,4 @@
-"""What an operation is, the registry of them, and the check of a call against its definition."""
+"""Defines what an operation is, keeps the registry of them, and checks a call against its definition."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ _CHEAP_TO_COMPARE = {"string", "int", "bool", "type"}
 
 @dataclasses.dataclass(eq=False)
 class Definition:
-    """`kernel` takes arrays and `shapes` takes tensors, one for each input, and then the attributes that they name.
+    """An operation: its inputs, outputs and attributes, and how it runs.
 
+    `kernel` takes arrays and `shapes` takes tensors, one for each input, and then the attributes that they name.
     Both give a list, or the only output by itself. In place of a kernel, `body(context, call, inputs, device)` does the
     work by executing other operations on that context.
     """
@@ -49,12 +50,13 @@ class Definition:
         self.is_cheap_to_remember = not self.body and _CHEAP_TO_COMPARE.issuperset(self.kinds.values())
 
     def kind_of(self, attr: str) -> str:
+        """Gives the declared kind of an attribute, and refuses an unknown name."""
         if attr not in self.kinds:
             raise InvalidArgumentError(f"{self.name}: attribute {attr!r} is not among {list(self.kinds)}")
         return self.kinds[attr]
 
     def checked(self, attrs: Mapping[str, Attr]) -> dict[str, Any]:
-        """Their values. A stored list that is empty cannot tell its kind."""
+        """Checks the attributes' kinds, and gives their values. An empty stored list fits any kind of list."""
         for name, (kind, _) in attrs.items():
             if kind != (declared := self.kind_of(name)) and not (kind == "list()" and declared.startswith("list")):
                 raise InvalidArgumentError(f"{self.name}: attribute {name!r} is a {declared}, not a {kind}")
@@ -71,11 +73,12 @@ class Definition:
         return tuple(length or 0 for length in lengths)
 
     def wrong_inputs(self, count: int) -> InvalidArgumentError:
-        names = ", ".join(each.name + " (a list)" * each.is_list for each in self.inputs) or "none"
+        """Gives the error for `count` inputs that do not match the declared ones."""
+        names = ", ".join(f"{each.name} (a list)" if each.is_list else each.name for each in self.inputs) or "none"
         return InvalidArgumentError(f"{self.name}: its inputs are {names}, which the {count} given do not match")
 
     def bind(self, types: tuple[TF_DataType, ...], attrs: dict[str, Any], lengths: tuple[int, ...] = ()) -> Call:
-        """The check depends only on types and attributes, so the same call is seldom checked twice."""
+        """Checks the input types and attributes, and gives the call. The result is cached where that is cheap."""
         if self.is_cheap_to_remember:
             return _bind_again(self, types, tuple(attrs.items()), lengths)
         return _bind(self, types, attrs.items(), lengths)
@@ -92,7 +95,7 @@ class Call(NamedTuple):
     infer: Callable[..., Any] | None
 
     def grouped(self, items: list[Any]) -> list[Any]:
-        """As its kernel takes them: a list for each input that is one."""
+        """Groups a flat list as the kernel takes it, with a list for each input that is one."""
         if not self.definition.has_lists:
             return items
         rest = iter(items)
@@ -105,11 +108,12 @@ class Call(NamedTuple):
 
     def _require_ranks(self, inputs: list[Tensor]) -> None:
         for declared, given in zip(self.definition.inputs, self.grouped(inputs), strict=True):
-            for tensor in () if declared.rank is None else given if declared.is_list else [given]:
-                with_rank(tensor, declared.rank or 0, declared.name)
+            if declared.rank is not None:
+                for tensor in given if declared.is_list else [given]:
+                    with_rank(tensor, declared.rank, declared.name)
 
     def shapes(self, inputs: list[Tensor]) -> list[Shape]:
-        """Of the outputs, as far as those of the inputs tell."""
+        """Checks the inputs' shapes, and gives those of the outputs as far as they tell."""
         definition = self.definition
         try:
             if definition.has_ranks:
@@ -146,6 +150,7 @@ def _shown(value: Any) -> str:
 
 
 def _settle(definition: Definition, groups: list[list[TF_DataType]], attrs: dict[str, Any]) -> dict[str, Any]:
+    """Completes the attributes from the inputs' types and the defaults, and checks that all of them agree."""
     for declared, types in zip(definition.inputs, groups, strict=True):
         if not types and not definition.body:
             raise InvalidArgumentError(f"input {declared.name!r} needs at least one tensor")
@@ -162,14 +167,17 @@ def _settle(definition: Definition, groups: list[list[TF_DataType]], attrs: dict
         if name not in attrs and default is None:
             raise InvalidArgumentError(f"attribute {name!r} is not set")
         value = attrs.setdefault(name, default)
-        for each in () if allowed is None else value if kind.startswith("list") else [value]:
-            if each not in (allowed or ()):
-                choices = ", ".join(sorted(map(_shown, allowed or ())))
+        if allowed is None:
+            continue
+        for each in value if kind.startswith("list") else [value]:
+            if each not in allowed:
+                choices = ", ".join(sorted(map(_shown, allowed)))
                 raise InvalidArgumentError(f"attribute {name!r} cannot be {_shown(each)}, only {choices}")
     return attrs
 
 
 def types_of(declared: TFE_InputDef, attrs: dict[str, Any]) -> list[TF_DataType]:
+    """Gives the type of each tensor of an input or an output, under these attributes."""
     given: Any = attrs[declared.type_attr] if declared.type_attr else declared.dtype
     return list(map(TF_DataType, given if isinstance(given, list) else [given] * (length_of(declared, attrs) or 0)))
 
@@ -229,6 +237,7 @@ def _why_malformed(definition: Definition) -> str | None:
 
 
 def define(definition: Definition) -> None:
+    """Registers an operation for all contexts. It refuses a malformed one, and a name that is taken."""
     if why := _why_malformed(definition):
         raise InvalidArgumentError(f"register {definition.name}: {why}")
     if DEFINITIONS.setdefault(definition.name, definition) is not definition:
@@ -236,6 +245,7 @@ def define(definition: Definition) -> None:
 
 
 def look_up(name: str) -> Definition:
+    """Gives the registered operation of that name, or raises NOT_FOUND."""
     if name not in DEFINITIONS:
         raise NotFoundError(f"there is no operation {name!r:.200}, only {', '.join(sorted(DEFINITIONS))}")
     return DEFINITIONS[name]

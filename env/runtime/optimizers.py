@@ -1,4 +1,4 @@
-"""Graph optimizers, which rewrite a serialized GraphDef before a function first runs; and the one that is built in."""
+"""Runs the graph optimizers, which rewrite a GraphDef before a function first runs, and has the built-in one."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ class Item(NamedTuple):
 
 
 class Optimizer(Protocol):
-    """As `TP_Optimizer`. The three are called in turn for each function."""
+    """A rewriter of graphs, as `TP_Optimizer` is. Its three methods are called in turn for each function."""
 
     def create(self) -> Any:
+        """Gives the state for one function's optimization."""
         return None
 
-    def optimize(self, state: Any, graph: bytes, item: Item) -> bytes: ...
+    def optimize(self, state: Any, graph: bytes, item: Item) -> bytes:
+        """Gives a new serialized GraphDef for this one, with all the nodes that `item` preserves."""
 
     def destroy(self, state: Any) -> None:
+        """Frees what `create` gave."""
         return None
 
 
@@ -44,6 +47,11 @@ def _unused_name(stem: str, taken: Container[str]) -> str:
 
 
 def optimized(function: Function, optimizers: Sequence[Optimizer]) -> Function:
+    """Gives the function as the optimizers rewrite it, one after another.
+
+    It refuses a result that lacks a preserved node, has other parameters or output types, or reorders stateful
+    operations.
+    """
     names = Graph(function.parameters, function.nodes).names()
     fetches = [
         Node(_unused_name(f"output_{number}", names), operations.look_up("Identity").bind((dtype,), {}), [edge])
@@ -71,11 +79,12 @@ def optimized(function: Function, optimizers: Sequence[Optimizer]) -> Function:
     }
     if lost := [name for name in item.preserved if name not in types]:
         raise InvalidArgumentError(f"{function.name}: an optimizer dropped {lost[0]!r}, which must be preserved")
-    if {each[:2] for each in graph.parameters} != {each[:2] for each in function.parameters} or any(
-        types[each.name] != each.call.types for each in fetches
-    ):
+    old_parameters = {(each.name, each.dtype) for each in function.parameters}
+    new_parameters = {(each.name, each.dtype) for each in graph.parameters}
+    if new_parameters != old_parameters or any(types[each.name] != each.call.types for each in fetches):
         raise InvalidArgumentError(f"{function.name}: an optimizer changed its parameters, or an output's type")
-    if list(filter(set(stateful).__contains__, result.stateful_nodes())) != stateful:
+    was_stateful = set(stateful)
+    if [name for name in result.stateful_nodes() if name in was_stateful] != stateful:
         raise InvalidArgumentError(f"{function.name}: an optimizer reordered its stateful operations")
     return result
 
@@ -87,6 +96,7 @@ class ConstantFolding(Optimizer):
         self._context = context
 
     def _values(self, node: Node, known: dict[Edge, Dense]) -> list[Tensor] | None:
+        """Computes a node's outputs now, or gives None if it cannot or should not be folded."""
         definition = node.call.definition
         if definition.is_stateful or definition.body or node.after or not all(each in known for each in node.inputs):
             return None
@@ -111,7 +121,8 @@ class ConstantFolding(Optimizer):
             for number, value in enumerate(self._values(node, known) or ()):
                 assert isinstance(value, Dense)
                 call = operations.look_up("Const").bind((), {"value": value, "dtype": value.dtype})
-                names.add(name := _unused_name(f"{node.name}/folded_{number}", names))
+                name = _unused_name(f"{node.name}/folded_{number}", names)
+                names.add(name)
                 folded.append(Node(name, call, (), device=node.device))
                 known[Edge(node.name, number)], moved[Edge(node.name, number)] = value, Edge(name)
         needed, kept = set(item.preserved), []

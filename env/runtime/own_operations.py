@@ -1,4 +1,4 @@
-"""Operations that a user defines. Unlike the built-in ones, what their functions give is checked."""
+"""Registers operations that a user defines. Unlike the built-in ones, what their functions give is checked."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from .tensors import Dense, Tensor, name_of
 
 
 def as_shown(value: Any) -> Any:
-    """An attribute for a user's function, with arrays for its tensors."""
-    return list(map(as_shown, value)) if isinstance(value, list) else value.array if isinstance(value, Dense) else value
+    """Gives an attribute as a user's function sees it, with arrays for its tensors."""
+    if isinstance(value, list):
+        return list(map(as_shown, value))
+    return value.array if isinstance(value, Dense) else value
 
 
 def _shape_of(given: Tensor | list[Tensor]) -> Any:
@@ -35,6 +37,11 @@ def define(
     is_stateful: bool,
     as_tensor: Callable[[Any], Dense],
 ) -> None:
+    """Registers a user's operation, as `TFE_RegisterOp` describes.
+
+    `as_tensor` converts each of the kernel's results.
+    """
+
     def run(*arrays: Any, **settled: Any) -> Any:
         results = kernel(*arrays, **{key: as_shown(value) for key, value in settled.items()})
         if not isinstance(results, list | tuple | None):

@@ -1,4 +1,4 @@
-"""The parallel device. It is an ordinary `CustomDevice`: the eager context knows nothing of it."""
+"""Implements the parallel device. It is an ordinary `CustomDevice`: the eager context knows nothing of it."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class ParallelDevice:
         raise UnimplementedError(f"a tensor on {self.name} has several values: unpack it")
 
     def execute(self, call: Call, inputs: list[Tensor], device: str) -> list[Tensor]:
-        """An input from elsewhere goes to every component."""
+        """Executes the call on all components at once. An input from elsewhere goes to every one."""
         self._require_no_shared_variable(inputs)
         cancelled = cancellation.get() or threading.Event()
         results: list[list[Tensor]] = [[] for _ in self._components]
@@ -111,7 +111,8 @@ class ParallelDevice:
             finally:
                 cancellation.reset(token)
 
-        workers = self._workers.get(pid := os.getpid()) or self._workers.setdefault(pid, _Workers())
+        pid = os.getpid()
+        workers = self._workers.get(pid) or self._workers.setdefault(pid, _Workers())
         finished: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             for number in range(1, len(results)):

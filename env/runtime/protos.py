@@ -1,4 +1,4 @@
-"""Attributes on the wire: TensorFlow's AttrValue, with its shapes and tensors."""
+"""Encodes and decodes attributes as TensorFlow's AttrValue, with its shapes and tensors."""
 
 from __future__ import annotations
 
@@ -29,19 +29,22 @@ _VARINT_VALUES = {"int64": 10, "bool": 11, "float16": 13, "bfloat16": 13, "uint3
 
 
 def text_field(field: int, text: str) -> bytes:
+    """Encodes a str as a protobuf field."""
     return wire.bytes_field(field, text.encode(errors="surrogateescape"))
 
 
 def text_in(message: Message, field: int) -> str:
+    """Gives a message's field as a str."""
     return as_str(bytes(message.data(field)))
 
 
 def _number(field: int, value: int) -> bytes:
-    """Even 0, which here says which kind a value is."""
+    """Encodes a varint field, even for 0, since here a field's presence says which kind a value is."""
     return wire.varint(field << 3) + wire.varint(value)
 
 
 def encode_shape(shape: Shape) -> bytes:
+    """Serializes a shape as a TensorShapeProto."""
     return _number(3, 1) if shape is None else b"".join(wire.bytes_field(2, _number(1, size)) for size in shape)
 
 
@@ -53,6 +56,7 @@ def _tensor(tensor: Dense) -> bytes:
 
 
 def encode_func(func: Func) -> bytes:
+    """Serializes a function's name and attributes as a NameAttrList."""
     return text_field(1, func.name) + encode_attrs(2, func.attrs)
 
 
@@ -70,6 +74,7 @@ def _value(kind: str, field: int, value: Any) -> bytes:
 
 
 def encode_attr(attr: Attr) -> bytes:
+    """Serializes an attribute as an AttrValue."""
     if attr.kind in _FIELDS:
         return _value(attr.kind, _FIELDS[attr.kind], attr.value)
     kind = attr.kind.removeprefix("list(").removesuffix(")")
@@ -78,6 +83,7 @@ def encode_attr(attr: Attr) -> bytes:
 
 
 def encode_attrs(field: int, attrs: Mapping[str, Attr]) -> bytes:
+    """Serializes attributes as a map field, in the order of their names."""
     entries = (text_field(1, name) + wire.bytes_field(2, encode_attr(attrs[name])) for name in sorted(attrs))
     return b"".join(wire.bytes_field(field, entry) for entry in entries)
 
@@ -93,6 +99,7 @@ def _raw(message: Message, field: int) -> bytes:
 
 
 def decode_shape(message: Message) -> Shape:
+    """Parses a TensorShapeProto. An unknown rank gives None."""
     sizes = tuple(max(each.number(1), -1) for each in message.messages(2))
     if len(sizes) > MOST_RANK:
         raise InvalidArgumentError(f"rank {len(sizes)} is above the limit of {MOST_RANK}")
@@ -100,19 +107,20 @@ def decode_shape(message: Message) -> Shape:
 
 
 class Decoder:
-    """For the attributes of one graph, which share a limit."""
+    """Decodes the attributes of one graph, whose constants share a limit on their bytes."""
 
     def __init__(self, most_bytes: float = MOST_CONSTANT_BYTES) -> None:
         self._room = most_bytes
 
     def attrs(self, message: Message, field: int, depth: int = 0) -> dict[str, Attr]:
-        """Without TensorFlow's notes to itself, whose names start with an underscore."""
+        """Decodes a map of attributes, without TensorFlow's internal ones, whose names start with an underscore."""
         if depth > MOST_NESTING:
             raise ResourceExhaustedError(f"its attributes are nested over {MOST_NESTING} deep")
         entries = {text_in(entry, 1): entry for entry in message.messages(field)}
         return {name: self.attr(each.message(2), depth) for name, each in entries.items() if not name.startswith("_")}
 
     def attr(self, message: Message, depth: int = 0) -> Attr:
+        """Decodes one AttrValue. An empty list has the kind "list()", since nothing tells its items' type."""
         is_list = bool(message.all(_LIST))
         holder, fields = (message.message(_LIST), _FIELDS | {"func": _FUNC_IN_LIST}) if is_list else (message, _FIELDS)
         for kind, field in fields.items():

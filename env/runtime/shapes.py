@@ -1,4 +1,4 @@
-"""Shape inference. The same rules check an eager call, whose shapes are all known, and a traced one."""
+"""Holds the rules of shape inference. The same rules check an eager call, with known shapes, and a traced one."""
 
 from __future__ import annotations
 
@@ -12,27 +12,31 @@ from .tensors import Shape, Tensor
 
 
 def shown(shape: Shape) -> str:
+    """Gives a shape as text for a message."""
     return "[...]" if shape is None else str(list(shape))
 
 
 def is_known(shape: Shape) -> bool:
+    """Tells whether the rank and every size are known."""
     return shape is not None and -1 not in shape
 
 
 def agree(first: Shape, second: Shape) -> bool:
+    """Tells whether two partly known shapes could be the same."""
     if first is None or second is None or first == second:
         return True
     return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in zip(first, second, strict=True))
 
 
 def merge(first: Shape, second: Shape) -> Shape:
-    """What two descriptions of one shape say together."""
+    """Gives what two descriptions of one shape say together, and refuses two that disagree."""
     if not agree(first, second):
         raise InvalidArgumentError(f"the shapes {shown(first)} and {shown(second)} differ")
     return second if first is None else first if second is None else tuple(map(max, first, second))
 
 
 def with_rank(tensor: Tensor, rank: int, name: str) -> tuple[int, ...]:
+    """Gives the shape of the input `name`, and refuses it if it is known to have another rank."""
     shape = (-1,) * rank if tensor.shape is None else tensor.shape
     if len(shape) != rank:
         raise InvalidArgumentError(f"input {name!r} must have rank {rank}, not shape {shown(shape)}")
@@ -40,10 +44,12 @@ def with_rank(tensor: Tensor, rank: int, name: str) -> tuple[int, ...]:
 
 
 def unchanged(x: Tensor) -> Shape:
+    """The rule for an operation whose output has its input's shape."""
     return x.shape
 
 
 def broadcast(first: Shape, second: Shape) -> Shape:
+    """Gives the shape to which two shapes broadcast, and refuses two that do not."""
     if first == second:
         return first
     if first is None or second is None:
@@ -57,10 +63,12 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 
 
 def elementwise(x: Tensor, y: Tensor) -> Shape:
+    """The rule for an operation on two inputs that broadcast."""
     return x.shape if x.shape == y.shape else broadcast(x.shape, y.shape)
 
 
 def axes_in(given: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Gives axes as numbers from 0, and refuses one that is out of range or repeated."""
     if not all(-rank <= axis < rank for axis in given):
         raise InvalidArgumentError(f"a tensor of rank {rank} lacks one of the axes {list(given)}")
     axes = tuple(axis % rank for axis in given)
@@ -70,6 +78,7 @@ def axes_in(given: Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 def reduced(x: Tensor, indices: Tensor, keep_dims: bool) -> Shape:
+    """The rule for a reduction, such as Sum, over the axes in `indices`."""
     if (shape := x.shape) is None or indices.constant is None:
         return (-1,) * len(shape) if shape is not None and keep_dims else None
     axes = axes_in(indices.constant.ravel().tolist(), len(shape))
@@ -83,6 +92,7 @@ def described_by(sizes: Tensor, name: str) -> Shape:
 
 
 def reshaped(x: Tensor, sizes: Tensor) -> Shape:
+    """The rule for Reshape. It works out a size of -1 where the input's shape is known."""
     if sizes.constant is None:
         described = None if sizes.shape == () else described_by(sizes, "shape")
         is_flattened = described == (-1,) and is_known(x.shape)

@@ -1,4 +1,4 @@
-"""The tape: it records what depends on watched tensors, and walks that backwards."""
+"""Implements the tape, which records what depends on watched tensors, and walks that backwards for gradients."""
 
 from __future__ import annotations
 
@@ -35,16 +35,20 @@ _factories: dict[str, Callable[[Forward], Gradient | None]] = {}
 
 
 def register_gradient(name: str, factory: Callable[[Forward], Gradient | None]) -> None:
+    """Registers the factory that makes an operation's gradient from each forward run. A name can have one."""
     if name in _factories:
         raise AlreadyExistsError(f"register the gradient of {name}: it has one")
     _factories[name] = factory
 
 
 def has_gradient(name: str) -> bool:
+    """Tells whether a gradient is registered under that name."""
     return name in _factories
 
 
 def missing_gradient(name: str) -> Gradient:
+    """Gives a gradient that raises NOT_FOUND, so that the lack is an error only if a walk reaches it."""
+
     def refuse(*_: object) -> Gradients:
         raise NotFoundError(f"{name} has no gradient here: register or record one, or put StopGradient after it")
 
@@ -60,6 +64,8 @@ class _Entry(NamedTuple):
 
 
 class Tape:
+    """A record of operations for reverse-mode differentiation. Unless it is persistent, it gives gradients once."""
+
     def __init__(self, is_persistent: bool) -> None:
         self._is_persistent = is_persistent
         self._is_spent = False
@@ -68,17 +74,20 @@ class Tape:
         self._makers: dict[int | None, _Entry] = {}  # by slot
 
     def watch(self, tensor: Tensor) -> None:
+        """Starts to track a tensor, if its type is differentiable."""
         if tensor.dtype in _DIFFERENTIABLE and not self._is_spent:
             self._slots.setdefault(tensor.id, next(self._numbers))
 
     def clear(self) -> None:
+        """Drops all that was recorded. The tape then records nothing more."""
         self._is_spent, self._slots, self._makers = True, {}, {}
 
     def follows(self, inputs: list[Tensor]) -> bool:
+        """Tells whether any of these tensors is tracked."""
         return any(each.id in self._slots for each in inputs)
 
     def record(self, inputs: list[Tensor], outputs: list[Tensor], gradient: Gradient) -> None:
-        """It takes the place of whatever the outputs were recorded as before."""
+        """Records an operation, if an input is tracked. That replaces whatever its outputs were recorded as."""
         if outputs and self.follows(inputs):
             slots = [next(self._numbers) for _ in outputs]
             entry = _Entry([self._slots.get(each.id) for each in inputs], slots, gradient)
@@ -102,13 +111,17 @@ class Tape:
         return path, needed
 
     def gradients(self, context: Context, targets: list[Tensor], sources: list[Tensor], seeds: Gradients) -> Gradients:
-        """Of the sum of the targets, each weighted by its seed or by ones. They are operations on `context`."""
+        """Gives, for each source, the gradient of the targets' sum, or None if none depends on it.
+
+        Each target is weighted by its seed, or by ones. The gradients are computed by operations on `context`.
+        """
         if self._is_spent:
             raise FailedPreconditionError("the tape has given its gradients: make it persistent to ask again")
         for target, seed in zip(targets, seeds, strict=True):
             _require_like(target.dtype, target.shape, seed, "an output gradient")
         target_slots, source_slots = ([self._slots.get(each.id) for each in tensors] for tensors in (targets, sources))
-        path, needed = self._between(kept := set(source_slots), target_slots)
+        kept = set(source_slots)
+        path, needed = self._between(kept, target_slots)
         if not self._is_persistent:  # so that each entry, and all that it holds, goes once it has been walked
             self.clear()
         sums: dict[int | None, Tensor] = {}
@@ -137,7 +150,7 @@ def _require_like(dtype: int, shape: Shape, gradient: Tensor | None, what: str) 
 
 
 def checked(name: str, inputs: list[Tensor], gradient: Gradient) -> Gradient:
-    """For a user's own, since a wrong shape would be broadcast into the sums without a word."""
+    """Wraps a user's gradient to check its results, since a wrong shape would silently be broadcast into the sums."""
     wanted = [(each.dtype, each.shape) for each in inputs]
 
     def check(context: Context, given: Gradients, needed: Sequence[bool]) -> Gradients:
@@ -179,7 +192,8 @@ class TapeContext(Context):
         return outputs
 
     def copy(self, tensor: Tensor, device: str) -> Tensor:
-        self.tape.record([tensor], [made := self.inner.copy(tensor, device)], lambda _, given, __: given)
+        made = self.inner.copy(tensor, device)
+        self.tape.record([tensor], [made], lambda _, given, __: given)
         return made
 
     def note_packed(self, inputs: list[Tensor], packed: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What operations take and give. A `Dense` one has its values; tracing and custom devices have their own kinds."""
+"""Defines the tensors that operations take and give. Tracing and custom devices add kinds of their own."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ids = itertools.count()
 
 
 class Tensor:
-    """A tape knows it by its `id`, and so need not keep it alive."""
+    """The base of all the runtime's tensors. A tape knows it by its `id`, and so need not keep it alive."""
 
     __slots__ = ("device", "dtype", "id")
     shape: Shape
@@ -34,7 +34,7 @@ class Tensor:
 
 
 class Dense(Tensor):
-    """No kernel changes an array. A resource's has one item: its variable."""
+    """A tensor whose values are in an array, which no kernel changes. A resource's has one item: its variable."""
 
     __slots__ = ("array", "owner", "shape")  # dropped in this order, so a deallocator finds its buffer not exported
     shape: tuple[int, ...]
@@ -49,16 +49,18 @@ class Dense(Tensor):
 
     @classmethod
     def of_value(cls, value: Value, device: str = HOST) -> Dense:
+        """Makes a tensor over the memory of a `Value`."""
         dtype = to_enum(value.dtype)
         array = value.array.view(numpy_type(dtype)) if value.dtype.from_ml_dtypes else value.array
         return cls(array, dtype, device, value.owner)
 
     @classmethod
     def of(cls, values: Any, dtype: TF_DataType | None = None) -> Dense:
-        """From anything that NumPy takes for an array."""
+        """Makes a tensor from anything that NumPy takes for an array."""
         return cls.of_value(value_of(values)) if dtype is None else cls(np.asarray(values, numpy_type(dtype)), dtype)
 
     def as_value(self) -> Value:
+        """Gives the tensor as a contiguous `Value`. It refuses a type that has no array form."""
         if not (dtype := from_enum(self.dtype)).has_values:
             raise InvalidArgumentError(f"a {dtype} tensor has no array form")
         return Value(self.owner, dtype, np.asarray(self.array, order="C").view(dtype.storage))
@@ -66,17 +68,22 @@ class Dense(Tensor):
 
 @functools.cache
 def numpy_type(dtype: TF_DataType) -> np.dtype[Any]:
-    """One that the installed ml_dtypes lacks is held as opaque bytes, which can be moved but not computed with."""
+    """Gives the NumPy type for a TensorFlow type.
+
+    One that the installed ml_dtypes lacks is held as opaque bytes, which can be moved but not computed with.
+    """
     if (stored := from_enum(dtype)).needs_upgrade:
         return np.dtype((np.void, stored.itemsize))
     return stored.numpy if stored.has_values else np.dtype(object)
 
 
 def name_of(dtype: int) -> str:
+    """Gives a type's name, such as "float32"."""
     return from_enum(dtype).name
 
 
 def types_named(*names: str) -> frozenset[TF_DataType]:
+    """Gives the types that have these names."""
     return frozenset(each for each in TF_DataType if name_of(each) in names)
 
 

@@ -1,4 +1,4 @@
-"""The context that executes an operation by adding it to a function."""
+"""Implements the context that executes an operation by adding it to a function."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class Symbol(Tensor):
 
 
 class TracingContext(Context):
+    """Builds a function from the operations that are executed on it. Its tensors are `Symbol`s."""
+
     def __init__(self, name: str) -> None:
         if not _FUNCTION_NAME.fullmatch(name):
             raise InvalidArgumentError(f"{name!r} is not a function's name: use letters, digits and underscores")
@@ -45,12 +47,14 @@ class TracingContext(Context):
             raise FailedPreconditionError(f"the function {self.name} has been finalized")
 
     def add_parameter(self, dtype: TF_DataType, shape: Shape) -> Tensor:
+        """Adds a parameter to the function, and gives the symbol for it."""
         self._require_open()
-        self._parameters.append(Parameter(name := f"input_{len(self._parameters)}", dtype, shape))
+        name = f"input_{len(self._parameters)}"
+        self._parameters.append(Parameter(name, dtype, shape))
         return Symbol(self, Edge(name), dtype, shape)
 
     def _edge(self, tensor: Tensor) -> Edge:
-        """An eager tensor becomes a constant."""
+        """Gives the edge that carries a tensor. An eager tensor becomes a constant."""
         if isinstance(tensor, Symbol) and tensor.trace is self:
             return tensor.edge
         if not isinstance(tensor, Dense) or tensor.dtype == RESOURCE:
@@ -86,6 +90,7 @@ class TracingContext(Context):
         return list(outputs)
 
     def finalize(self, outputs: list[Tensor]) -> Function:
+        """Ends the trace, and gives the function with these outputs."""
         self._require_open()
         edges = list(map(self._edge, outputs))
         self._is_finalized = True

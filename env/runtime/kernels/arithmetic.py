@@ -1,4 +1,4 @@
-"""Elementwise operations, sums and products."""
+"""Defines the elementwise operations, sums and matrix products."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _INEXACT = FLOATS | COMPLEX
 
 
 def widened(x: Array) -> Array:
-    """Sixteen bits are too few to accumulate in."""
+    """Gives 16-bit floats as float32, since they are too narrow to accumulate in. Any other array stays as it is."""
     return x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
 
 
@@ -56,7 +56,7 @@ def _sum(x: Array, axes: Array, keep_dims: bool) -> Any:
 
 
 def divided(total: Any, count: int) -> Any:
-    """In its own type. Integers are rounded towards zero."""
+    """Divides a total by a count, in the total's own type. Integers are rounded towards zero."""
     if total.dtype.kind not in "iu":
         return total / total.dtype.type(count)
     divisor = total.dtype.type(count or 1)

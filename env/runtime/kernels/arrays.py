@@ -1,4 +1,4 @@
-"""Constants, shapes and casts."""
+"""Defines the operations for constants, shapes and casts."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def _truncated(x: Array, new: np.dtype[Any]) -> Array:
 def _cast(x: Array, SrcT: TF_DataType, DstT: TF_DataType, Truncate: bool) -> Array:
     if SrcT == DstT:
         return x
-    if not {SrcT, DstT} <= _WITH_BOOL:
+    if SrcT not in _WITH_BOOL or DstT not in _WITH_BOOL:
         raise UnimplementedError(f"Cast: there is none from {name_of(SrcT)} to {name_of(DstT)}")
     x = x.real if SrcT in COMPLEX and DstT not in COMPLEX else x
     if Truncate and SrcT in FLOATS and DstT in FLOATS:

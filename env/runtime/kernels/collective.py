@@ -1,4 +1,4 @@
-"""`CollectiveReduce`, through the context's key-value store: between threads, or between processes that share one.
+"""Defines `CollectiveReduce`, between threads or processes that share the context's key-value store.
 
 Members have no ranks. Each takes the first free seat, under a token that is new for each try. Seat 0 leads: it asks
 every token for its value, frees the seats, and sends each the result. A seat that a dead member left never answers, so
@@ -41,6 +41,8 @@ class _Unseated(Exception):
 
 
 class _Round:
+    """One member's part in one reduction."""
+
     def __init__(self, store: KeyValueStore, name: str, size: int, seconds: float) -> None:
         self._store, self._name, self._size, self._seconds = store, name, size, seconds
         self._deadline = time.monotonic() + seconds
@@ -67,7 +69,8 @@ class _Round:
                 raise _Unseated
 
     def _receive(self, token: bytes, subject: str) -> bytes:
-        data = self._wait_for(key := _mailbox(token, subject))
+        key = _mailbox(token, subject)
+        data = self._wait_for(key)
         self._store.delete(key)
         return data
 
@@ -91,7 +94,8 @@ class _Round:
             # In the order of their bytes, so that the rounding does not depend on who came first.
             merged = combine(sorted([own, *(self._receive(token, "value") for token in tokens)]))
             self._free_seats()
-            return (result := merged)
+            result = merged  # only now, so that after any failure the others are told to try again
+            return result
         finally:
             for token in tokens:
                 self._store.insert(_mailbox(token, "result"), result)
@@ -105,8 +109,10 @@ class _Round:
         return result
 
     def exchange(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
+        """Contributes `own`, and gives what the leader's `combine` makes of all the members' values."""
         while True:
-            seat = self._sit_down(token := new_token().encode())
+            token = new_token().encode()
+            seat = self._sit_down(token)
             try:
                 return self._lead(own, combine) if seat == self._seats[0] else self._follow(token, own)
             except BaseException as error:

@@ -1,4 +1,4 @@
-"""Short ways to declare the built-in operations."""
+"""Gives short ways to declare the built-in operations."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ QUANTIZED = types_named("qint8", "quint8", "qint16", "quint16", "qint32")  # whi
 
 
 def typed(allowed: Collection[int] | None = None, name: str = "T", default: int | None = None) -> TFE_AttrDef:
+    """Declares a type attribute, which may be any of `allowed`."""
     return TFE_AttrDef(name, "type", default, allowed)
 
 
 def index_type(name: str, default: TF_DataType = TF_DataType.TF_INT32) -> TFE_AttrDef:
+    """Declares a type attribute that is int32 or int64."""
     return typed(INDICES, name, default)
 
 
 def flag(name: str) -> TFE_AttrDef:
+    """Declares a boolean attribute that is false by default."""
     return TFE_AttrDef(name, "bool", False)
 
 
@@ -40,8 +43,9 @@ def operation(
     shapes: Callable[..., Any] | None,
     **options: Any,
 ) -> None:
-    """`signature` is as "Name x y:Tidx -> z". An argument's type attribute is T unless it names another.
+    """Registers a built-in operation.
 
+    `signature` is as "Name x y:Tidx -> z". An argument's type attribute is T unless it names another.
     "xs:N*T" is a list of N tensors of one type, and "xs:*T" a list of the types T.
     """
     (name, *inputs), outputs = map(str.split, signature.split("->"))

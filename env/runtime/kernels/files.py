@@ -1,4 +1,4 @@
-"""Files and checkpoints."""
+"""Defines the operations that read and write files and checkpoints."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a small network is made of."""
+"""Defines the operations of a small network: biases, ReLU, softmax and cross entropy."""
 
 from __future__ import annotations
 
@@ -66,8 +66,10 @@ operation(
 
 def _shifted_exponentials(logits: Array) -> tuple[Array, Array, Array]:
     """The logits less their greatest, so that nothing overflows; their exponentials; and the sums of those."""
-    shifted = (wide := widened(logits)) - wide.max(axis=-1, keepdims=True, initial=-np.inf)
-    return shifted, (powers := np.exp(shifted)), powers.sum(axis=-1, keepdims=True)
+    wide = widened(logits)
+    shifted = wide - wide.max(axis=-1, keepdims=True, initial=-np.inf)
+    powers = np.exp(shifted)
+    return shifted, powers, powers.sum(axis=-1, keepdims=True)
 
 
 def _softmax(logits: Array) -> Any:

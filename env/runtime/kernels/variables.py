@@ -1,4 +1,4 @@
-"""Variables. An assignment replaces the array, so a value that was read never changes."""
+"""Defines the operations on variables. An assignment replaces the array, so a value that was read never changes."""
 
 from __future__ import annotations
 
