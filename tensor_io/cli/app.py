@@ -1,4 +1,4 @@
-"""The command group, and the one place where an error becomes a line and an exit code."""
+"""Gathers the commands into one group, and is the one place where an error becomes a line and an exit code."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ COULD_NOT_RUN = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
+# Every command is named here. The docstring of this package says how to add one.
 _COMMANDS = (
     *(inspect.inspect, diff.diff, verify.verify, convert.convert, convert.export),
     *(listing.ls, listing.du, listing.cat, files.cp, files.mv, files.rm, files.sync),
@@ -45,12 +46,17 @@ _NEXT_STEP = {
 
 
 def _is_closed_pipe(error: OSError) -> bool:
-    """Windows' C runtime calls it an invalid argument. A store's failures are OpErrors."""
+    """Tells whether the reader of our output has gone.
+
+    Windows' C runtime calls that an invalid argument, whereas a store's failures are OpErrors.
+    """
     is_windows_word = os.name == "nt" and error.errno == errno.EINVAL and not isinstance(error, OpError)
     return is_windows_word or isinstance(error, BrokenPipeError)
 
 
 class _Commands(click.Group):
+    """The group, with our own exit codes for no arguments, an interrupt and a closed pipe."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args and not ctx.resilient_parsing:  # click's own exit code for this depends on its version
             click.echo(ctx.get_help())
@@ -92,7 +98,8 @@ def tensorenv() -> None:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    say(f"tensorenv: {' '.join(line.strip() for line in message.split(chr(10)))}", "red", err=True)
+    one_line = " ".join(line.strip() for line in message.split("\n"))
+    say(f"tensorenv: {one_line}", "red", err=True)
     sys.exit(code)
 
 
@@ -102,6 +109,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *details: Any
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs a command line, by default the process's own, and exits with its code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it clears up as Ctrl-C does
     warnings.showwarning = _show_warning  # type: ignore[assignment]
     if hasattr(sys.stdout, "reconfigure"):

@@ -1,4 +1,4 @@
-"""`tensorenv c-config`."""
+"""Implements `tensorenv c-config`, which prints the flags for building against the C library."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`tensorenv check`."""
+"""Implements `tensorenv check`, which prints the findings of `tools.store_check`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,12 @@ from .output import say
 
 
 def _print(finding: Finding) -> None:
-    verdict = ("holds", "green") if finding.holds else ("FAILS", "red") if finding.needed else ("lacks", "yellow")
+    if finding.holds:
+        verdict = ("holds", "green")
+    elif finding.needed:
+        verdict = ("FAILS", "red")
+    else:
+        verdict = ("lacks", "yellow")
     output.table([], [[verdict, finding.guarantee + (f": {finding.cause}" if finding.cause else "")]])
 
 

@@ -1,4 +1,4 @@
-"""`tensorenv convert` and `tensorenv export`."""
+"""Implements `tensorenv convert` and `tensorenv export`, over the library's calls of those names."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def _renamed(rules: list[tuple[re.Pattern[str], str]], name: str) -> str:
 
 
 def _rules(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Callable[[str], str]:
+    """Parses the values of --rename into one function from an old name to a new one."""
     rules = []
     for text in texts:
         old, equals, new = text.rpartition("=")
@@ -42,6 +43,7 @@ def _rules(context: click.Context, parameter: click.Parameter, texts: tuple[str,
 
 
 def _writing_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that `convert` and `export` share."""
     shared = (
         click.option(
             "--rename", multiple=True, metavar="REGEX=NEW", callback=_rules, help="Rewrite names; rules apply in order."

@@ -1,4 +1,4 @@
-"""`tensorenv diff`. It returns whether it has found a difference."""
+"""Implements `tensorenv diff`, which prints the report of `tools.diff`, and returns whether anything differs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`tensorenv cp`, `mv`, `rm` and `sync`."""
+"""Implements the commands that change files: `tensorenv cp`, `mv`, `rm` and `sync`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,11 @@ def _require_no_directory(items: list[Item]) -> None:
 
 
 def _named_alone(location: Location, found: FileStat) -> Item:
-    """An index can be copied by itself, since its checkpoint has another name. An ONNX model, say, has none."""
+    """Gives the item for a path that exists, and is the only source of `cp`.
+
+    An index is copied by itself, since its checkpoint has another name. An ONNX model, say, has no other, so its data
+    goes with it.
+    """
     if found.is_directory:
         return Item(Kind.DIRECTORY, location)
     is_own_name = layouts.checkpoint_of(location.name) == location.name
@@ -55,9 +59,10 @@ def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> No
         location = locate(source[0]).absolute().pinned()
         found = fs.find(location)
         dotted = [text for text in source if os.path.basename(text.rstrip("/")) == "."]
-        if dotted and source[1:]:
+        has_several = len(source) > 1
+        if dotted and has_several:
             raise click.UsageError(f"{dotted[0]} stands for a directory's contents: copy it by itself")
-        if source[1:] or (not found and is_pattern(source[0]) and not removing.exists(source[0])):
+        if has_several or (not found and is_pattern(source[0]) and not removing.exists(source[0])):
             selection = select_with_pointers(source, "copy", follow_links=True)
         elif found and found.is_directory and recursive and dotted:
             fs.require_meant(target)

@@ -1,4 +1,4 @@
-"""Tensor names as a tree, in which numbered layers that are alike are shown once."""
+"""Arranges tensor names as a tree for `inspect`, in which numbered layers that are alike are shown once."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _FEWEST_TO_FOLD = 3
 
 @dataclasses.dataclass
 class Node:
+    """A tensor, or a branch of them. It stands for `repeats` numbered siblings whose `likeness` is the same."""
+
     label: str
     info: TensorInfo | None = None
     children: list[Node] = dataclasses.field(default_factory=list)
@@ -29,6 +31,8 @@ class Node:
 
 
 def _fold(nodes: list[Node]) -> list[Node]:
+    """Replaces each run of like siblings with consecutive numbers by one node, labelled such as `{0..11}`."""
+
     def run_key(item: tuple[int, Node]) -> Hashable:
         position, node = item
         match = _NUMBERED.fullmatch(node.label)
@@ -66,6 +70,8 @@ def _build(label: str, entries: list[tuple[list[str], TensorInfo]], fold: bool) 
 
 
 def build_tree(infos: Iterable[TensorInfo], fold: bool) -> Node:
+    """Gives the root of a tree of the tensors, whose names are split at slashes and dots."""
+
     def segments(name: str) -> list[str]:
         parts = _SEGMENT.findall(name)
         return [*parts[:_DEEPEST], "".join(parts[_DEEPEST:])] if len(parts) > _DEEPEST else parts
@@ -74,7 +80,7 @@ def build_tree(infos: Iterable[TensorInfo], fold: bool) -> Node:
 
 
 def flat_rows(node: Node, prefix: str = "", repeats: int = 1) -> Iterator[tuple[str, Node, int]]:
-    """Each tensor's whole name, its node, and how many tensors it stands for."""
+    """Yields each tensor's whole name, its node, and how many tensors it stands for."""
     if node.info:
         yield prefix + node.label, node, repeats * node.repeats
     for child in node.children:
@@ -85,11 +91,13 @@ def tree_rows(
     node: Node, guides: tuple[str, ...], indent: str | None = None, repeats: int = 1
 ) -> Iterator[tuple[str, Node, int]]:
     """Like `flat_rows`, with a row for each branch too. `guides` draws a fork, a last fork, a line and no line."""
+    fork, last_fork, line, no_line = guides
     for child in node.children:
         is_last = child is node.children[-1]
         label, count = child.label, repeats * child.repeats
         while not child.info and len(child.children) == 1:
             child = child.children[0]
             label, count = label + child.label, count * child.repeats
-        yield ("" if indent is None else indent + guides[is_last]) + label, child, count
-        yield from tree_rows(child, guides, "" if indent is None else indent + guides[2 + is_last], count)
+        own_guide, guide_below = (last_fork, no_line) if is_last else (fork, line)
+        yield ("" if indent is None else indent + own_guide) + label, child, count
+        yield from tree_rows(child, guides, "" if indent is None else indent + guide_below, count)

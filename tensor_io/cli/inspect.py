@@ -1,4 +1,4 @@
-"""`tensorenv inspect`."""
+"""Implements `tensorenv inspect`, which shows a checkpoint's tensors or a run's steps, as text, JSON or a page."""
 
 from __future__ import annotations
 
@@ -87,7 +87,8 @@ def _print_tensors(root: folding.Node, as_tree: bool, stats: dict[str, analysis.
         ]
         rows.append(row if stats is None else row + _statistics_cells(stats.get(info.name) if info else None))
     heading = ["name", "", "dtype", "shape", "parameters", "size"]
-    heading += [] if stats is None else ["min", "max", "mean", "std", "NaN", "Inf", "histogram"]
+    if stats is not None:
+        heading += ["min", "max", "mean", "std", "NaN", "Inf", "histogram"]
     output.table(heading, rows, right=range(4, 12))
 
 
@@ -193,7 +194,8 @@ def inspect(
         report = _report(catalog, selected, found)
         root = None if as_json or html else folding.build_tree(map(catalog.info, selected), not (no_fold or stats))
     if html:
-        _write_page(report | {"steps": _steps(run) if (run := run_at(locate_expanded(path))) else []}, html, force)
+        run = run_at(locate_expanded(path))
+        _write_page(report | {"steps": _steps(run) if run else []}, html, force)
     if as_json:
         return output.print_json(report)
     count = plural(len(selected), "tensor") + (f" of {len(catalog.keys):,}" if names else "")
@@ -202,6 +204,7 @@ def inspect(
     if root is None:
         return say(f"wrote {locate_expanded(html or '')}")
     _print_tensors(root, tree, found if stats else None)
-    _print_values("value", {} if names else report["values"])
-    _print_values("metadata", {} if names else report["metadata"])
-    _print_values("side file", {} if names else report["files"], format_size)
+    if not names:  # a filter asks about tensors alone
+        _print_values("value", report["values"])
+        _print_values("metadata", report["metadata"])
+        _print_values("side file", report["files"], format_size)

@@ -1,4 +1,4 @@
-"""`tensorenv ls`, `du` and `cat`."""
+"""Implements the commands that only read files: `tensorenv ls`, `du` and `cat`."""
 
 from __future__ import annotations
 
@@ -82,7 +82,8 @@ def du(paths: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         return output.print_json([{"path": n, "nbytes": sum(sizes[n]), "files": len(sizes[n])} for n in names])
     rows = [(name, sizes[name]) for name in names]
-    rows += [("total", [size for name in names for size in sizes[name]])] if len(rows) > 1 else []
+    if len(rows) > 1:
+        rows.append(("total", [size for name in names for size in sizes[name]]))
     output.table([], [[format_size(sum(each)), plural(len(each), "file"), name] for name, each in rows], right=[0, 1])
 
 

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options and argument types that several commands share."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def path(text: str) -> str:
-    """The type of an argument that is a path or a pattern. No shell expands `~` in quotes, after `=`, or on Windows."""
+    """Expands `~` in an argument that is a path or a pattern. No shell does in quotes, after `=`, or on Windows."""
     return expand_home(text)
 
 
 def path_that_goes(text: str) -> str:
-    """`path`, for what is removed or moved away. With a shell's own `rm`, a quoted `~` is a directory of that name."""
+    """Does what `path` does, for what is removed or moved away, but refuses a `~` that may mean two places.
+
+    With a shell's own `rm`, a quoted `~` is a directory of that name.
+    """
     expanded, (first, _, rest) = path(text), text.replace(os.sep, "/").partition("/")
     if text.startswith("~") and expanded != text and (os.path.lexists(first) or not rest.strip("/.*")):
         raise click.BadParameter(f"{text} may mean two places: write ./{text}, or {expanded}")
@@ -38,6 +41,8 @@ def _schemes_in(arguments: Iterable[Any]) -> set[str]:
 
 
 def storage(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `-o KEY=VALUE` to a command, and configures the stores with those options before it runs."""
+
     @click.option(
         "-o",
         "--option",
@@ -55,6 +60,7 @@ def storage(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def pattern(text: str) -> re.Pattern[str]:
+    """Compiles a regular expression, and makes a bad one a usage error."""
     try:
         return re.compile(text)
     except re.error as error:
@@ -62,10 +68,12 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 def patterns(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Names:
+    """Compiles a repeated option's regular expressions, as a click callback. None given selects all names."""
     return list(map(pattern, texts)) or None
 
 
 def size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    """Parses a size such as 500MB into bytes, as a click callback."""
     try:
         return None if text is None else parse_size(text)
     except InvalidArgumentError as error:
@@ -73,7 +81,7 @@ def size(context: click.Context, parameter: click.Parameter, text: str | None) -
 
 
 def _show_log(context: click.Context, parameter: click.Parameter, count: int) -> None:
-    """Only our own: the drivers' logs show credentials."""
+    """Sends our own log to stderr for `-v`. The drivers' logs stay off, since they show credentials."""
     context.meta["verbosity"] = verbosity = context.meta.get("verbosity", 0) + count
     if count:
         handler = logging.StreamHandler()

@@ -1,4 +1,4 @@
-"""`tensorenv verify`. It returns whether it has found a fault."""
+"""Implements `tensorenv verify`, for a checkpoint or a whole run. It returns whether it has found a fault."""
 
 from __future__ import annotations
 
@@ -69,12 +69,12 @@ def verify(path: str, finite: bool, as_json: bool) -> bool:
     run = run_at(locate_expanded(path))
     reports = []
     first_non_finite = None
-    for step, location in (
-        [(step.number, step.location) for step in run.steps] if run else [(None, locate_expanded(path))]
-    ):
+    checkpoints = [(step.number, step.location) for step in run.steps] if run else [(None, locate_expanded(path))]
+    for step, location in checkpoints:
         try:
             with output.progress_bar(f"verifying {location.name}") as bar:
-                reports.append(report := verifying.verify(location, finite=finite, progress=bar))
+                report = verifying.verify(location, finite=finite, progress=bar)
+                reports.append(report)
         except NotFoundError:
             if not run:
                 raise
