@@ -1,4 +1,4 @@
-"""Statistics of a tensor, and differences between two, in bounded memory."""
+"""Computes the statistics of a tensor, and the differences between two, in bounded memory."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ HISTOGRAM_BINS = 16
 
 @dataclasses.dataclass
 class Statistics:
-    """Of the finite values; for complex ones, of their magnitudes. The histogram's bins span `min` to `max`."""
+    """A summary of a tensor's finite values, or of their magnitudes if they are complex.
+
+    The histogram's bins span `min` to `max`. `nan` and `inf` count the other values.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -35,7 +38,10 @@ def _real(run: Array) -> Array:
 
 @np.errstate(all="ignore")
 def statistics(streams: Streams, name: str, dtype: DType) -> Statistics:
-    """A tensor too large to hold is read twice: its range must be known before the bins and the moments."""
+    """Gives the statistics of one tensor.
+
+    A tensor too large to hold is read twice: its range must be known before the bins and the moments.
+    """
     whole = streams.prefetched(name)
 
     def runs() -> Iterator[Array]:
@@ -45,7 +51,8 @@ def statistics(streams: Streams, name: str, dtype: DType) -> Statistics:
     low, high, count = math.inf, -math.inf, 0
     for run in runs():
         finite = run[np.isfinite(run)]
-        found.nan += (nans := int(np.isnan(run).sum()))
+        nans = int(np.isnan(run).sum())
+        found.nan += nans
         found.inf += len(run) - len(finite) - nans
         low, high, count = float(finite.min(initial=low)), float(finite.max(initial=high)), count + len(finite)
     if not count:
@@ -55,7 +62,8 @@ def statistics(streams: Streams, name: str, dtype: DType) -> Statistics:
     bins = np.zeros(HISTOGRAM_BINS, np.int64)
     mean = squares = seen = 0.0
     for run in runs():
-        if len(scaled := (run[np.isfinite(run)] - middle) / radius):
+        scaled = (run[np.isfinite(run)] - middle) / radius
+        if len(scaled):
             places = np.clip((scaled + 1) * HISTOGRAM_BINS / 2, 0, HISTOGRAM_BINS - 1).astype(np.intp)
             bins += np.bincount(places, minlength=HISTOGRAM_BINS)
             shift, total = float(scaled.mean()) - mean, seen + len(scaled)
@@ -68,13 +76,15 @@ def statistics(streams: Streams, name: str, dtype: DType) -> Statistics:
 
 @dataclasses.dataclass
 class Difference:
+    """How two tensors of one shape differ."""
+
     count: int = 0  # of values beyond the tolerance
     largest: float | None = None  # absolute; infinite where one side is NaN; None for what is not a number
     at: int | None = None  # where, as a position in C order
 
 
 def _as_float_and_rest(run: Array) -> tuple[Array, Any]:
-    """Two parts that add up to each real value exactly, even to an integer that float64 would round."""
+    """Splits values into two parts that add up to each exactly, even to an integer that float64 would round."""
     floats = run.astype(np.result_type(run, np.float64))
     if run.dtype.kind not in "iu" or run.itemsize < 8:
         return floats, 0.0
@@ -83,6 +93,7 @@ def _as_float_and_rest(run: Array) -> tuple[Array, Any]:
 
 
 def _gaps(a: Array, b: Array) -> Any:
+    """Gives the absolute difference of each pair: 0 where both are NaN, and infinite where only one is."""
     if "c" in (a.dtype.kind, b.dtype.kind):  # a NaN in one part must not hide the other
         return np.hypot(_gaps(a.real, b.real), _gaps(a.imag, b.imag))
     (a, a_rest), (b, b_rest) = _as_float_and_rest(a), _as_float_and_rest(b)
@@ -95,7 +106,10 @@ def _gaps(a: Array, b: Array) -> Any:
 def difference(
     first: Iterable[Array], second: Iterable[Array], types: tuple[DType, DType], atol: float, rtol: float
 ) -> Difference:
-    """Two values agree if they are within `atol + rtol * |second|`, or both NaN."""
+    """Compares two tensors, chunk by chunk.
+
+    Two values agree if they are within `atol + rtol * |second|`, or both NaN.
+    """
     found = Difference()
     position = 0
     for a, b in values.in_step(values.runs(first, types[0]), values.runs(second, types[1])):
@@ -115,6 +129,6 @@ def difference(
 
 
 def differ_in_bytes(first: Iterable[Array], second: Iterable[Array]) -> bool:
-    """For two runs of bytes of the same length, which may be cut differently."""
+    """Tells whether two streams of bytes differ. They must have the same length, but may be cut differently."""
     runs = (values.runs(each, named("uint8")) for each in (first, second))
     return not all(np.array_equal(a, b) for a, b in values.in_step(*runs))

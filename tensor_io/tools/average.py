@@ -1,4 +1,4 @@
-"""`average`."""
+"""Implements `average`: it checks that the sources are alike, and converts the last with the mean for its floats."""
 
 from __future__ import annotations
 
@@ -53,13 +53,19 @@ def _sum_type(dtype: DType) -> np.dtype[Any]:
 
 
 def _weighted(run: Array, weight: Any) -> Array:
-    """In the weight's type. An Inf keeps its sign, or a negative weight would make NaN of a mask that all share."""
+    """Multiplies values by a weight, in the weight's type.
+
+    An Inf keeps its sign, or a negative weight would make NaN of a mask that all share.
+    """
     product: Array = np.multiply(run, weight, dtype=weight.dtype)
     return np.where(np.isinf(run), run, product) if weight < 0 else product
 
 
 def _close_shards(reader: Reader) -> None:
-    """They open again when they are needed. An object store's files hold nothing open."""
+    """Closes a reader's shards if it has many, to spare file descriptors.
+
+    They open again when they are needed. An object store's files hold nothing open.
+    """
     if len(reader.data_files) > _FEW_FILES and not reader.location.backend.reads_by_version:
         reader.forget(range(len(reader.data_files)))
 
@@ -88,7 +94,7 @@ class _Mean(Change, Closing):
         self._spool = Spool()
 
     def add(self, catalog: Catalog, weight: float) -> None:
-        """It must stay open until the next `set_aside`, or the end."""
+        """Adds a source to the mean. It must stay open until the next `set_aside`, or the end."""
         if weight:  # or a NaN that is given no weight would spread
             self._terms.append((weight, _runs_of(catalog, self._types)))
 
@@ -103,7 +109,7 @@ class _Mean(Change, Closing):
             yield total
 
     def pass_over(self, names: Container[str]) -> None:
-        """These keep the last source's values."""
+        """Leaves these tensors out of the mean, so that they keep the last source's values."""
         self._types = {name: dtype for name, dtype in self._types.items() if name not in names}
 
     def set_aside(self) -> None:
@@ -148,14 +154,14 @@ class _Mean(Change, Closing):
 
 
 def _inexact_types(last: Catalog, names: list[str]) -> dict[str, DType]:
-    types = {name: dtype for name in names if values.is_inexact(dtype := last.spec(name).dtype)}
+    types = {name: last.spec(name).dtype for name in names if values.is_inexact(last.spec(name).dtype)}
     for name, dtype in types.items():
         dtype.require_in_numpy(name)
     return types
 
 
 def _whole_scalars(catalog: Catalog, largest: Mapping[str, float]) -> dict[str, float]:
-    """Those of these float scalars that are whole in this source too, each with its largest value so far."""
+    """Keeps those float scalars that are whole numbers in this source too, each with its largest value so far."""
     streams = streaming.Streams(catalog.reader, map(catalog.key, largest))
     found = {}
     for name in largest:
@@ -167,14 +173,17 @@ def _whole_scalars(catalog: Catalog, largest: Mapping[str, float]) -> dict[str, 
 
 
 def _sparse_indices(names: list[str], averaged: Iterable[str]) -> list[str]:
-    """Those that say where the averaged values of a sparse or nested tensor belong."""
+    """Gives the tensors that say where the averaged values of a sparse or nested tensor belong."""
     parents = {parent_of(name) for name in averaged if last_words(name) in (["values"], ["data"], ["buffer"])}
     beside = (name for name in names if parent_of(name) in parents)
     return [name for name in beside if not _INDEX_WORDS.isdisjoint(last_words(name))]
 
 
 def _table_keys(names: list[str], averaged: Iterable[str]) -> list[str]:
-    """TensorFlow stores a mutable hash table as `table-keys` and `table-values`, in no fixed order."""
+    """Gives the keys of the hash tables whose values are averaged.
+
+    TensorFlow stores a mutable hash table as `table-keys` and `table-values`, in no fixed order.
+    """
     keys = {name.removesuffix("-values") + "-keys" for name in averaged if name.endswith("-values")}
     return [name for name in names if name in keys]
 
@@ -200,7 +209,7 @@ def _require_agreement(catalog: Catalog, last: Catalog, refusals: Mapping[str, s
 
 
 def _require_same_assets(catalog: Catalog, last: Catalog) -> None:
-    """Only those that both have: a converted copy has none."""
+    """Refuses sources whose zips differ in an asset that both have. A converted copy has none."""
     theirs, taken = catalog.reader, last.reader
     for name in sorted(set(theirs.members_in(Role.ASSET)).intersection(taken.members_in(Role.ASSET))):
         if theirs.member_digests(name) != taken.member_digests(name):
@@ -224,6 +233,7 @@ def _lacking_in(last: Catalog, catalog: Catalog) -> list[str]:
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:
+    """Checks the caller's weights, and gives one for each source, scaled by a common power of two."""
     if isinstance(weights, str | Mapping):
         raise InvalidArgumentError(f"weights must be a list of numbers, not {weights!r}")
     try:

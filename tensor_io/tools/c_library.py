@@ -14,7 +14,7 @@ SOURCES = Path(__file__).parents[2] / "env" / "native"
 
 
 def build() -> Path:
-    """The C gets its tables from here, so that each exists once."""
+    """Builds the library, and gives its path. The C gets its tables from here, so that each exists once."""
     sizes = {number: dtype.itemsize for number, dtype in dtypes.BY_NUMBER.items() if dtype.is_raw}
     tables = {
         "CODES_BY_ERRNO": [int(code_for_errno(number)) for number in range(max(errno.errorcode) + 1)],

@@ -1,4 +1,4 @@
-"""What `convert` can do to a tensor on its way: a cast, and a function of the user's."""
+"""Implements what `convert` can do to a tensor on its way: a cast, and a function of the user's."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from ..write.flattening import tensors_of
 
 Transform: TypeAlias = Callable[[str, Array], Any]
 
-_SPARE_IT = "cast only the others, with convert's cast_names (--cast-filter)"
+_CAST_THE_OTHERS = "cast only the others, with convert's cast_names (--cast-filter)"
 
 
 class Change:
-    """This one changes nothing."""
+    """Something that a conversion does to each tensor. This base class changes nothing."""
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         """Gives what to store for a tensor, before anything is written. `name` is the source's."""
@@ -36,7 +36,7 @@ class Change:
 
 
 def quantized_in(catalog: Catalog) -> set[str]:
-    """The names of the tensors that are the codes, scales or offsets of quantized weights."""
+    """Gives the names of the tensors that are the codes, scales or offsets of quantized weights."""
     keys = quantized.members(catalog.reader.specs, catalog.plain_values())
     return {name for name, key in catalog.keys.items() if key in keys}
 
@@ -55,7 +55,7 @@ class Cast(Change):
         # Codes that a transform has turned into weights are ordinary floats.
         if name in self._quantized and old is self._catalog.spec(name).dtype:
             cause = f"{name!r} is part of quantized weights, whose codes and scales no cast may change"
-            raise described(InvalidArgumentError(f"{cause}: {_SPARE_IT}"), "cast", self._catalog.path)
+            raise described(InvalidArgumentError(f"{cause}: {_CAST_THE_OTHERS}"), "cast", self._catalog.path)
         if not old.is_float or old.plain is new:
             return tensor
         old.require_in_numpy(name)
@@ -69,7 +69,7 @@ class Cast(Change):
         return tensor._replace(dtype=new, nbytes=nbytes, data=functools.partial(self._chunks, name, tensor))
 
     def _chunks(self, name: str, tensor: Tensor) -> Iterator[Array]:
-        advice = f"choose a wider type, or {_SPARE_IT}"
+        advice = f"choose a wider type, or {_CAST_THE_OTHERS}"
         for chunk in chunks(tensor):
             for block in in_blocks(chunk, chunk.shape, dtypes.named("float64")):
                 with reporting("cast", self._catalog.path):
@@ -78,7 +78,10 @@ class Cast(Change):
 
 
 class Transformed(Change, Closing):
-    """A format needs every shape before it writes, and the function is called only once, so its results must wait."""
+    """Applies the user's function to each tensor, and keeps the changed results in a temporary file.
+
+    They must wait there, since a format needs every shape before it writes, and the function is called only once.
+    """
 
     def __init__(self, function: Transform, path: str, format: WritableFormat) -> None:
         self._function, self._path, self._format = function, path, format
@@ -118,6 +121,7 @@ class Transformed(Change, Closing):
 
 
 def _holds(tensor: Tensor, array: Array) -> bool:
+    """Tells whether a tensor has the same bytes as an array of its size."""
     rest = np.frombuffer(as_bytes(array), np.uint8)
     for chunk in map(as_bytes, chunks(tensor)):
         if not np.array_equal(np.frombuffer(chunk, np.uint8), rest[: len(chunk)]):

@@ -1,4 +1,4 @@
-"""`convert`."""
+"""Implements `convert`, and the `Conversion` that it shares with `average` and `export`."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ _OF_THE_TREE = ("structure", "types", "framework", "incomplete", "version")  # a
 
 @dataclasses.dataclass(frozen=True)
 class ConvertReport:
+    """What a conversion wrote, and what it left out."""
+
     written: list[str]  # under their new names
     left_out: dict[str, str]  # old name -> why
     overflowed: list[str]  # always empty: a value that does not fit its type is an error
@@ -58,7 +60,7 @@ def _check_new_names(names: list[Any], format: WritableFormat) -> None:
 
 
 def _extras_of(catalog: Catalog, tree: Tree, kept: dict[str, str]) -> Extras:
-    """The structure and the types of a tree, whose tensors get their new names."""
+    """Gives the extras for a tree's structure and types, with its tensors under their new names."""
     tree = structure.put_together(
         tree,
         lambda ref: Ref(kept[ref.name], ref.text, ref.origin),
@@ -73,6 +75,7 @@ def _extras_of(catalog: Catalog, tree: Tree, kept: dict[str, str]) -> Extras:
 
 
 def new_metadata(metadata: Mapping[Any, Any] | None) -> Extras:
+    """Gives the extras that replace the source's metadata, or none if `metadata` is None."""
     return {} if metadata is None else {"metadata": structure.encode_plain(metadata)}
 
 
@@ -84,7 +87,7 @@ def require_whole(reader: Reader, advice: str = "") -> None:
 
 
 def selected(catalog: Catalog, names: Names) -> list[str]:
-    """The tensors that listed `names` select. One that is given by its very name is never just left out."""
+    """Gives the tensors that `names` selects. It refuses one that is named exactly, and has no values to read."""
     chosen = catalog.select(names)
     literal = [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
     valueless = [catalog.key(name) for name in literal if not catalog.spec(name).dtype.has_values]
@@ -142,10 +145,11 @@ def convert(
                 is_in_place = in_place.replaces(plan, whole.reader)
             catalog = views.below(whole, subtree)
             new_names = views.new_names(catalog, selected(catalog, names), rename)
-            changes: list[Change] = (
-                [opened.enter_context(Transformed(transform, whole.path, plan.format))] if transform else []
-            )
-            changes += [Cast(catalog, cast_to, set(catalog.select(cast_names)))] if cast_to else []
+            changes: list[Change] = []
+            if transform:
+                changes.append(opened.enter_context(Transformed(transform, whole.path, plan.format)))
+            if cast_to:
+                changes.append(Cast(catalog, cast_to, set(catalog.select(cast_names))))
             conversion = Conversion(whole, subtree, plan, new_names)
             if is_in_place:
                 conversion.replace(whole, names)
@@ -196,7 +200,10 @@ class Conversion:
                 self._kept[key] = new_names[name]
 
     def replace(self, old: Catalog, names: Names) -> None:
-        """For a target that is `old`, the source or another that is being read. Refuses to lose what has no copy."""
+        """Prepares to write over `old`, which is the source or another checkpoint that is being read.
+
+        It refuses to lose what has no copy.
+        """
         catalog, reader = self._catalog, self._catalog.reader
         with reporting("convert", old.path, self.plan.location):
             if old.reader.extras.get("run", {}).get("published") and is_step_name(old.reader.location.name):
@@ -222,7 +229,8 @@ class Conversion:
         if self._is_whole and not self._catalog.is_narrowed:
             carried |= {key: extras[key] for key in _OF_THE_TREE if key in extras}
         elif self._tree is not structure.ABSENT:
-            carried |= self._incomplete() if self._subtree is None else {}
+            if self._subtree is None:
+                carried |= self._incomplete()
             carried |= _extras_of(self._catalog, self._tree, self._kept)
         return carried
 
@@ -245,7 +253,7 @@ class Conversion:
         return [name for name in self._whole.plain_values() if name != subtree and not name.startswith(starts)]
 
     def left_out(self) -> dict[str, str]:
-        """Every tensor, plain value, object and asset of the source that the result lacks, and why."""
+        """Gives every tensor, plain value, object and asset of the source that the result lacks, and why."""
         why = "a plain value, and the result is flat" if self._tree is structure.ABSENT else "not selected"
         values = {name: why for name in self._catalog.plain_values() if name in self._dropped_values}
         outside = dict.fromkeys(self._values_outside_subtree(), "not selected")
@@ -254,7 +262,7 @@ class Conversion:
         return assets | self._unselected | self._unfit | outside | values | reader.left_out
 
     def tensors(self, changes: Sequence[Change]) -> list[Tensor]:
-        """Those that the result takes, under their new names. Their values are read as they are written."""
+        """Gives the result's tensors, changed and under their new names. Their values are read as they are written."""
         catalog, reader, plan = self._catalog, self._catalog.reader, self.plan
         with reporting("convert", catalog.path, plan.location):
             file_keys = [] if self._tensors_only else catalog.files.values()
@@ -276,7 +284,10 @@ class Conversion:
         return tensors
 
     def _add_side_files(self, report: ConvertReport) -> None:
-        """A file whose weights are the source's tensors gets the result's. If those no longer fit it, it goes."""
+        """Adds the source's side files to the plan.
+
+        A file whose weights are the source's tensors gets the result's. If those no longer fit it, it goes.
+        """
         files, reader, plan = self._catalog.files, self._catalog.reader, self.plan
         specs = {tensor.name: Spec(*tensor[1:4]) for tensor in plan.tensors}
         headers = {name: files.header(name) for name in files.weights}

@@ -1,4 +1,8 @@
-"""What a copy finds in its way at the target, and what of that it must not replace. Nothing here changes a file."""
+"""Finds what is in a copy's way at the target, and refuses what must not be replaced. Start at `refuse_in_way`.
+
+Nothing here changes a file. Throughout, `top` is the target directory, `sources` has the files to copy by their names
+within it, and `present` has the names that exist there already.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ class Source(NamedTuple):
     follows_link: bool = False  # at the target, where a link is otherwise replaced
 
 
-class Rival(NamedTuple):
+class Superseded(NamedTuple):
     """A checkpoint in another format, under the name that a copied one is about to get."""
 
     location: Location
@@ -50,8 +54,8 @@ def _is_record(file: Location) -> bool:
     return file.name in Inventory(file.sibling(records.checkpoint_name(file.name))).records
 
 
-def _rivals(top: Location, sources: Mapping[str, Source], present: Container[str]) -> list[Rival]:
-    rivals = []
+def _superseded(top: Location, sources: Mapping[str, Source], present: Container[str]) -> list[Superseded]:
+    superseded = []
     for name, source in sources.items():
         whole = records.checkpoint_name(layouts.base_name(name))
         own = source.location.name
@@ -61,12 +65,12 @@ def _rivals(top: Location, sources: Mapping[str, Source], present: Container[str
             other = layouts.beside(name, record)
             is_left_there = other in present and other not in sources
             if is_left_there and _is_record(source.location) and _is_record(top.child(other)):
-                rivals.append(Rival(top.child(layouts.beside(name, whole)), other))
-    return rivals
+                superseded.append(Superseded(top.child(layouts.beside(name, whole)), other))
+    return superseded
 
 
 def open_ours(index: Location) -> Reader | None:
-    """The checkpoint of this index, if a commit would give its shards the names that they have, but for a generation.
+    """Opens the checkpoint of this index, if its shards are named as a commit would name them. Otherwise gives None.
 
     Any other's files must keep their names, by which a user may open them.
     """
@@ -83,7 +87,7 @@ def open_ours(index: Location) -> Reader | None:
 
 
 def _files_if_same(source: Location, target: Location) -> list[Location]:
-    """The files of the source's checkpoint, if the target's index is of one that differs in its generation at most."""
+    """Gives the source checkpoint's files, if the target's index is of one that differs at most in its generation."""
     with contextlib.suppress(DataLossError, InvalidArgumentError, FileNotFoundError), contextlib.ExitStack() as stack:
         ours, theirs = (stack.enter_context(open_ours(each) or contextlib.nullcontext()) for each in (source, target))
         if ours and theirs and len(ours.data_files) == len(theirs.data_files):
@@ -109,7 +113,7 @@ def _without_same_pinned(top: Location, sources: Mapping[str, Source], present: 
 
 
 def _require_pins_kept(top: Location, sources: Mapping[str, Source], present: set[str]) -> None:
-    """Both those within `top`, and those of any run that a link there leads to."""
+    """Refuses to replace a pinned step or lose a pin, within `top` or in any run that a link there leads to."""
     replaced = {name: top.child(name) for name in sources if name in present}
     with reporting("copy to", top):
         pin_files = {name: sources[name].location for name in replaced if layouts.base_name(name) == layouts.PIN_FILE}
@@ -123,12 +127,13 @@ def _require_pins_kept(top: Location, sources: Mapping[str, Source], present: se
 
 
 def _require_no_linked_directory(top: Location, replaced: set[str]) -> None:
-    """Through a link such as `latest`, the copy would replace the files of a checkpoint that nobody has named."""
+    """Refuses to replace files through a link such as `latest`, since nobody has named the checkpoint there."""
     for name in sorted(set[str]().union(*map(layouts.directories_above, replaced)) - {""}):
         require_no_link(top.child(name))
 
 
 def require_no_link(directory: Location) -> None:
+    """Refuses to copy into a directory that is a link."""
     if fs.is_link(directory):
         cause = "it is a link, and the files that it leads to would be replaced: remove it, or use sync"
         raise described(FailedPreconditionError(cause), "copy into", directory)
@@ -160,6 +165,7 @@ def _require_whole_sources(top: Location, sources: Mapping[str, Source], present
 
 
 def _require_nothing_hidden(top: Location, sources: Mapping[str, Source], staying: set[str]) -> None:
+    """Refuses to copy a checkpoint beside an older layout of it, which readers would take instead."""
     copies = {name: FileCopy(each.location, top.child(name), each.listed) for name, each in sources.items()}
     for name in fs.older_layouts(copies, top, staying):
         cause = "it is an older layout of a checkpoint, and would hide the new one: remove it first"
@@ -168,17 +174,18 @@ def _require_nothing_hidden(top: Location, sources: Mapping[str, Source], stayin
 
 def refuse_in_way(
     top: Location, sources: Mapping[str, Source], present: set[str], overwrite: bool
-) -> tuple[dict[str, Source], list[Rival]]:
+) -> tuple[dict[str, Source], list[Superseded]]:
     """Refuses what may not be replaced. Gives what to copy, and the checkpoints that are to be removed afterwards."""
     if not overwrite and (name := next(filter(present.__contains__, sources), None)):
         raise described(AlreadyExistsError("target path exists"), "copy", sources[name].location, top.child(name))
-    rivals = _rivals(top, sources, present)
-    if rivals and not overwrite:
-        raise described(AlreadyExistsError(f"the checkpoint exists, as {rivals[0].record}"), "copy", rivals[0].location)
+    superseded = _superseded(top, sources, present)
+    if superseded and not overwrite:
+        old = superseded[0]
+        raise described(AlreadyExistsError(f"the checkpoint exists, as {old.record}"), "copy", old.location)
     to_copy = _without_same_pinned(top, sources, present)
     _require_pins_kept(top, to_copy, present)
-    _require_no_linked_directory(top, present.intersection(to_copy) | {rival.record for rival in rivals})
+    _require_no_linked_directory(top, present.intersection(to_copy) | {old.record for old in superseded})
     _require_others_kept(top, sources, present)
     _require_whole_sources(top, to_copy, present)
-    _require_nothing_hidden(top, sources, present - {rival.record for rival in rivals})
-    return to_copy, rivals
+    _require_nothing_hidden(top, sources, present - {old.record for old in superseded})
+    return to_copy, superseded

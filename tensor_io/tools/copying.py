@@ -1,4 +1,8 @@
-"""Copies checkpoints, and trees that may hold some, byte for byte and by the commit rule."""
+"""Copies checkpoints, and trees that may hold some, byte for byte and by the commit rule.
+
+`copy` is the public call. A checkpoint with shards of ours goes through a commit, in `_copy_shards`. Other files and
+whole trees go through `_copy_all`, which first makes the refusals of `copy_checks`.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ from ..storage import pins, records
 from ..storage.commit import Commit, prune
 from ..storage.resolve import open_reader
 from ..write.copies import unless_replaced, write_copies
-from .copy_checks import Rival, Source, open_ours, refuse_in_way
+from .copy_checks import Source, Superseded, open_ours, refuse_in_way
 
 _TREE_TRIES = 4
 WOULD_SHARE = (
@@ -49,6 +53,10 @@ WOULD_SHARE = (
 def copy_checkpoint(
     reader: Reader, target: Location, overwrite: bool, progress: Progress, *, may_link: bool = False
 ) -> None:
+    """Copies an open checkpoint's files to the name `target`.
+
+    It refuses a patch, and a pinned target. With `may_link`, as for a move, its shards may be hard-linked instead.
+    """
     if isinstance(reader, PatchReader):
         raise described(FailedPreconditionError(NEEDS_ITS_CHAIN), "copy", reader.location, target)
     _require_shards_name(reader, target)
@@ -60,7 +68,7 @@ def copy_checkpoint(
     target = target.sibling(records.checkpoint_name(target.name) or target.name) if is_ours else target
     pins.require_unpinned([target], "replace")
     with Meter(progress, sum(each.length for each in stats), "copying") as meter:
-        if is_ours and files[-1].path != reader.location.path:
+        if is_ours and files[-1].path != reader.location.path:  # its record is an index, and not the file of its name
             return _copy_shards(reader, target, overwrite, meter, may_link)
         if is_ours:
             _require_fitting_name(reader, target)
@@ -77,7 +85,7 @@ def copy_checkpoint(
 
 
 def _names_in_copy(reader: Reader, files: list[Location], name: str) -> list[str]:
-    """For a checkpoint whose files are copied as they are, under the name `name`."""
+    """Gives the new name of each file, for a checkpoint that is copied as it is under the name `name`."""
     if [file.path for file in files] == [reader.location.path]:
         return [name]
     if reader.format not in formats.WRITABLE:
@@ -89,7 +97,7 @@ def _names_in_copy(reader: Reader, files: list[Location], name: str) -> list[str
 
 
 def _require_shards_name(reader: Reader, target: Location) -> None:
-    """Only its name tells that a file is one shard of a set."""
+    """Refuses to give one shard of a set a name that looks whole, since only its name tells what it is."""
     if not reader.part_of or target.name == reader.location.name or shard_names.keras_index_of(target.name):
         return
     whole = shard_names.set_of(target.name)
@@ -100,6 +108,7 @@ def _require_shards_name(reader: Reader, target: Location) -> None:
 
 
 def _require_fitting_name(reader: Reader, target: Location) -> None:
+    """Refuses a target whose name implies another format than the checkpoint has."""
     with reporting("copy", reader.location, target):
         if (implied := formats.by_suffix(target.name)) and implied.name != reader.format:
             raise InvalidArgumentError(f"it is {reader.format}, and only `convert` can make it {implied.name}")
@@ -114,6 +123,7 @@ def _copy_shards(
     may_link: bool = False,
     guards: Sequence[Location] = (),
 ) -> None:
+    """Copies a checkpoint through a commit, which names the shards anew and writes a record that lists them."""
     format = formats.WRITABLE[reader.format]
     _require_fitting_name(reader, target)
     with reporting("copy", reader.location, target):
@@ -135,7 +145,7 @@ def _copy_shards(
 
 
 def _replace_checkpoint(source: Location, target: Location, meter: Meter, guards: list[Location]) -> list[Location]:
-    """That needs the whole protocol. Gives the files that it has copied: none, if the source is not ours."""
+    """Replaces one checkpoint within a tree, through a commit. Gives the files copied: none, if it is not ours."""
     with contextlib.suppress(DataLossError, InvalidArgumentError):
         if reader := open_ours(source):
             with reader:
@@ -160,7 +170,7 @@ def _all_below(top: Location) -> set[str] | None:
 
 
 def _present_around(top: Location, names: list[str]) -> set[str]:
-    """Those of `names` that exist, in whatever letter case, and the files beside them."""
+    """Gives those of `names` that exist below `top`, in whatever letter case, and the files beside them."""
     present, threads = set(), parallel.for_requests(top)
     for name, found in zip(names, parallel.mapped(fs.find_in_way, list(map(top.child, names)), threads), strict=True):
         if found and found.is_directory:
@@ -183,7 +193,7 @@ def _present_around(top: Location, names: list[str]) -> set[str]:
 
 @contextlib.contextmanager
 def _noticing_what_goes(sources: Mapping[str, Source]) -> Iterator[None]:
-    """A source that has gone since it was listed is a reason to start again."""
+    """Turns the loss of a source since it was listed into a ReplacedError, which is a reason to start again."""
     try:
         yield
     except FileNotFoundError as error:
@@ -206,7 +216,7 @@ def _copy_all(
 
     `directories` are to be made, each no more open than the one that it is a copy of, if any.
     """
-    to_copy, rivals = refuse_in_way(top, sources, present, overwrite)
+    to_copy, superseded = refuse_in_way(top, sources, present, overwrite)
     meter.add(sum(source.listed.length for name, source in sources.items() if name not in to_copy))
     sources = to_copy
     done: set[str] = set()
@@ -225,7 +235,8 @@ def _copy_all(
     done.update(sources[name].location.path for name in sources if committed.intersection(layouts.records_of(name)))
 
     def make_directory(name: str, directory: Location) -> bool:
-        if is_new := fs.find_in_way(directory) is None:
+        is_new = fs.find_in_way(directory) is None
+        if is_new:
             original = directories[name]
             fs.create_dirs(directory, limits=[original, *guards_of(name)] if original else [])
         return is_new
@@ -249,7 +260,7 @@ def _copy_all(
         copy_many({name: copy for name, copy in copies.items() if name not in grouped}, checkpoints, meter)
     staged = (name for name in present if layouts.beside(name, fs.staged_for(layouts.base_name(name)) or "") in sources)
     fs.clear_journals(top, staged, sources)
-    remove_rivals(rivals)
+    remove_superseded(superseded)
 
 
 def _copy_into(directory: Location, sources: Mapping[str, Source], overwrite: bool, meter: Meter) -> None:
@@ -264,24 +275,28 @@ def _copy_into(directory: Location, sources: Mapping[str, Source], overwrite: bo
     _copy_all(directory, sources, present, needed, lambda name: [], overwrite, meter)
 
 
-def require_files_copyable(directory: Location, sources: Mapping[str, Source], overwrite: bool) -> list[Rival]:
-    """Makes the refusals of `copy_files` ahead of it. A caller who renames the files instead must `remove_rivals`."""
+def require_files_copyable(directory: Location, sources: Mapping[str, Source], overwrite: bool) -> list[Superseded]:
+    """Makes the refusals of `copy_files` ahead of it, and gives the checkpoints that the files would supersede.
+
+    A caller who renames the files instead must pass those to `remove_superseded`.
+    """
     return refuse_in_way(directory, sources, _present_around(directory, list(sources)), overwrite)[1]
 
 
-def remove_rivals(rivals: list[Rival]) -> None:
-    for rival in rivals:
-        prune(rival.location, layouts.base_name(rival.record))
+def remove_superseded(superseded: list[Superseded]) -> None:
+    """Removes the checkpoints, of other formats, whose names the copied ones have taken."""
+    for old in superseded:
+        prune(old.location, layouts.base_name(old.record))
 
 
 def copy_files(directory: Location, sources: Mapping[str, Source], overwrite: bool, progress: Progress) -> None:
-    """To these names within one directory."""
+    """Copies files to these names within one directory."""
     with Meter(progress, sum(each.listed.length for each in sources.values()), "copying") as meter:
         _copy_into(directory, sources, overwrite, meter)
 
 
 def _scan_with_pointers(top: Location) -> tuple[fs.Tree, dict[str, bytes]]:
-    """Also reads the small files that name a run's steps, which a live run would change before their turn.
+    """Lists a tree, and reads the small files that name a run's steps, which a live run may change during the copy.
 
     Only a listing that begins after a pointer was read is sure to show all that it names.
     """
@@ -320,7 +335,10 @@ def require_tree_copyable(source: Location, target: Location, overwrite: bool) -
 
 
 def copy_tree(source: Location, target: Location, overwrite: bool, progress: Progress) -> None:
-    """If a checkpoint in it is replaced meanwhile, or a file goes, it starts again."""
+    """Copies a directory's contents into `target`.
+
+    It starts again if a checkpoint is replaced meanwhile, or a file goes.
+    """
 
     def attempt() -> None:
         sources, present, directories = _look_at_tree(source.pinned(), target)
@@ -331,7 +349,7 @@ def copy_tree(source: Location, target: Location, overwrite: bool, progress: Pro
 
 
 def _require_no_clash(target: Location, tree: fs.Tree, present: set[str]) -> None:
-    """A store of prefixes would take a file and a directory of one name."""
+    """Refuses a name that is a file on one side and a directory on the other. An object store would take both."""
     with reporting("copy", target):
         if not present:
             fs.require_parent(target.child("file"))
@@ -341,7 +359,7 @@ def _require_no_clash(target: Location, tree: fs.Tree, present: set[str]) -> Non
 
 
 def destination(name: str, target: PathArg) -> Location:
-    """Inside `target`, if that is a directory or ends in a slash."""
+    """Gives where a source called `name` goes: `target`, or inside it if that is a directory or ends in a slash."""
     location = fs.locate_expanded(target).absolute()
     found = fs.find_in_way(location)
     is_directory = fs.as_text(target).endswith(location.syntax.separators) or (found and found.is_directory)

@@ -1,4 +1,4 @@
-"""Copying, moving and removing a selection. Whatever can be refused is refused before anything changes."""
+"""Copies, moves and removes a selection. Whatever can be refused is refused before anything changes."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _MOVE = "move to"
 
 
 def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
+    """Pairs each item with the location that it goes to, and refuses a place that it may not take."""
     with reporting(verb, locate(target)):
         fs.require_meant(target)
     pins.require_no_patches((item.location for item in selection.items if item.kind is Kind.CHECKPOINT), "copy")
@@ -46,7 +47,8 @@ def _placed(selection: Selection, target: str, verb: str, overwrite: bool) -> li
 
 
 def _placed_inside(items: list[Item], target: str, verb: str, overwrite: bool) -> list[tuple[Item, Location]]:
-    with reporting(verb, directory := locate(target).absolute()):
+    directory = locate(target).absolute()
+    with reporting(verb, directory):
         if (found := fs.find_in_way(directory)) and not found.is_directory:
             raise NotDirectoryError("it is a file, and several sources need a directory")
         _require_own_names(items, directory)
@@ -108,7 +110,7 @@ def _new_names(item: Item, place: Location) -> dict[str, Location]:
 
 
 def _files_of(placed: list[tuple[Item, Location]], may_link: bool) -> dict[str, copy_checks.Source]:
-    """Those of plain files and of foreign checkpoints, by their names in the one directory that they all go to."""
+    """Gives the plain files and those of foreign checkpoints, by their names in the directory that they go to."""
     sources = {}
     for item, place in placed:
         if item.kind is Kind.FILE:
@@ -126,14 +128,17 @@ def _files_of(placed: list[tuple[Item, Location]], may_link: bool) -> dict[str, 
 
 
 def copy(selection: Selection, target: str, overwrite: bool, progress: Progress) -> None:
+    """Copies the selected items to `target`, or into it. Directories and checkpoints go first, and plain files last."""
     placed = _placed(selection, target, "copy to", overwrite)
     files = _files_of(placed, may_link=False)
     if not selection.is_many and placed[0][0].kind is Kind.FILE:  # as with POSIX's cp
         files = {name: source._replace(follows_link=True) for name, source in files.items()}
     wholes = [(item, place) for item, place in placed if item.kind in (Kind.DIRECTORY, Kind.CHECKPOINT)]
-    for item, place in wholes if overwrite else ():
-        if item.kind is Kind.DIRECTORY and place.path != locate(target).absolute().path:  # which the user has named
-            copy_checks.require_no_link(place)
+    if overwrite:
+        for item, place in wholes:
+            # The target itself may be a link, since the user has named it.
+            if item.kind is Kind.DIRECTORY and place.path != locate(target).absolute().path:
+                copy_checks.require_no_link(place)
     for item, place in wholes[1:]:  # the first makes its own refusals in time
         if item.kind is Kind.DIRECTORY:
             copying.require_tree_copyable(item.location, place, overwrite)
@@ -147,6 +152,7 @@ def copy(selection: Selection, target: str, overwrite: bool, progress: Progress)
 
 
 def _require_may_go(items: list[Item], verb: str) -> None:
+    """Refuses to take away anything read-only, the top of a store, or a directory that holds the working one."""
     for kind, location, *_ in items:
         with reporting(verb, location):
             location.require_writable()
@@ -165,12 +171,16 @@ def _require_unpinned(items: list[Item], verb: str) -> None:
 
 
 def require_removable(items: list[Item]) -> None:
+    """Makes the refusals of `remove`, and changes nothing."""
     _require_may_go(items, "remove")
     _require_unpinned(items, "remove")
 
 
 def _remove_foreign(items: list[Item], versions: Mapping[str, FileStat] | None = None) -> None:
-    """The records first, so that no part of one ever opens. A move takes only the `versions` that it has copied."""
+    """Removes foreign checkpoints, the records first, so that no part of one ever opens.
+
+    A move takes only the `versions` that it has copied.
+    """
 
     def remove(file: Location) -> None:
         if versions is None:
@@ -188,12 +198,18 @@ def _remove_foreign(items: list[Item], versions: Mapping[str, FileStat] | None =
 
 
 def _only_respells(item: Item, place: Location) -> bool:
-    """On a disk that ignores letter case, such a target exists, and is no other file."""
+    """Tells whether a move only changes the letter case of a name.
+
+    On a disk that ignores case, such a target exists, and is no other file.
+    """
     return place.name.lower() == item.location.name.lower() and fs.is_same(item.location, place, must_know=False)
 
 
 def _leave_newer_pointer(source: Location, target: Location, selected: bytes) -> None:
-    """If its run went on just as it moved, the newer one goes back, and the target gets the one that was selected."""
+    """Mends the move of a pointer whose run went on just then.
+
+    The newer content goes back, and the target gets the one that was selected.
+    """
     if (moved := fs.read_bytes(target)) == selected:
         return
     for place, content, over in ((source, moved, fs.ABSENT), (target, selected, fs.ANY)):
@@ -203,7 +219,10 @@ def _leave_newer_pointer(source: Location, target: Location, selected: bytes) ->
 
 
 def move(selection: Selection, target: str, overwrite: bool, progress: Progress) -> None:
-    """Checkpoints leave last, or their run would rewrite a `checkpoint` file that is to move with them."""
+    """Moves the selected items to `target`, or into it.
+
+    Checkpoints leave last, or their run would rewrite a `checkpoint` file that is to move with them.
+    """
     _require_may_go(selection.items, "move")
     placed, copied = _placed(selection, target, _MOVE, overwrite), {}
     _require_unpinned(selection.items, "move")
@@ -211,12 +230,13 @@ def move(selection: Selection, target: str, overwrite: bool, progress: Progress)
     files = _files_of(foreign, may_link=True)
     for name, (source, *_) in files.items():
         # Through a linked directory, the source's removal would take the only file.
-        if fs.is_same(source, linked := foreign[0][1].parent.child(name), must_know=False):
+        linked = foreign[0][1].parent.child(name)
+        if fs.is_same(source, linked, must_know=False):
             raise described(InvalidArgumentError("the two are the same file: remove the link"), "move", source, linked)
     renamed = [(item, place) for item, place in placed if item.kind is Kind.FILE and not _only_respells(item, place)]
-    rivals = []
+    superseded = []
     if renamed:
-        rivals = copying.require_files_copyable(placed[0][1].parent, files | _files_of(renamed, False), overwrite)
+        superseded = copying.require_files_copyable(placed[0][1].parent, files | _files_of(renamed, False), overwrite)
     if files:
         copying.copy_files(foreign[0][1].parent, files, overwrite, progress)
     versions = {each.location.path: each.listed for each in files.values()}
@@ -233,12 +253,13 @@ def move(selection: Selection, target: str, overwrite: bool, progress: Progress)
             fs.rename(item.location, place, overwrite=overwrite, directories=True)
             if item.content is not None and not fs.is_same(item.location, place, must_know=False):
                 _leave_newer_pointer(item.location, place, item.content)
-    copying.remove_rivals(rivals)
+    copying.remove_superseded(superseded)
     removing.remove_all(copied)
     _remove_foreign([item for item, _ in foreign], versions)
 
 
 def remove(items: list[Item]) -> None:
+    """Removes the items, unless any of them is pinned or otherwise may not go."""
     require_removable(items)
     removing.remove_all({item.location: None for item in items if item.kind is Kind.CHECKPOINT})
     named = {item.location.path for item in items if item.kind is Kind.FILE}

@@ -1,4 +1,4 @@
-"""`diff`: everything in which two checkpoints differ, and whatever could not be looked at."""
+"""Finds everything in which two checkpoints differ, and whatever could not be compared. Start at `compare`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ Change = dict[str, Any]
 
 
 def _picked(items: Mapping[str, Any], patterns: Any) -> dict[str, Any]:
-    """Those that the command's patterns match; without any, all."""
+    """Gives the items whose names the command's patterns match, or all if there are no patterns."""
     return {name: item for name, item in items.items() if not patterns or any(re.search(p, name) for p in patterns)}
 
 
@@ -53,11 +53,12 @@ def _member_texts(reader: Reader, patterns: Names) -> dict[str, str]:
 
 
 def _tensor_keys(catalog: Catalog) -> dict[str, str]:
-    """An npz lists its other members among its tensors."""
+    """Gives the key for each tensor's name, without the other members that an npz lists among its tensors."""
     return {name: key for name, key in catalog.keys.items() if key not in catalog.reader.other_members}
 
 
 def selects_any(catalog: Catalog, patterns: Names) -> bool:
+    """Tells whether the patterns match a tensor, a plain value, a file or a constant of this checkpoint."""
     tables = (catalog.keys, catalog.plain_values(), catalog.files, catalog.reader.graph_constants)
     return any(_picked(items, patterns) for items in (*tables, _compared_members(catalog.reader)))
 
@@ -94,7 +95,8 @@ def _type_texts(catalog: Catalog) -> dict[str, str]:
 
 
 def _containers_in(node: Tree, path: Path = ()) -> Iterator[tuple[str, Any]]:
-    if isinstance(node := structure.bare(node), dict | list | tuple):
+    node = structure.bare(node)
+    if isinstance(node, dict | list | tuple):
         yield structure.join(path) if path else _ROOT, node
         for key, item in structure.children(node) or ():
             yield from _containers_in(item, (*path, key))
@@ -137,7 +139,7 @@ def _constant_texts(catalog: Catalog) -> dict[str, str]:
 
 
 def _files_beside_tensors(catalog: Catalog) -> dict[str, str]:
-    """Weights that are compared as tensors do not count again as files, or no tolerance could hold."""
+    """Gives the side files, less the weights that are compared as tensors. As files they would fail any tolerance."""
     of_tensors = catalog.files.of_tensors()
     return {name: key for name, key in catalog.files.items() if name not in of_tensors}
 
@@ -222,7 +224,7 @@ def _passed_over(reader: Reader) -> list[str]:
 
 
 def compare(a: Catalog, b: Catalog, patterns: Names, atol: float, rtol: float, progress: Progress) -> dict[str, Any]:
-    """The report of `tensorenv diff --json`. With `patterns`, it covers only the names that they match."""
+    """Gives the report of `tensorenv diff --json`. With `patterns`, it covers only the names that they match."""
     in_a, in_b = (_picked(_tensor_keys(catalog), patterns) for catalog in (a, b))
     shapes = {name: [a.spec(name).shape, b.spec(name).shape] for name in in_a if name in in_b}
     alike = [name for name, (old, new) in shapes.items() if old == new]

@@ -1,4 +1,4 @@
-"""`export`."""
+"""Implements `export`, which plans a model's folder from what `models.source` finds, checks it, and writes it."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class _Output:
 
 
 class _Export:
-    """First a `plan_` method settles what is to be written, then `require_room` looks at the folder."""
+    """One export. A `plan_` method settles what to write, `require_room` checks the folder, and `write` writes."""
 
     def __init__(self, model: Model, folder: Location, options: SaveOptions, dtype: DType | None) -> None:
         self._model, self._folder, self._options, self._dtype = model, folder, options, dtype
@@ -130,11 +130,13 @@ class _Export:
         self.files = {} if self._is_in_own_directory else dict(model.files)
 
     def leave_out(self, names: list[str], why: str) -> None:
+        """Drops these side files from the export, and notes why for the report."""
         self._left_out |= {name: why for name in names if self.files.pop(name, None)}
 
     # Planning
 
     def plan_as_stored(self) -> None:
+        """Plans the base, the adapter or both as the source has them, each with its configuration."""
         model = self._model
         if not (model.base or model.adapter):
             return self._require_only_files()
@@ -172,6 +174,7 @@ class _Export:
             )
 
     def plan_merged(self, given: PathArg | Location | None, opened: contextlib.ExitStack) -> None:
+        """Plans one whole model, with the adapter folded into its base. `given` is the caller's `base`."""
         model, self._is_merge = self._model, True
         if not model.adapter:
             raise InvalidArgumentError("it has no adapter to merge")
@@ -213,14 +216,20 @@ class _Export:
         self._finish_model(config, follows_weights=not base.is_a_folder)
 
     def _use_generation_settings(self, noted: dict[str, File], config: configs.Config) -> None:
-        """`noted` has the file for those that the model had, or none for the usual ones."""
+        """Plans the model's generation settings, or checks those that the folder has.
+
+        `noted` has the file for those that the model had, or none for the usual ones.
+        """
         if GENERATION_CONFIG not in self._present or (noted and self._is_merge):  # which would replace it by its base's
             self.files |= noted
         else:
             target.require_same_generation(self._folder, noted.get(GENERATION_CONFIG), config)
 
     def _take_named_bases_files(self, opened: contextlib.ExitStack) -> None:
-        """For a source that has the base's weights itself. With its configuration too, it can do without the rest."""
+        """Takes the side files of the adapter's named base, for a source that has the base's weights itself.
+
+        A source that also has the configuration can do without them.
+        """
         model = self._model
         named = local_base(model.adapter_config)
         is_itself = named and model.directory and fs.is_same(named, model.directory)
@@ -234,7 +243,7 @@ class _Export:
             self._left_out["the base's tokenizer"] = error.message
 
     def _take_files_of(self, base: Model) -> None:
-        """An adapter's folder may lack the configuration and the tokenizer."""
+        """Takes a base's side files, since an adapter's folder may lack the configuration and the tokenizer."""
         self._sources.append(base.source.reader)
         self.files = inputs.beneath(self.files, base.recorded_files | base.files) | self.files
 
@@ -259,7 +268,7 @@ class _Export:
         return output
 
     def _require_nothing_lost(self, weights: Weights) -> None:
-        """For an export onto its own source, of which only the model's tensors would remain."""
+        """Refuses an export onto its own source if that has more than the model's tensors, which alone would remain."""
         whole, subtree, view, _ = weights
         is_chosen = subtree is not None and self._model.is_chosen
         tensors = set(view.keys.values())
@@ -269,7 +278,7 @@ class _Export:
         in_place.require_none([*outside, *values, *whole.files, *shared], "export to another directory")
 
     def _planned_config(self) -> configs.Config | None:
-        """The one that `from_pretrained` would read, as things stand. None also if it is no JSON."""
+        """Gives the configuration that `from_pretrained` would read, as things stand. None also if it is no JSON."""
         if CONFIG not in self.files:
             return target.config_in(self._folder) if CONFIG in self._present else None
         with contextlib.suppress(InvalidArgumentError):
@@ -281,9 +290,10 @@ class _Export:
         if config is None:
             return
         tensors = self._outputs[MODEL].tensors
-        for name, other in ties.repeats(tensors).items() if configs.is_tied(config) else ():
-            del tensors[name]
-            self._left_out[name] = f"it is tied to {other}"
+        if configs.is_tied(config):
+            for name, other in ties.repeats(tensors).items():
+                del tensors[name]
+                self._left_out[name] = f"it is tied to {other}"
         if self._dtype or follows_weights:
             config = configs.with_dtype(config, configs.main_dtype(each[1:3] for each in tensors.values()))
         config = {key: value for key, value in config.items() if key != "transformers_weights"}  # which names a file
@@ -293,6 +303,7 @@ class _Export:
     # Writing
 
     def require_room(self) -> None:
+        """Refuses a folder where the export would harm its source or its base, or mix with an earlier model."""
         folder, base = self._folder, local_base(self._model.adapter_config)
         if base and not (self._is_in_own_directory and not self._is_merge) and fs.is_same(base, folder):
             raise FailedPreconditionError(_ONTO_BASE)
@@ -314,11 +325,16 @@ class _Export:
             target.require_same_tokens(folder, self._present - kept - self.files.keys(), noted["config"])
 
     def write(self) -> ConvertReport:
-        """The weights go first, and what only serves training goes last."""
+        """Writes what was planned, and gives the report.
+
+        The weights go first, and what only serves training goes last.
+        """
         names = sorted(self.files, key=model_folder.is_training_state)
-        for name in names if self._outputs else ():
-            if not model_folder.is_training_state(name):  # so that damage leaves no new weights beside an old one
-                collections.deque(self.files[name].chunks(), maxlen=0)
+        if self._outputs:
+            # Reading a side file verifies it. That comes first, so that damage leaves no new weights beside old files.
+            for name in names:
+                if not model_folder.is_training_state(name):
+                    collections.deque(self.files[name].chunks(), maxlen=0)
         reports = [
             output.conversion.write(list(output.tensors.values()), output.extras) for output in self._outputs.values()
         ]

@@ -1,4 +1,4 @@
-"""For a conversion whose target is its own source, and so destroys the only copy of whatever it does not carry over."""
+"""Guards a conversion whose target is its own source, and so destroys the only copy of what it does not carry over."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _ADVICE = "give another target, or select what stays with names (--filter)"
 
 
 def _is_among(location: Location, files: list[Location]) -> bool:
-    """By any spelling, link or alias of the store. Only a file of a like name costs requests."""
+    """Tells whether a location is one of the files, by any spelling, link or alias of the store.
+
+    Only a file of a like name costs requests.
+    """
     names = {location.name.lower(), location.real().name.lower()}
     return any(fs.is_same(location, file) for file in files if names & {file.name.lower(), file.real().name.lower()})
 
@@ -36,7 +39,7 @@ def require_apart(target: Location, reader: Reader) -> None:
 
 
 def replaces(plan: Plan, reader: Reader) -> bool:
-    """Whether the plan's target is this checkpoint. It refuses one that is a part of it, or that it is a part of."""
+    """Tells whether the plan's target is this checkpoint. It refuses a target that is a part of it, or its set."""
     target, record = plan.location, reader.record.location
     is_same = any(_is_among(target.sibling(name), [record]) for name in records.candidates(target.name))
     if reader.part_of:
@@ -49,14 +52,16 @@ def replaces(plan: Plan, reader: Reader) -> bool:
 
 
 def require_none(lost: list[str], advice: str = _ADVICE) -> None:
+    """Refuses the conversion if it would lose anything. `lost` has the names."""
     if lost:
         raise FailedPreconditionError(f"that would lose {some(lost)}: {advice}")
 
 
 def require_current(reader: Reader) -> Extras:
-    """A plan's `late_extras`, which adds none. Once the name is locked, the source must still be what was read.
+    """Raises ReplacedError unless the source is still what was read. It is a plan's `late_extras`, and adds none.
 
-    Otherwise the result would undo a save that came between, or bring back a step that was pruned.
+    That makes it run once the name is locked. Without the check, the result could undo a save that came between, or
+    bring back a step that was pruned.
     """
 
     def version(stat: FileStat | None) -> object:
@@ -68,7 +73,7 @@ def require_current(reader: Reader) -> Extras:
 
 
 def dropped_values(catalog: Catalog, kept: dict[str, str], names: Names) -> set[str]:
-    """The plain values that go with their tensors, as an optimizer's settings do.
+    """Gives the plain values that go with their tensors, as an optimizer's settings do.
 
     `names` selects tensors, so a plain value stays even if it is not matched. Only a selection that does match
     plain values, such as "all but the optimizer", drops the others of a branch in which no tensor stays.
@@ -78,15 +83,16 @@ def dropped_values(catalog: Catalog, kept: dict[str, str], names: Names) -> set[
     branches: dict[structure.Path, bool] = {}  # those that hold tensors, and whether any of them stays
     leaves = list(structure.leaves(catalog.tree))
     for path, leaf in leaves:
-        for depth in range(1, len(path)) if isinstance(leaf, Ref) else ():
-            branches[path[:depth]] = branches.get(path[:depth], False) or leaf.name in kept
+        if isinstance(leaf, Ref):
+            for depth in range(1, len(path)):
+                branches[path[:depth]] = branches.get(path[:depth], False) or leaf.name in kept
     emptied = {path for path, stays in branches.items() if not stays}
     within = (path for path, _ in leaves if any(path[:depth] in emptied for depth in range(1, len(path))))
     return set(map(join, within)).intersection(catalog.plain_values()) - selected
 
 
 def remaining_tree(catalog: Catalog, kept: dict[str, str], dropped: set[str]) -> Tree:
-    """The structure with its plain values and types, without the tensors that go, and with renamed ones moved.
+    """Gives the structure with its plain values and types, less the tensors that go, and with renamed ones moved.
 
     `kept` has the new name for each key that stays, and `dropped` the plain values that do not.
     """

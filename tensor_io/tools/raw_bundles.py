@@ -1,4 +1,4 @@
-"""Bundles one tensor or slice at a time, as TensorFlow's SaveV2, RestoreV2 and MergeV2Checkpoints see them."""
+"""Writes, reads and merges bundles by tensor or slice, as TensorFlow's SaveV2, RestoreV2 and MergeV2Checkpoints do."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _SLICE_SPEC = re.compile(r"((?:\d+ )+)((?:-|\d+,\d+)(?::(?:-|\d+,\d+))*)")
 
 
 def parse_slice(spec: str) -> tuple[Shape, Cut]:
-    """ "13 10 -:1,5" is columns 1 to 5 of a 13 x 10 tensor."""
+    """Parses a slice spec into the full shape and the cut: "13 10 -:1,5" is columns 1 to 5 of a 13 x 10 tensor."""
     if match := _SLICE_SPEC.fullmatch(spec):
         shape = tuple(map(int, match[1].split()))
         pairs = [("0", "", "-1") if axis == "-" else axis.partition(",") for axis in match[2].split(":")]
@@ -81,8 +81,11 @@ class BundleWriter:
             self._stack = stack.pop_all()
         fs.settle_at_exit(self)
 
-    def _turn(self) -> contextlib.AbstractContextManager[object]:
-        """A forked child may have inherited the lock from a thread that it lacks, and can write nothing anyway."""
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
+        """Gives the writer's lock, or no lock in a forked child.
+
+        A child may have inherited it from a thread that it lacks, and can write nothing anyway.
+        """
         return self._busy if self._pid == os.getpid() else contextlib.nullcontext()
 
     def _require_open(self) -> contextlib.ExitStack:
@@ -91,8 +94,11 @@ class BundleWriter:
         return self._stack
 
     def add(self, name: str, dtype: DType, array: Array, slice_spec: str = "") -> None:
-        """A tensor that is refused changes nothing. A failed write makes `finish` fail too."""
-        with self._turn():
+        """Writes a tensor, or one slice of it.
+
+        A tensor that is refused changes nothing. A failed write makes `finish` fail too.
+        """
+        with self._locked():
             self._require_open()
             tensor = self._accept(name, dtype, array, slice_spec)
             self._entries += write_tensors(self._file, [tensor], SILENT)
@@ -115,18 +121,21 @@ class BundleWriter:
         return tensor
 
     def finish(self) -> None:
-        with self._turn(), self._require_open():
+        """Commits the bundle. Whether or not that succeeds, the writer takes nothing more."""
+        with self._locked(), self._require_open():
             self._stack = None
             self._file.close()
             self._commit.finish(lambda generation: encode_index([self._entries], generation, {}))
 
     def abort(self) -> None:
-        with self._turn():
+        """Drops what was written, and releases the name. After `finish` or `abort` it does nothing."""
+        with self._locked():
             stack, self._stack = self._stack, None
             if stack is not None:
                 stack.__exit__(OpError, OpError("aborted"), None)
 
     def settle(self, last_round: bool) -> None:
+        """Aborts an unfinished writer, in the last round of the exit hook."""
         if last_round:
             self.abort()
 
@@ -136,7 +145,7 @@ class BundleWriter:
 
 
 def restore(prefix: PathArg, wanted: Sequence[tuple[str, str, DType]]) -> list[Array]:
-    """Takes (name, slice spec or "", dtype) for each tensor. Everything is verified, slices too."""
+    """Reads an array for each (name, slice spec or "", dtype). Everything is verified, slices too."""
     with Catalog(prefix) as catalog:
         reader = catalog.reader
         selections = []
@@ -182,7 +191,7 @@ def _open_parts(prefixes: Sequence[PathArg], allow_missing: bool, stack: context
 
 
 def merge(prefixes: Sequence[PathArg], destination: PathArg, *, delete_old_dirs: bool, allow_missing: bool) -> None:
-    """The parts are removed only once the merged bundle is committed."""
+    """Merges several bundles into one at `destination`, and removes them once that is committed."""
     target = _bundle_location(destination)
     with contextlib.ExitStack() as stack:
         readers = _open_parts(prefixes, allow_missing, stack)

@@ -1,4 +1,4 @@
-"""`exists` and `remove`, and moving a checkpoint."""
+"""Implements `exists` and `remove`, and the copy with which a checkpoint's move begins."""
 
 from __future__ import annotations
 
@@ -45,12 +45,13 @@ def exists(path: PathArg) -> bool:
 
 
 def named_by(path: PathArg | Location) -> Location:
-    """A record's path stands for its checkpoint."""
+    """Gives the location of the checkpoint that a path names. A record's path stands for its checkpoint."""
     location = locate_expanded(path).absolute()
     return location if location.is_root else location.sibling(records.checkpoint_name(location.name) or location.name)
 
 
 def _refusal(location: Location) -> OSError:
+    """Gives the error that says why a location is no checkpoint that `remove` can take."""
     if (found := fs.find(location)) is None:
         why = why_misplaced(location.url)
         return NotFoundError("no checkpoint is at this path" + (f"; {why}" if why else ""))
@@ -62,7 +63,10 @@ def _refusal(location: Location) -> OSError:
 
 
 def remove_all(locations: Mapping[Location, FileStat | None]) -> None:
-    """With the version of its record, a checkpoint that has been saved again since stays."""
+    """Removes checkpoints, and takes those that are steps out of their runs.
+
+    One that comes with the version of its record stays if it has been saved again since.
+    """
     for directory, group in pins.by_directory(locations):
         with reporting("remove", group[0] if len(group) == 1 else directory):
             steps = editing.delete_named(directory, {each.name: locations[each] for each in group})
@@ -72,7 +76,8 @@ def remove_all(locations: Mapping[Location, FileStat | None]) -> None:
 
 def remove(path: PathArg) -> None:
     """Deletes all of a checkpoint's files, the commit record first. A run forgets it, and refuses if it is pinned."""
-    with reporting("remove", location := named_by(path)):
+    location = named_by(path)
+    with reporting("remove", location):
         location.require_writable()
         if location.is_root or not (found := inventory.without_lock(location)).files():
             raise _refusal(location)
@@ -86,7 +91,10 @@ def remove(path: PathArg) -> None:
 
 
 def copy_for_move(source: Location, target: Location, overwrite: bool, progress: Progress) -> FileStat:
-    """Gives the version that may now be removed. On one disk, hard links save copying the shards."""
+    """Copies a checkpoint for a move, and gives the version of its record that may now be removed.
+
+    On one disk, hard links save copying the shards.
+    """
     with open_reader(source, tolerant=True) as reader, reporting("move", source, target):
         place, record = named_by(target), reader.record.location
         its_record = place.plus(record.name[len(source.name) :])

@@ -1,4 +1,7 @@
-"""The plain values that say whom a tensor's rows, or an optimizer's slots, are for. A mean across two such is wrong."""
+"""Compares the plain values that say what a tensor's rows, or an optimizer's slots, stand for.
+
+A vocabulary is one, and so is the order of an optimizer's parameters. `average` refuses sources that differ in them.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,12 @@ class _Meaning(NamedTuple):
 
 
 def _are_other_parameters(one: list[set[str]], other: list[set[str]]) -> bool:
-    """Given each parameter's stored keys, of which a tied one has several."""
+    """Tells whether two lists differ in a parameter, given each one's stored keys. A tied one has several."""
     return any(first and second and first.isdisjoint(second) for first, second in zip(one, other, strict=False))
 
 
 def _are_reordered(one: list[str], other: list[str]) -> bool:
-    """Other names, as a wrapper gives, do no harm."""
+    """Tells whether two lists have the same names in another order. Other names, as a wrapper gives, do no harm."""
     return one != other and sorted(one) == sorted(other)
 
 
@@ -39,7 +42,7 @@ def _keras_settings(node: Tree) -> Iterator[Any]:
 
 
 def _within(node: Tree, path: Path) -> Iterator[tuple[str, _Meaning]]:
-    """Each with the words for a difference."""
+    """Yields the labels at or below a node, each with the words that describe a difference in it."""
     name = repr(structure.join(path)) if path else "its state"
     if notes := kinds.borrowed_in(node):
         keys = [set(note.keys if note else ()) for note in notes]
@@ -62,7 +65,7 @@ def _meanings(catalog: Catalog) -> dict[str, _Meaning]:
 
 
 def differences(catalog: Catalog, other: Catalog, keys: set[str]) -> Iterator[str]:
-    """How `catalog` differs from `other` in what the tensors with these `keys` there mean."""
+    """Describes how `catalog` differs from `other` in what the tensors with these `keys` there mean."""
     own = _meanings(catalog)
     for words, (values, node, differs) in _meanings(other).items():
         if (

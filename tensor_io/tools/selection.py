@@ -1,4 +1,4 @@
-"""From the paths and patterns on a command line to files, directories and whole checkpoints."""
+"""Turns the paths and patterns on a command line into files, directories and whole checkpoints. Start at `select`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from ..storage.run_index.steps import is_step_name
 
 
 class Kind(enum.Enum):
+    """What a selected item is, which decides how it is copied and removed."""
+
     FILE = enum.auto()
     DIRECTORY = enum.auto()
     CHECKPOINT = enum.auto()  # in a layout that tensorenv writes, so that its name has a lock
@@ -24,6 +26,8 @@ class Kind(enum.Enum):
 
 
 class Item(NamedTuple):
+    """One file, directory or whole checkpoint that a command acts on."""
+
     kind: Kind
     location: Location
     parts: tuple[Location, ...] = ()  # of a checkpoint; a foreign one's record is last
@@ -33,7 +37,7 @@ class Item(NamedTuple):
     content: bytes | None = None  # of a pointer, as it was when its steps were selected
 
     def files(self) -> list[tuple[Location, int]]:
-        """With their sizes. No link is followed."""
+        """Gives the item's files, with their sizes. No link is followed."""
         if self.kind is Kind.DIRECTORY:
             return [
                 (self.location.child(n), found.length) for n, found in fs.scan(self.location, fs.never).files.items()
@@ -45,7 +49,10 @@ class Item(NamedTuple):
 
 
 def _may_be_ours(location: Location, found: FileStat | None) -> bool:
-    """A lone file needs no more care than any other, unless it may be a step of a run."""
+    """Tells whether a path may name a checkpoint in a layout of ours.
+
+    A lone file needs no more care than any other, unless it may be a step of a run.
+    """
     name = records.checkpoint_name(location.name) or location.name
     if not found or is_step_name(name):
         return True
@@ -54,14 +61,18 @@ def _may_be_ours(location: Location, found: FileStat | None) -> bool:
 
 def _ours(location: Location, found: FileStat | None, whole: Location, files: list[Location]) -> Item | None:
     is_among_them = location.path in (file.path for file in files)
-    if not files or (found and not (is_among_them and (files[1:] or is_step_name(whole.name)))):
+    is_more_than_a_file = len(files) > 1 or is_step_name(whole.name)
+    if not files or (found and not (is_among_them and is_more_than_a_file)):
         return None
     item = Item(Kind.CHECKPOINT, whole, tuple(files), by_record=location if whole.name != location.name else None)
     return item._replace(found=found or item.found)
 
 
 def foreign(location: Location, found: FileStat | None) -> Item | None:
-    """The checkpoint that a record lists, given the record's path or the checkpoint's name. None for a lone file."""
+    """Gives the checkpoint that a record lists, from the record's path or the checkpoint's name.
+
+    None for a lone file.
+    """
     candidates = [location] if found else layouts.records_named(location)
     record = next((each for each in candidates if layouts.kind_of(each.name) not in (None, layouts.Kind.BUNDLE)), None)
     if record is None or not (shards := layouts.shards_beside(record)):
@@ -80,8 +91,9 @@ def foreign(location: Location, found: FileStat | None) -> Item | None:
 
 
 def _checkpoint(location: Location, found: FileStat | None) -> Item | None:
-    """A set of safetensors is ours, unless it names its files as another library does, such as for a variant.
+    """Gives the checkpoint that a path names, ours or foreign, or None.
 
+    A set of safetensors is ours, unless it names its files as another library does, such as for a variant.
     Where two checkpoints share a name, nothing tells which is meant, so each path is only its own file.
     """
     if found and found.is_directory:
@@ -116,18 +128,16 @@ def _item(location: Location, follow_links: bool) -> Item | None:
 
 
 def matching(pattern: str, follow_links: bool, locate: Callable[[str], Location]) -> list[Item]:
-    """A checkpoint matches by its name, though no file has that."""
+    """Gives the items that a glob pattern matches. A checkpoint matches by its name, though no file has that."""
 
     def found(text: str) -> list[Location]:
         paths = fs.glob(text, True, fs.always if follow_links else fs.never, locate)
         return [locate(path).absolute() for path in paths]
 
     def items(work: Callable[[Location], Item | None], locations: list[Location]) -> list[Item]:
-        return (
-            list(filter(None, parallel.mapped(work, locations, parallel.for_requests(locations[0]))))
-            if locations
-            else []
-        )
+        if not locations:
+            return []
+        return list(filter(None, parallel.mapped(work, locations, parallel.for_requests(locations[0]))))
 
     suffixes = sorted(filter(None, (each.record_suffix for each in formats.WRITABLE.values())))
     indexes = [each for suffix in suffixes for each in found(pattern + suffix)]
@@ -149,7 +159,7 @@ def _is_within(location: Location, directories: set[str]) -> bool:
 
 
 def distinct(items: Iterable[Item]) -> list[Item]:
-    """Without those that are part of another."""
+    """Gives each item once, and drops those that are part of another."""
     once = list({(item.kind, item.location.url): item for item in items}.values())
     parts = {file.url for item in once for file in item.parts}
     directories = {item.location.url for item in once if item.kind is Kind.DIRECTORY}
@@ -166,7 +176,11 @@ def distinct(items: Iterable[Item]) -> list[Item]:
 
 
 def _settle_records(items: list[Item], verb: str, only_reads: bool) -> Iterator[Item]:
-    """Whoever types `*.json` does not mean the weights that one of those files lists."""
+    """Keeps a checkpoint from being selected by its index alone, among several paths.
+
+    Whoever types `*.json` does not mean the weights that one of those files lists. A command that only reads gets the
+    index as a file, and any other is refused.
+    """
     meant = {item.location.url for item in items if not item.by_record}
     for item in items:
         shards = (file for file in item.parts if layouts.records_of(file.name))
@@ -182,7 +196,7 @@ def _settle_records(items: list[Item], verb: str, only_reads: bool) -> Iterator[
 
 
 def _sparing_shared(items: list[Item]) -> Iterator[Item]:
-    """A shard that a record outside the selection lists is only borrowed, and must outlast its checkpoint."""
+    """Marks as borrowed each shard that a record outside the selection lists, so that it outlasts its checkpoint."""
     shared: set[str] = set()
     for directory, going in pins.by_directory(item.parts[-1] for item in items if item.kind is Kind.FOREIGN):
         listed = layouts.listed_by_others(directory, {record.name for record in going})
@@ -194,18 +208,24 @@ def _sparing_shared(items: list[Item]) -> Iterator[Item]:
 
 
 def _require_pins_stay(pin_file: Location, verb: str) -> None:
-    """Whoever types `*.json` does not mean to unpin a run's steps."""
+    """Refuses to take away a run's pins. Whoever types `*.json` does not mean to unpin its steps."""
     with reporting(verb, pin_file):
         fs.require_pins_kept(pin_file.parent, fs.list_dir(pin_file.parent).files, (), {pin_file.name}, {})
 
 
 class Selection(NamedTuple):
+    """The items that a command's paths and patterns stand for."""
+
     items: list[Item]
     is_many: bool  # it came from several paths or a pattern, however many items there are
 
 
 def select(texts: Iterable[str], verb: str, *, follow_links: bool = False, missing_ok: bool = False) -> Selection:
-    """A text is a pattern only if nothing has that very name."""
+    """Gives the items that paths and patterns name. A text is a pattern only if nothing has that very name.
+
+    `verb` names the command in errors. `follow_links` is for a command that only reads. Without it, the items are taken
+    to be about to go, which brings more refusals.
+    """
     items: list[Item] = []
     is_many, named = False, set[str]()
     locate = fs.pinning_locator()  # what is selected together is of one commit
@@ -216,8 +236,14 @@ def select(texts: Iterable[str], verb: str, *, follow_links: bool = False, missi
             raise described(InvalidArgumentError("it ends in two dots; give the directory's name"), verb, text)
         if not follow_links and text.rstrip("/").endswith("/."):  # which POSIX refuses too
             raise described(InvalidArgumentError("it ends in a dot; give the directory's name"), verb, text)
-        literal = _item(location := locate(text).absolute(), follow_links)
-        found = [literal] if literal else matching(text, follow_links, locate) if is_pattern(text) else []
+        location = locate(text).absolute()
+        literal = _item(location, follow_links)
+        if literal:
+            found = [literal]
+        elif is_pattern(text):
+            found = matching(text, follow_links, locate)
+        else:
+            found = []
         if not (found or missing_ok):
             cause = "nothing matches it" if is_pattern(text) else "no such file, directory or checkpoint"
             raise described(NotFoundError("; ".join(filter(None, [cause, why_misplaced(text)]))), verb, location)
@@ -240,7 +266,7 @@ def _is_small_pointer(item: Item) -> bool:
 
 
 def select_with_pointers(texts: Sequence[str], verb: str, *, follow_links: bool = False) -> Selection:
-    """`select`, for a copy or a move. It also reads the files that name a run's latest step, since a run may go on.
+    """Does what `select` does, and reads the files that name a run's latest step, since the run may go on.
 
     Only a selection that begins after a pointer was read is sure to have all that it names.
     """
@@ -264,4 +290,5 @@ def select_with_pointers(texts: Sequence[str], verb: str, *, follow_links: bool 
 
 
 def is_pattern(text: str) -> bool:
+    """Tells whether a text has any of glob's special characters."""
     return any(sign in text for sign in "*?[")

@@ -1,4 +1,4 @@
-"""Whether a save on a user's own store would be safe."""
+"""Tries a store's guarantees, to tell whether a save there would be safe. It serves `tensorenv check`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _CANNOT_TELL = (ConnectionError, TimeoutError, UnauthenticatedError)
 
 
 class Finding(NamedTuple):
+    """The outcome of trying one guarantee."""
+
     guarantee: str
     holds: bool
     needed: bool  # for a safe save
@@ -54,7 +56,10 @@ def _clear_up(scratch: Location, new_parents: list[Location]) -> None:
 
 
 def check_store(directory: Location) -> Generator[Finding]:
-    """Works in a new directory within `directory`, and removes that, with any parents that it has made."""
+    """Tries each guarantee, and yields a finding for it.
+
+    Works in a new directory within `directory`, and removes that, with any parents that it has made.
+    """
     scratch = directory.child(f"tensorenv-check-{new_token()}")
     first, *others = [*trials_for(directory), Trial("a checkpoint is saved and replaced", _save_and_replace, True)]
 
@@ -69,7 +74,8 @@ def check_store(directory: Location) -> Generator[Finding]:
         if new_parents and new_parents[-1].is_root and directory.backend.guarantees.writable:
             raise NotFoundError("no such bucket")
         try:
-            yield (basics := _finding(first._replace(run=begin), scratch.child("0")))
+            basics = _finding(first._replace(run=begin), scratch.child("0"))
+            yield basics
             if basics.holds:
                 for number, trial in enumerate(others, start=1):
                     yield _finding(trial, scratch.child(str(number)))

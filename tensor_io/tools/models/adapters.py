@@ -39,7 +39,7 @@ _BY_PEFT_ITSELF = "have PEFT write it with `model.save_pretrained(directory)`, a
 
 
 class Split(NamedTuple):
-    """For each stored name, the one in a folder."""
+    """The base's tensors and the adapter's. Each maps a stored name to the one in a folder."""
 
     base: dict[str, str]
     adapter: dict[str, str]
@@ -60,17 +60,18 @@ def is_unused(name: str) -> bool:
 
 
 def is_of_pooler(name: str) -> bool:
+    """Whether a tensor belongs to a model's pooler."""
     return "pooler" in name.split(".")
 
 
 def outside_backbone(names: Collection[str]) -> set[str]:
-    """Of a classifier's names or the like, those of its head. The backbone is the part that has the most tensors."""
+    """Gives the names of a task's head: all outside the backbone, which is the part that has the most tensors."""
     largest = collections.Counter(name.partition(".")[0] for name in names).most_common(1)
     return {name for name in names if name.partition(".")[0] != largest[0][0]}
 
 
 def frozen_head(names: Collection[str], config: Config, record: dict[str, Any]) -> dict[str, str]:
-    """A model's head and pooler as far as they are not the adapter's own, with their names in an adapter's file.
+    """Gives the tensors of a head and a pooler that are not the adapter's own, with their names in its file.
 
     Args:
         names: the base's tensors, as the state dict has them.
@@ -88,13 +89,14 @@ def frozen_head(names: Collection[str], config: Config, record: dict[str, Any]) 
 
 
 def in_base(name: str) -> str:
-    """A name of the model's or of an adapter's file, as a base's files have it."""
+    """Turns a name in the model, or in an adapter's file, into the one that a base's files have."""
     return _AROUND_THE_BASE.sub("", _bare(name))
 
 
 def is_supplied(name: str, shape: Shape, base: Mapping[str, Shape]) -> bool:
     """Whether a base's files have this tensor of `frozen_head`. Old ones have other names for a norm's."""
-    if ties.is_head(bare := in_base(name)):  # it is large, and seldom lacking, so a base that is not at hand has one
+    bare = in_base(name)
+    if ties.is_head(bare):  # it is large, and seldom lacking, so a base that is not at hand has one
         return not base or any(map(ties.is_head, base))
     if bare in base:
         return base[bare] == shape
@@ -105,13 +107,17 @@ def is_supplied(name: str, shape: Shape, base: Mapping[str, Shape]) -> bool:
 
 
 def wrapper_prefix(names: Collection[str]) -> str:
-    """What stands before the names of a PEFT model that is a part of another module; empty if it is not."""
+    """Gives what stands before the names of a PEFT model that is a part of another module; empty if it is not."""
     inner = (name.partition(f".{PREFIX}")[0] for name in names if f".{PREFIX}" in name and _OWN_PARAMETER.search(name))
     return next((f"{each}." for each in inner if not f"{each}.".startswith(PREFIX)), "")
 
 
 def split(names: Collection[str], given: Config | None, record: dict[str, Any], chosen: str | None) -> Split:
-    """Takes the adapter's configuration from the `record` that a save made of the model, or else the `given` file."""
+    """Divides tensors' names into a base's and an adapter's. `chosen` names one of several adapters.
+
+    The adapter's configuration comes from the `record` that a save made of the model, or else from the `given` file. It
+    refuses an adapter that has neither.
+    """
     in_use = {match[2] for name in names if (match := _OWN_PARAMETER.search(name))}
     has_prefix = any(name.startswith("base_model.") or name == "prompt_embeddings" for name in names)
     has_default = any(".default." in f"{name}." for name in names)
@@ -127,7 +133,7 @@ def split(names: Collection[str], given: Config | None, record: dict[str, Any], 
 
 
 def _split_files(names: Collection[str], config: Config, has_prefix: bool) -> Split:
-    """For names as they are in an adapter's file, and maybe in a model's beside it."""
+    """Splits names that are as in an adapter's file, and maybe in a model's beside it."""
     if _is_only_an_adapter(names) and not has_prefix:
         return Split({}, {name: PREFIX + name for name in names}, config)
     adapter = {name: name for name in names if name.startswith("base_model.") or name == "prompt_embeddings"}
@@ -141,6 +147,7 @@ def _is_only_an_adapter(names: Collection[str]) -> bool:
 def _split_state_dict(
     names: Collection[str], in_use: set[str], given: Config | None, record: dict[str, Any], chosen: str | None
 ) -> Split:
+    """Splits the names of a PEFT model's state dict, keeping the one adapter that is chosen or was active."""
     known = list(record.get("configs") or sorted(in_use) or ["default"])
     active = [chosen] if chosen else record.get("active", known)
     if len(active) != 1 or active[0] not in known:
@@ -168,7 +175,8 @@ def _split_state_dict(
             adapter[name] = PREFIX + _in_file(match)
     adapted = {_module_of(new.removeprefix(PREFIX)) for new in adapter.values()}
     whole = {inner.partition(".base_layer.")[0] for inner in frozen.values() if inner.endswith(".weight")}
-    has_base = adapted - {""} <= whole  # if not, the state has only what was trained
+    # The state has the base if every adapted layer has its own weight too. If not, it has only what was trained.
+    has_base = all(layer in whole for layer in adapted if layer)
     resized = {_bare(name) for name in record.get("resized", ())}
     changed = resized.union(map(_bare, record.get("changed", ())))
     if not adapter:
@@ -184,9 +192,9 @@ def _split_state_dict(
         base,
         adapter,
         config | {"inference_mode": True},
-        True,
-        bool(record.get("merged")),
-        {PREFIX + name for name in resized},
+        is_attached=True,
+        is_merged=bool(record.get("merged")),
+        resized={PREFIX + name for name in resized},
     )
 
 

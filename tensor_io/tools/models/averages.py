@@ -1,4 +1,4 @@
-"""What `average` must know of side files, all of which it takes from the last source."""
+"""Checks the side files of `average`'s sources, since it takes all of them from the last."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ def require_alike_folders(catalog: Catalog, last: Catalog, is_selection: bool) -
     for name in names:
         if catalog.files.size(name) != last.files.size(name) or differ_in_bytes(theirs[name], taken[name]):
             cause = f"the side file {name!r} differs between {catalog.path} and {last.path}, and would not be averaged"
-            way_on = ", or select the tensors with names, to take it from the last" if has_model else ""
-            raise InvalidArgumentError(f"{cause}: export the sources, and average the weights in those folders{way_on}")
+            advice = ", or select the tensors with names, to take it from the last" if has_model else ""
+            raise InvalidArgumentError(f"{cause}: export the sources, and average the weights in those folders{advice}")
 
 
 def _scales(catalog: Catalog) -> list[list[object]]:

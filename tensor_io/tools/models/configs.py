@@ -1,4 +1,4 @@
-"""A model's config.json, and what in it must agree with the weights."""
+"""Reads and rewrites a model's config.json, so that it agrees with the weights."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ _TIED_FROM_THE_START = ("albert", "bart", "bert", "distilbert", "gpt2", "roberta
 
 
 def parse(name: str, data: bytes) -> Config:
+    """Parses a file that must hold a JSON object. `name` is for the error."""
     try:
         config = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -55,11 +56,12 @@ def parse(name: str, data: bytes) -> Config:
 
 
 def encode(config: Config) -> bytes:
+    """Gives a configuration as the bytes of its file."""
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
 def _is_of_a_part(key: str, value: Any) -> bool:
-    """As `text_config` is, of a model that also sees images."""
+    """Whether an entry configures a part of the model, as `text_config` does in one that also sees images."""
     return (
         isinstance(value, dict) and key != "quantization_config" and (key.endswith("_config") or "model_type" in value)
     )
@@ -68,11 +70,12 @@ def _is_of_a_part(key: str, value: Any) -> bool:
 def _with_parts(config: Config) -> Iterator[Config]:
     yield config
     for key, value in config.items():
-        yield from _with_parts(value) if _is_of_a_part(key, value) else ()
+        if _is_of_a_part(key, value):
+            yield from _with_parts(value)
 
 
 def _replaced(config: Config, values: Mapping[str, Any]) -> Config:
-    """With new values for those keys that it has, or a part of it has."""
+    """Gives the configuration with new values for those keys that it has, or a part of it has."""
     return {
         key: _replaced(value, values) if _is_of_a_part(key, value) else values.get(key, value)
         for key, value in config.items()
@@ -80,7 +83,7 @@ def _replaced(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def main_dtype(tensors: Iterable[tuple[DType, Shape]]) -> str | None:
-    """The float type that most values have."""
+    """Gives the name of the float type that most values have, or None if there are no floats."""
     counts = collections.Counter[str]()
     for dtype, shape in tensors:
         counts[dtype.plain.name] += math.prod(shape) if dtype.is_float else 0
@@ -88,14 +91,17 @@ def main_dtype(tensors: Iterable[tuple[DType, Shape]]) -> str | None:
 
 
 def with_dtype(config: Config, dtype: str | None) -> Config:
-    """`from_pretrained` casts the weights to the type that is named here."""
+    """Gives the configuration with this type, to which `from_pretrained` will cast the weights.
+
+    It stays as it is for a quantized model, or a type in which no model can be built.
+    """
     if dtype not in _MODEL_DTYPES or config.get("quantization_config"):
         return config
     return _replaced(config, dict.fromkeys(_DTYPE_KEYS, dtype))
 
 
 def stored_as(config: Config, base: Config) -> Config:
-    """With the type, the quantization and the `use_cache` of a base's files, which training may have changed."""
+    """Gives `config` with the type, quantization and `use_cache` of a base's files, which training may have changed."""
     dtype = next(filter(None, map(base.get, _DTYPE_KEYS)), None)
     own = {key: value for key, value in config.items() if key != "quantization_config"}
     theirs = {key: value for key, value in base.items() if key == "quantization_config"}
@@ -104,14 +110,17 @@ def stored_as(config: Config, base: Config) -> Config:
 
 
 def usual_generation(config: Config) -> Config:
-    """The generation settings of a model that has no file for them."""
+    """Gives the generation settings of a model that has no file for them."""
     keys, parts = (*_OF_GENERATING, "transformers_version"), (config.get("text_config") or {}, config)
     return {key: part[key] for part in parts for key in keys if part.get(key) is not None}
 
 
 def stop_tokens(settings: Config) -> list[int]:
+    """Gives the ids at which generation stops, always as a list."""
     found = settings.get("eos_token_id")
-    return found if isinstance(found, list) else [] if found is None else [found]
+    if found is None:
+        return []
+    return found if isinstance(found, list) else [found]
 
 
 def generates_alike(settings: Config, own: Config | None, config: Config) -> bool:
@@ -133,22 +142,29 @@ def is_tied(config: Config) -> bool:
 
 
 def untied(config: Config) -> Config:
+    """Gives the configuration with the head no longer tied to the embeddings, in its parts too."""
     return _replaced(config, {"tie_word_embeddings": False}) | {"tie_word_embeddings": False}
 
 
 def padding(config: Config) -> Any:
-    """The padding token's id. A model that also sees images has it in its text's part."""
+    """Gives the padding token's id. A model that also sees images has it in its text's part."""
     text = config.get("text_config") or {}
     return config.get("pad_token_id") if text.get("pad_token_id") is None else text["pad_token_id"]
 
 
 def with_padding(config: Config, token: Any) -> Config:
+    """Gives the configuration with this id for the padding token, in its text's part too."""
     text = {"text_config": config["text_config"] | {"pad_token_id": token}} if config.get("text_config") else {}
     return config | text | {"pad_token_id": token}
 
 
+def _label_count(config: Config) -> int:
+    """Counts a classifier's labels. A configuration that lists none has transformers' default of two."""
+    return len(config.get("id2label") or ()) or 2
+
+
 def as_saved(given: Config, saved: Config) -> Config:
-    """A given file, which may be the base model's, with the values that the model had when it was saved.
+    """Updates a given file, which may be the base model's, with the values that the model had when it was saved.
 
     The file keeps what changes no output, and its names for labels that the model only numbered.
     """
@@ -160,7 +176,7 @@ def as_saved(given: Config, saved: Config) -> Config:
             config[key] = as_saved(part, saved[key])
     labels = saved.get("id2label") or {}
     are_named = any(label != f"LABEL_{number}" for number, label in labels.items())
-    if are_named or len(labels or range(2)) != len(given.get("id2label") or range(2)):
+    if are_named or _label_count(saved) != _label_count(given):
         config = {key: value for key, value in config.items() if key not in _OF_LABELS}
         config |= {key: saved[key] for key in _OF_LABELS if key in saved}
     return config | _older_rope_keys(given, saved.get("rope_parameters") or {})
@@ -189,13 +205,13 @@ def classifies_texts(config: Config, adapter: Config) -> bool:
 
 
 def trained_class(adapter: Config) -> str | None:
-    """The class that an adapter was trained in. PEFT records it only for an adapter without a task."""
+    """Gives the class that an adapter was trained in. PEFT records it only for an adapter without a task."""
     name: str | None = (adapter.get("auto_mapping") or {}).get("base_model_class")
     return name
 
 
 def fitted(config: Config, adapter: Config, shapes: Mapping[str, Shape], vocabulary: int | None) -> Config:
-    """A base's configuration, for an adapter that brings a new head or more tokens.
+    """Adapts a base's configuration to an adapter that brings a new head or more tokens.
 
     Args:
         shapes: of the tensors that the adapter has whole, by their names in the model.
@@ -212,7 +228,7 @@ def fitted(config: Config, adapter: Config, shapes: Mapping[str, Shape], vocabul
     elif ending and not any(str(each).endswith(ending) for each in config.get("architectures") or ()):
         config.pop("architectures", None)
     labels = next((shape[0] for name, shape in shapes.items() if _CLASSIFIER.fullmatch(name)), None)
-    if labels is not None and labels != len(config.get("id2label") or range(2)):
+    if labels is not None and labels != _label_count(config):
         config = {key: value for key, value in config.items() if key not in ("num_labels", "_num_labels")}
         config["id2label"] = {str(number): f"LABEL_{number}" for number in range(labels)}
         config["label2id"] = {f"LABEL_{number}": number for number in range(labels)}

@@ -1,4 +1,4 @@
-"""The files that go with a model's weights: a checkpoint's side files, or those beside it in a model's directory."""
+"""Lists and writes the files that go with a model's weights: a checkpoint's side files, or those in its directory."""
 
 from __future__ import annotations
 
@@ -23,18 +23,23 @@ _MODULES = "modules.json"  # in which sentence-transformers lists the subfolders
 
 
 class File(NamedTuple):
+    """A file's size, and a function that streams its bytes."""
+
     size: int
     chunks: Callable[[], Iterable[Any]]
 
     @classmethod
     def holding(cls, data: bytes) -> File:
+        """Makes a file of bytes that are in memory."""
         return cls(len(data), lambda: [data])
 
     def read(self) -> bytes:
+        """Gives all of its bytes."""
         return b"".join(map(as_bytes, self.chunks()))
 
 
 def of_checkpoint(files: SideFiles) -> dict[str, File]:
+    """Gives a checkpoint's side files, by name."""
     return {name: File(files.size(name), lambda name=name: files.streams([name])[name]) for name in files}  # type: ignore[misc]
 
 
@@ -44,7 +49,7 @@ def _chunks(location: Location) -> Iterator[bytearray]:
 
 
 def of_directory(directory: Location, folder: Folder) -> tuple[dict[str, File], list[str]]:
-    """Those that belong to the model, and the names of the others. No link may lead out of `folder`."""
+    """Gives a directory's files that belong to the model, and the others' names. No link may lead out of `folder`."""
     listing = fs.list_dir(directory)
     found = {name: stat for name, stat in fs.with_stats(directory, listing).items() if _belongs(name)}
     subfolders = {model_folder.TEMPLATES, *(_module_folders(directory) if _MODULES in found else ())}
@@ -80,14 +85,16 @@ def _module_folders(directory: Location) -> list[str]:
 
 
 def below(directory: Location, name: str) -> Location:
+    """Gives the location for a relative name, which may have slashes."""
     return functools.reduce(Location.child, name.split("/"), directory)
 
 
 def write(files: Mapping[str, File], directory: Location, overwrite: bool = True) -> list[Location]:
-    """Each appears once it is whole and verified."""
+    """Writes the files into a directory, and gives their locations. Each appears once it is whole and verified."""
     written = []
     for name, content in files.items():
-        fs.create_dirs((target := below(directory, name)).parent)
+        target = below(directory, name)
+        fs.create_dirs(target.parent)
         with StagedFile(target, over=if_allowed(overwrite), size=content.size) as file:
             for chunk in content.chunks():
                 file.append(as_bytes(chunk))

@@ -1,4 +1,4 @@
-"""The files that prepare a model's input: its tokenizer, its chat templates and its processor.
+"""Combines a base's and an adapter's files that prepare input: the tokenizer, chat templates and processor.
 
 transformers may find one setting in several of them, so a base's file could overrule an adapter's of another name.
 """
@@ -25,11 +25,12 @@ _KEYS_FOR_FILE = {
 
 
 def is_of_inputs(name: str) -> bool:
+    """Whether a file belongs to a tokenizer or a processor."""
     return is_of_tokenizer(name) or name in (PROCESSOR, *_KEYS_FOR_FILE)
 
 
 def overruling(processor: configs.Config, files: Mapping[str, File]) -> set[str]:
-    """The keys of a processor's file that would be read in place of one of these files."""
+    """Gives the keys of a processor's file that would be read in place of one of these files."""
     found: set[str] = set()
     for name in _KEYS_FOR_FILE.keys() & files.keys() if processor else ():
         keys, own = processor.keys() & _KEYS_FOR_FILE[name], _parsed(files, name)
@@ -41,7 +42,7 @@ def overruling(processor: configs.Config, files: Mapping[str, File]) -> set[str]
 
 
 def beneath(own: Mapping[str, File], base: Mapping[str, File]) -> dict[str, File]:
-    """Those of a base's files that can lie beside an adapter's `own`, and neither mix with them nor overrule them."""
+    """Gives those of a base's files that can lie beside an adapter's `own`, and neither mix with nor overrule them."""
     has_vocabulary, base_has_one = (any(map(_VOCABULARY.fullmatch, files)) for files in (own, base))
     is_whole = has_vocabulary or (has_tokenizer(own) and not base_has_one)  # a tokenizer of bytes needs none
     kept = {name: file for name, file in base.items() if not (is_whole and is_of_tokenizer(name))}
@@ -57,7 +58,7 @@ def beneath(own: Mapping[str, File], base: Mapping[str, File]) -> dict[str, File
 
 
 def _without(files: Mapping[str, File], name: str, keys: Collection[str]) -> dict[str, File]:
-    """That file anew, if it has any of these keys."""
+    """Gives the file `name` rewritten without these keys, or nothing if it has none of them."""
     values = _parsed(files, name) if keys else {}
     rest = {key: value for key, value in values.items() if key not in keys}
     return {} if rest == values else {name: File.holding(configs.encode(rest))}
@@ -68,5 +69,5 @@ def _parsed(files: Mapping[str, File], name: str) -> configs.Config:
 
 
 def _template_in(files: Mapping[str, File]) -> object:
-    """The tokenizer's."""
+    """Gives the tokenizer's chat template, from its own file or else from the tokenizer's configuration."""
     return files[_TEMPLATE].read().decode() if _TEMPLATE in files else _parsed(files, _TOKENIZER).get("chat_template")

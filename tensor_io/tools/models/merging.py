@@ -48,11 +48,14 @@ _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 class Merged(NamedTuple):
+    """A merged model's tensors, and the configuration that fits them."""
+
     tensors: dict[str, Tensor]
     config: Config | None
 
 
 def require_plain_lora(config: Config, is_attached: bool) -> None:
+    """Refuses any adapter but plain LoRA. One that changes its base passes only if it comes attached to that."""
     if (kind := config.get("peft_type")) != "LORA":
         raise UnimplementedError(f"only plain LoRA can be merged, and this adapter is {kind}: {_BY_PEFT}")
     if options := [key for key, value in config.items() if value and key not in _PLAIN_OPTIONS]:
@@ -64,7 +67,7 @@ def require_plain_lora(config: Config, is_attached: bool) -> None:
 
 
 def whole_tensors(names: Collection[str]) -> dict[str, str]:
-    """Those of an adapter's tensors that take the place of the base's, as a new head does. Each with its name there."""
+    """Gives those of an adapter's tensors that replace the base's, as a new head does, each with its name there."""
     # With resized embeddings, PEFT also writes a layer's copy under its inner name, and the original, which is unused.
     others = re.compile(r"\.(lora_|trainable_tokens_|modules_to_save\.|original_module\.)")
     whole = (name for name in names if not others.search(name))
@@ -79,7 +82,7 @@ def has_tasks_head(names: Collection[str]) -> bool:
 
 
 def fitted_config(config: Config, adapter: Config, shapes: Mapping[str, Shape], base: Mapping[str, Shape]) -> Config:
-    """The base's configuration, for an adapter and a base whose tensors have these shapes."""
+    """Gives the base's configuration as it must be for an adapter and a base whose tensors have these shapes."""
     whole = {new: shapes[old] for old, new in whole_tensors(shapes).items()}
     rows = _vocabularies(whole) or _vocabularies(base)
     return configs.fitted(config, adapter, whole, rows.pop() if len(rows) == 1 else None)
@@ -97,7 +100,9 @@ def merge(
     dtype: DType | None,
     base_config: Config | None,
 ) -> Merged:
-    """Refuses what it cannot merge before any value is given.
+    """Gives the base's tensors with the adapter folded in. The sums are computed as the tensors are read.
+
+    It refuses what it cannot merge before any value is given.
 
     Args:
         options, config: the adapter's configuration, and the one for the merged model.
@@ -144,7 +149,7 @@ class _Factors(NamedTuple):
 
 
 def _factors(adapter: Mapping[str, Tensor]) -> dict[str, _Factors]:
-    """By the name of their layer."""
+    """Gives the adapter's pairs of LoRA matrices, by the name of their layer."""
     found: dict[str, dict[str, Tensor]] = {}
     for name in (each for each in adapter if ".lora_" in each):
         if not (match := _FACTOR.fullmatch(name.removeprefix(adapters.PREFIX))):
@@ -189,7 +194,8 @@ def _matched(
             raise InvalidArgumentError(
                 f"{cause}: give the right base, or if transformers renames its weights, {_BY_PEFT}"
             )
-    if (old or new) and not base.keys() >= set(found.values()):  # beside a new head, the rest needs its usual names
+    adds_tensors = any(name not in base for name in found.values())
+    if (old or new) and adds_tensors:  # beside a new head, the rest needs its usual names
         renamed = {name: name if ties.is_head(name) else old + name.removeprefix(new) for name in base}
         found = {name: renamed.get(each, each) for name, each in found.items()}
         return {renamed[name]: tensor._replace(name=renamed[name]) for name, tensor in base.items()}, found
@@ -197,7 +203,10 @@ def _matched(
 
 
 def _require_tasks_head(base: Collection[str], new: Collection[str], options: Config, base_config: Config) -> None:
-    """PEFT does not save every classifier's head, and does not check that the model was one."""
+    """Refuses an adapter for a task if neither it nor the base has a head for that.
+
+    PEFT does not save every classifier's head, and does not check that the model was one.
+    """
     task, trained_in = options.get("task_type") or "", configs.trained_class(options) or ""
     ending = configs.TASKS.get(task) or next(filter(trained_in.endswith, configs.TASKS_CLASSES), None)
     brought = [
@@ -211,18 +220,27 @@ def _require_tasks_head(base: Collection[str], new: Collection[str], options: Co
 
 
 def _require_pooler(merged: Collection[str], options: Config, config: Config) -> None:
-    """Where the base has none, the head was trained on a random pooler, which PEFT does not save."""
+    """Refuses a classifier whose pooler is missing.
+
+    Where the base has none, the head was trained on a random pooler, which PEFT does not save.
+    """
     has_one = config.get("model_type") in _WITH_POOLER and config.get("classifier_activation", True)  # MobileBERT's
     if has_one and configs.classifies_texts(config, options) and not any(map(adapters.is_of_pooler, merged)):
         cause = "the classifier's head was trained on a pooler that neither the adapter nor the base has"
-        way_on = "export a save of the model itself, or train with 'pooler' in modules_to_save"
-        raise InvalidArgumentError(f"{cause}: {way_on}")
+        advice = "export a save of the model itself, or train with 'pooler' in modules_to_save"
+        raise InvalidArgumentError(f"{cause}: {advice}")
 
 
 def _require_one_vocabulary(base: Mapping[str, Tensor], merged: Mapping[str, Tensor]) -> None:
-    """With added tokens, PEFT does not always save both the embeddings and the head, nor the head's bias."""
+    """Refuses a merge in which some tensors have the new vocabulary's size, and others the old.
+
+    With added tokens, PEFT does not always save both the embeddings and the head, nor the head's bias.
+    """
     old, new = (_vocabularies({name: each.shape for name, each in side.items()}) for side in (base, merged))
-    for name, tensor in merged.items() if new - old else ():
+    has_new_size = bool(new - old)
+    if not has_new_size:
+        return
+    for name, tensor in merged.items():
         is_a_table = ties.is_embeddings(name) or ties.is_head(name)
         sizes = tensor.shape[:1] if is_a_table else tensor.shape[-1:] if _OF_EACH_TOKEN.search(name) else ()
         if not old.isdisjoint(sizes):
@@ -230,7 +248,7 @@ def _require_one_vocabulary(base: Mapping[str, Tensor], merged: Mapping[str, Ten
 
 
 def _is_a_stacks_embeddings(name: str, base: Collection[str]) -> bool:
-    """An encoder's and a decoder's are tied, and stored only as `shared`."""
+    """Whether these are an encoder's or a decoder's embeddings, which are tied, and stored only as `shared`."""
     return name in ties.candidates([*base, name])
 
 
@@ -255,7 +273,10 @@ def _is_tied(base: Mapping[str, Tensor], config: Config, options: Config, has_ba
 def _require_tie_kept(
     base: Mapping[str, Tensor], adapted: list[str], whole: Collection[str], options: Config, config: Config
 ) -> None:
-    """PEFT's merge would change both ends of a tie where training has changed one, so no result agrees with both."""
+    """Refuses an adapter that changes one end of a tie.
+
+    PEFT's merge would change both ends of a tie where training has changed one, so no result agrees with both.
+    """
     for name in base.keys() & {*adapted, *whole}:  # an end under a name that is not known here has a row for each token
         is_a_table = len(base[name].shape) == 2 and base[name].shape[0] == config.get("vocab_size")
         if is_a_table and not (ties.is_head(name) or ties.is_embeddings(name) or _IN_A_BLOCK.search(name)):
@@ -284,6 +305,8 @@ def _tied_as_before(tensors: dict[str, Tensor], config: Config) -> Config:
 
 
 def _scale(module: str, rank: int, options: Config) -> float:
+    """Gives the factor for one layer's product: alpha over the rank, or over its square root for rsLoRA."""
+
     def setting(key: str, patterns: str) -> float:
         given = (options.get(patterns) or {}).items()
         return float(
@@ -308,10 +331,8 @@ class _Delta:
             cause = f"the weight of {module!r} is {weight.dtype}{list(weight.shape)}, as a quantized one is"
             raise UnimplementedError(f"{cause}: give the base in floats, with base=")
         rank, outputs, inputs = a.shape[0], b.shape[0], a.shape[1:]
-        is_plain, is_transposed = (
-            weight.shape == (outputs, *inputs),
-            weight.shape == (*inputs, outputs) and not inputs[1:],
-        )
+        is_plain = weight.shape == (outputs, *inputs)
+        is_transposed = weight.shape == (*inputs, outputs) and not inputs[1:]
         if factors.is_embedding:
             is_plain = False
         elif is_plain and is_transposed:  # it is square
@@ -325,7 +346,7 @@ class _Delta:
         self.type = np.dtype(np.float64 if max(weight.dtype.itemsize, a.dtype.itemsize) == 8 else np.float32)
 
     def matrices(self) -> tuple[Array, Array, float]:
-        """The left and the right one, and the factor for their product."""
+        """Reads the left and the right matrix, and gives them with the factor for their product."""
         a, b = (
             materialize(each).view(each.dtype.numpy).astype(self.type).reshape(each.shape[0], -1)
             for each in (self._a, self._b)
@@ -334,6 +355,7 @@ class _Delta:
 
 
 def _merged_runs(weight: Tensor, delta: _Delta, dtype: DType) -> Iterator[Array]:
+    """Yields a merged weight run by run, and computes only the rows of the product that each run needs."""
     left, right, scale = delta.matrices()
     done = 0
     for run in values.runs(chunks(weight), weight.dtype):

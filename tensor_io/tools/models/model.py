@@ -1,4 +1,4 @@
-"""A model as a source has it: its weights, its adapter, and the configuration that goes with them."""
+"""Describes a model as a source has it: its weights, its adapter, and the configuration that goes with them."""
 
 from __future__ import annotations
 
@@ -34,15 +34,17 @@ class Weights(NamedTuple):
     names: dict[str, str]  # for each tensor's name in the view, the one in a folder
 
     def specs(self) -> dict[str, Spec]:
+        """Gives each tensor's spec, by its name in a folder."""
         return {new: self.view.spec(old) for old, new in self.names.items()}
 
     def shapes(self) -> dict[str, Shape]:
+        """Gives each tensor's shape, by its name in a folder."""
         return {name: spec.shape for name, spec in self.specs().items()}
 
 
 @dataclasses.dataclass
 class Model:
-    """It has a `base`, an `adapter` or both, unless its source has nothing but side files."""
+    """A model in an open source. It has a `base`, an `adapter` or both, unless the source has only side files."""
 
     source: Catalog
     files: dict[str, File]  # without the weights
@@ -64,23 +66,27 @@ class Model:
 
     @property
     def name(self) -> str:
-        """As transformers and PEFT name a model, so that an adapter which is trained on it finds it again."""
+        """Its name as transformers and PEFT give it, so that an adapter which is trained on it finds it again."""
         place = str(self.directory or self.source.path)
         on_hub = re.fullmatch(r"hf://(?:models/)?([^/@]+/[^/@]+)/?", place)
         return on_hub[1] if on_hub else place
 
     def config(self, name: str = CONFIG) -> Config | None:
+        """Parses one of its JSON files, by default config.json. Gives None if it lacks that file."""
         return configs.parse(name, self.files[name].read()) if name in self.files else None
 
     def own_config(self) -> Config | None:
-        """Its file, with the recorded values; or whichever of the two it has."""
+        """Gives its config.json updated with the recorded values, or whichever of the two it has."""
         given, recorded = self.config(), self.recorded_config
         if given and recorded:
             return configs.as_saved(given, recorded)
         return recorded if given is None else given
 
     def config_on(self, base: Model, is_given: bool) -> Config | None:
-        """The configuration for this adapter on a base. One that the caller has given need not be like its own."""
+        """Gives the configuration for this adapter on a base.
+
+        A base that the caller has given may be unlike its own.
+        """
         own, theirs = self.own_config(), base.own_config()
         if not own and (noted := self._trained_in):
             is_given |= not self._names_its_base() or bool(self.adapter_config.get("layer_replication"))
@@ -94,7 +100,7 @@ class Model:
         return configs.with_padding(config, configs.padding(own)) if is_own and is_known else config
 
     def generation_files(self, base: Model, is_given: bool) -> dict[str, File] | None:
-        """The generation settings for this adapter: no file for the usual ones, and None for its base's."""
+        """Gives this adapter's generation settings as a file: no file for the usual ones, and None for its base's."""
         if GENERATION_CONFIG in self.files:
             return {GENERATION_CONFIG: self.files[GENERATION_CONFIG]}
         if self.recorded_config:
@@ -112,11 +118,9 @@ class Model:
         trained = _generation_in(own, self.recorded_config or self._trained_in["config"])
         theirs = _generation_in(base.recorded_files | base.files, base.own_config() or {})
         stops = list(dict.fromkeys(configs.stop_tokens(trained) + configs.stop_tokens(theirs)))
-        return (
-            None
-            if set(stops) == set(configs.stop_tokens(theirs))
-            else _as_generation_file(theirs | {"eos_token_id": stops})
-        )
+        if set(stops) == set(configs.stop_tokens(theirs)):
+            return None
+        return _as_generation_file(theirs | {"eos_token_id": stops})
 
     @property
     def _trained_in(self) -> hugging_face.Record:
@@ -127,7 +131,7 @@ class Model:
         return self._trained_in.get("base") == hugging_face.base_of(self.adapter_config)
 
     def adapter_extras(self) -> dict[str, Any]:
-        """The extras for this adapter's file, where it has no base beside it."""
+        """Gives the extras for this adapter's file, for when it has no base beside it."""
         with contextlib.suppress(InvalidArgumentError):  # a file that is no JSON
             if config := self.own_config():
                 noted = self._trained_in | {"config": config}
@@ -147,27 +151,31 @@ class Model:
             self.adapter = self.adapter._replace(names=self.adapter.names | lacking)
 
     def noted_names(self, key: str) -> list[str]:
-        """The base's parameters that a Trainer's step has noted under this key."""
+        """Gives the base's parameters that a Trainer's step has noted under this key."""
         return [adapters.in_base(name) for name in self._trained_in.get(key, ()) if not adapters.is_unused(name)]
 
     def require_what_was_trained(self) -> None:
-        """PEFT's folder lacks those of the base's weights that were unfrozen by hand."""
+        """Refuses an adapter that lacks weights of the base that were unfrozen by hand. PEFT does not save those."""
         kept = set(map(adapters.in_base, self.adapter.names.values() if self.adapter else ()))
         if lost := [name for name in self.noted_names("changed") if name not in kept]:
             cause = f"{some(lost)} of the base were trained too, and PEFT did not save them"
             raise InvalidArgumentError(f"{cause}: {_SAVE_THE_REST}")
 
     def require_head(self, merged: Mapping[str, Shape]) -> None:
-        """PEFT's folder lacks the frozen parts of a head, which began as random values if the base lacks them too."""
+        """Refuses a merged model that lacks a frozen part of the head that it was trained with.
+
+        PEFT does not save those parts, which began as random values if the base lacks them too.
+        """
         head = (name for name in self.noted_names("head") if name not in merged)
         if lost := [name for name in head if not adapters.is_supplied(name, (), merged)]:
             cause = f"it was trained with {some(lost)}, which neither the adapter nor the base has"
             raise InvalidArgumentError(f"{cause}: {_SAVE_THE_REST}")
 
     def adapter_names(self) -> list[str]:
-        """Those in its files. PEFT puts any but the default into a subfolder."""
+        """Gives the names of the adapters in its files. PEFT puts any but the default into a subfolder."""
         inner = (name.removesuffix(f"/{ADAPTER_CONFIG}") for name in self.files if name.endswith(f"/{ADAPTER_CONFIG}"))
-        return ["default"] * bool(self.adapter) + [name for name in inner if "/" not in name]
+        in_subfolders = [name for name in inner if "/" not in name]
+        return ["default", *in_subfolders] if self.adapter else in_subfolders
 
 
 def _as_generation_file(settings: Config) -> dict[str, File]:

@@ -54,7 +54,10 @@ def _inner_model(model: Model, weights: Weights) -> tuple[Weights | None, huggin
 
 
 def _prefix_by_names(model: Model, names: list[str]) -> str:
-    """For a state dict. No model of transformers' has its head and all the rest within one part."""
+    """Guesses a wrapper's prefix from a state dict's names.
+
+    No model of transformers' has its head and all the rest within one part.
+    """
     if prefix := adapters.wrapper_prefix(names):
         return prefix
     config = model.config_at_target
@@ -75,7 +78,7 @@ def _is_configured_for(model: Model, record: hugging_face.Record) -> bool:
 
 
 def sort_weights(model: Model, given: Weights, chosen: str | None = None) -> None:
-    """Sorts the weights into the base's and the adapter's."""
+    """Sorts the weights into `model.base` and `model.adapter`, and notes there what the save recorded of them."""
     if not all(isinstance(name, str) for name in given.names.values()):  # which the conversion refuses
         model.base = given
         return

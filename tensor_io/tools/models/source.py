@@ -38,15 +38,17 @@ _MOST_BYTES_PER_VALUE = 8  # twice float32's, so that a file may also have anoth
 
 
 def require_step(step: Step) -> None:
+    """Refuses a step that is not None, a number, "best" or "latest"."""
     if isinstance(step, bool) or not (isinstance(step, numbers.Integral) or step in (None, "best", "latest")):
         raise InvalidArgumentError(f"step must be a number, 'best' or 'latest', not {step!r}")
 
 
 def _path_of_step(source: PathArg | Location, step: Step) -> PathArg | Location:
-    """It never gives another step in place of one that is damaged."""
+    """Gives the path of a run's step, or the source itself for None. No other step stands in for a damaged one."""
     if step is None:
         return source
-    run = CheckpointManager(directory := locate_expanded(source).absolute().pinned())  # type: ignore[arg-type]
+    directory = locate_expanded(source).absolute().pinned()
+    run = CheckpointManager(directory)  # type: ignore[arg-type]
     if step == "latest":
         if latest := latest_in(directory):
             return latest
@@ -60,6 +62,7 @@ def _path_of_step(source: PathArg | Location, step: Step) -> PathArg | Location:
 
 
 def _best_step(manager: CheckpointManager, directory: Location) -> int | None:
+    """Gives the number of a run's best step, or None. It refuses a run whose damage or loss may hide a better one."""
     run = RunIndex(directory).scan(thorough=True)
     if run.notes_fault:
         raise DataLossError(f"{run.notes_fault}, and that may hide the best step: give a step's number")
@@ -70,7 +73,9 @@ def _best_step(manager: CheckpointManager, directory: Location) -> int | None:
         cause = f"the index of {some(sorted(unreadable))} is damaged or missing, and that may be the best step"
         raise DataLossError(f"{cause}: give a step's number, or remove what is left of that one")
     best, metrics = manager.best_step(), manager.metrics()
-    named = metrics[next(reversed(metrics))].get(BEST, best) if best is not None and RECORDS in metrics[best] else best
+    named: float | None = best
+    if best is not None and RECORDS in metrics[best]:  # a Trainer's run, whose latest step says which was the best
+        named = metrics[next(reversed(metrics))].get(BEST, best)
     if named != best:
         cause = f"the Trainer's best step was {named:.0f}, which the run does not have"
         raise FailedPreconditionError(f"{cause}: give a step's number")
@@ -108,7 +113,7 @@ def open_model(
     config_at_target: Config | None = None,
     is_base: bool = False,
 ) -> Model:
-    """Its checkpoints stay open as long as `opened`."""
+    """Opens the model at a source, with options as for `export`. Its checkpoints stay open as long as `opened`."""
     whole = opened.enter_context(_open_first(_path_of_step(source, step)))
     if step is None and (saved := _saved_beside_a_run(source, whole)):
         if not is_base:
@@ -166,7 +171,10 @@ def _branches(catalog: Catalog) -> list[str]:
 
 
 def _model_subtree(whole: Catalog, subtree: str | None) -> str | None:
-    """No `from_pretrained` for torch would know nested names, and it would only warn and keep random weights."""
+    """Gives the branch that holds the model, and refuses one that is nested further.
+
+    No `from_pretrained` for torch would know nested names, and it would only warn and keep random weights.
+    """
     tops = _branches(whole) or [name.partition("/")[0] for name in whole.keys if "/" in name]  # a conversion is flat
     chosen = subtree or next(filter(tops.__contains__, views.USUAL_SUBTREES), None)
     branches = _branches(views.below(whole, chosen))
@@ -177,13 +185,14 @@ def _model_subtree(whole: Catalog, subtree: str | None) -> str | None:
 
 
 def has_floats(catalog: Catalog) -> bool:
-    """If not, its state holds no model, though it may have counters and random generators."""
+    """Whether any tensor is a float. If not, the state holds no model, but at most counters and random generators."""
     return any(catalog.spec(name).dtype.is_float for name in catalog.keys)
 
 
 def _in_checkpoint(
     whole: Catalog, subtree: str | None, rename: Rename, adapter: str | None, at_target: Config
 ) -> Model:
+    """Gives the model in a checkpoint's tensors and side files."""
     model, tensors = Model(whole, model_files.of_checkpoint(whole.files), config_at_target=at_target), whole
     if not (whole.files.weights or has_floats(whole)) and (keys := whole.files.find_own_weights()):
         tensors = views.of_keys(whole, keys)
@@ -209,8 +218,8 @@ def _require_place_taken(model: Model) -> None:
     is_too_small = sum(map(files.size, of_base)) > _MOST_BYTES_PER_VALUE * values
     if lost := (of_base if is_too_small else []) + ([] if model.adapter else of_adapter):
         cause = f"its side files {some(lost)} have weights that its state lacks"
-        way_on = "give subtree= for the state's model, or take the files' from a copy made by convert(..., names=[])"
-        raise InvalidArgumentError(f"{cause}: {way_on}")
+        advice = "give subtree= for the state's model, or take the files' from a copy made by convert(..., names=[])"
+        raise InvalidArgumentError(f"{cause}: {advice}")
 
 
 # A directory
@@ -219,7 +228,7 @@ def _require_place_taken(model: Model) -> None:
 def _in_directory(
     found: Catalog, opened: contextlib.ExitStack, subtree: str | None, rename: Rename, without_adapter: bool
 ) -> Model | None:
-    """None unless a configuration lies beside the weights."""
+    """Gives the model in a folder of transformers' or PEFT's, or None if no configuration lies beside the weights."""
     directory = found.reader.location.parent
     if not any(fs.find(directory.child(name)) for name in (CONFIG, ADAPTER_CONFIG)):
         return None
@@ -250,7 +259,10 @@ def _in_directory(
 
 
 def open_base(model: Model, given: PathArg | Location | None, opened: contextlib.ExitStack) -> Model:
-    """The model that an adapter goes on, at `given` or where the adapter's configuration says."""
+    """Opens the model that an adapter goes on, at `given` or where the adapter's configuration says.
+
+    It also fits `model.adapter` to that base, by adding a head that the base lacks and dropping embeddings that it has.
+    """
     path = given or named_base(model.adapter_config)
     try:
         base = open_model(path, opened, is_base=True)
@@ -259,8 +271,8 @@ def open_base(model: Model, given: PathArg | Location | None, opened: contextlib
             error.add_note(f"That is the base model in {ADAPTER_CONFIG}. Give another with base=.")
         raise
     if base.adapter or not base.base:
-        way_on = ": to leave that out, give base= the path of its weights" if base.base else ""
-        raise InvalidArgumentError(f"the base {locate_expanded(path)} must be a model without an adapter{way_on}")
+        advice = ": to leave that out, give base= the path of its weights" if base.base else ""
+        raise InvalidArgumentError(f"the base {locate_expanded(path)} must be a model without an adapter{advice}")
     # Embeddings that were not trained must not replace those of a base that has as many.
     sizes = {spec.shape[:1] for name, spec in base.base.specs().items() if ties.is_embeddings(name)}
     specs = model.adapter.specs() if model.adapter else {}
@@ -273,7 +285,7 @@ def open_base(model: Model, given: PathArg | Location | None, opened: contextlib
 
 
 def shapes_of_named_base(model: Model) -> dict[str, Shape]:
-    """Empty if the base is not on this machine."""
+    """Gives the shapes of the base that the adapter names, or none if that base is not on this machine."""
     if place := local_base(model.adapter_config):
         with contextlib.suppress(InvalidArgumentError, NotFoundError), Catalog(place) as base:
             return {name: base.spec(name).shape for name in base.keys}

@@ -1,4 +1,4 @@
-"""A Trainer's step as the folder that it was, for the Trainer to resume from. Unlike `export`, it changes nothing."""
+"""Writes a Trainer's step back as the folder that it was, to resume from. Unlike `export`, it changes nothing."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ BEST, RECORDS = "best_step", "times_bettered"
 
 
 def write_folder(source: Location, folder: Location) -> list[str]:
-    """Gives the files' names. Empty if the step has no side files."""
+    """Writes a step's files into `folder`, and gives their names: none, if the step has no side files."""
     with Catalog(source) as step:
-        model_files.write(files := model_files.of_checkpoint(step.files), folder)
+        files = model_files.of_checkpoint(step.files)
+        model_files.write(files, folder)
         if step.is_nested or not files or any(map(model_folder.is_own_weights, files)):
             return list(files)
         # A conversion has changed the tensors' names or types, so the files that held them are gone.

@@ -1,4 +1,4 @@
-"""The folder that an export goes to. What an earlier model has left there must not change what it gives.
+"""Checks the folder that an export goes to, where nothing left by an earlier model may change what it gives.
 
 The commit replaces the weights of the same name, as a file or as a set. Anything else may be its owner's only copy, so
 it is never deleted: the export is refused.
@@ -28,14 +28,14 @@ _OF_ONE_MODEL = {
 
 
 def files_in(folder: Location) -> set[str]:
-    """Those at its top, and its tokenizer's named templates."""
+    """Gives the names of the files at a folder's top, and of its tokenizer's named templates."""
     top = fs.list_if_present(folder)
     named = fs.list_if_present(folder.child(TEMPLATES)).files if TEMPLATES in top.directories else ()
     return {*top.files, *(f"{TEMPLATES}/{name}" for name in named)}
 
 
 def config_in(folder: Location) -> configs.Config | None:
-    """None also if it is no JSON."""
+    """Gives a folder's config.json, or None if that is missing or is no JSON."""
     with contextlib.suppress(InvalidArgumentError):
         if file := fs.open_if_file(folder.child(CONFIG)):
             with file:
@@ -44,7 +44,7 @@ def config_in(folder: Location) -> configs.Config | None:
 
 
 def require_same_generation(folder: Location, own: File | None, config: configs.Config) -> None:
-    """The folder's generation settings stay. Unless they were typed by hand, they must be this model's."""
+    """Refuses a folder whose generation settings, which stay, are not this model's, unless they were typed by hand."""
     found = configs.parse(GENERATION_CONFIG, fs.read_bytes(folder.child(GENERATION_CONFIG)))
     settings = configs.parse(GENERATION_CONFIG, own.read()) if own else None
     if "transformers_version" in found and not configs.generates_alike(found, settings, config):
@@ -55,7 +55,10 @@ def require_same_generation(folder: Location, own: File | None, config: configs.
 
 
 def require_same_tokens(folder: Location, staying: Collection[str], config: configs.Config) -> None:
-    """For an adapter alone, which has no config.json to tell by. The folder's earlier one has noted its model's."""
+    """Refuses to put an adapter beside the tokenizer or the processor of another model.
+
+    An adapter alone has no config.json to tell by, but the folder's earlier adapter has noted its model's.
+    """
     if not (others := list(filter(inputs.is_of_inputs, staying))) or ADAPTER not in staying:
         return
     with contextlib.suppress(DataLossError, InvalidArgumentError), Catalog(folder.child(ADAPTER)) as earlier:
@@ -79,7 +82,10 @@ def _refuse(names: list[str], effect: str) -> None:
 def require_nothing_in_the_way(
     folder: Location, present: Collection[str], files: Mapping[str, File], weights: Collection[str]
 ) -> None:
-    """`present` has the folder's files. The export is to write `files`, and weights of these names."""
+    """Refuses a folder with files that would stay, and change the model that `from_pretrained` gives.
+
+    `present` has the folder's files. The export is to write `files`, and weights of these names.
+    """
 
     def is_changed(name: str) -> bool:
         return name not in present or fs.read_bytes(below(folder, name)) != files[name].read()

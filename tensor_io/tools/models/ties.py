@@ -1,4 +1,4 @@
-"""Tied weights, which a state dict has under several names, and a model's folder under one.
+"""Finds tied weights, which a state dict has under several names, and a model's folder under one.
 
 A name may only be left out if `from_pretrained` will tie it again, or the model would get random weights there. So this
 goes by the names that transformers ties, and not by which tensors happen to be equal.
@@ -22,10 +22,12 @@ _HEADS_BIAS = re.compile(r"(.*(?:lm_head|predictions))\.decoder\.bias")
 
 
 def is_head(name: str) -> bool:
+    """Whether this is the weight of a language model's output layer, which may be tied to the embeddings."""
     return bool(_HEAD.fullmatch(name))
 
 
 def is_embeddings(name: str) -> bool:
+    """Whether this is the weight of a model's token embeddings."""
     return bool(_EMBEDDINGS.fullmatch(name))
 
 
@@ -35,7 +37,7 @@ def is_shared(name: str) -> bool:
 
 
 def candidates(names: Collection[str]) -> dict[str, str]:
-    """For each name that a model with tied embeddings takes from another, that other."""
+    """Maps each name that a model with tied embeddings takes from another to that other."""
     tables = list(filter(is_embeddings, names))
     shared = list(filter(is_shared, tables))
     if len(first := shared or tables) != 1:
@@ -47,11 +49,12 @@ def candidates(names: Collection[str]) -> dict[str, str]:
 
 
 def are_equal(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same type, shape and bytes. It reads both."""
     if (one.dtype, one.shape) != (other.dtype, other.shape) or not one.dtype.is_raw:
         return False
     return not differ_in_bytes(*((run.reshape(-1).view(np.uint8) for run in chunks(each)) for each in (one, other)))
 
 
 def repeats(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Those of `candidates` that have the same values as their other."""
+    """Gives those of `candidates` that have the same values as the tensor that they would be tied to."""
     return {name: other for name, other in candidates(tensors).items() if are_equal(tensors[name], tensors[other])}
