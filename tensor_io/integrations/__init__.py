@@ -1,4 +1,7 @@
-"""Other libraries' trainers. Each module imports its host, and so is itself imported only when it is named."""
+"""Connects tensorenv to other libraries' trainers: `dcp`, `lightning` and `transformers`.
+
+Each module imports its host, and so is itself imported only when it is named.
+"""
 
 import importlib
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint on any store, in its own format."""
+"""Lets torch.distributed.checkpoint save and load on any store, in its own format."""
 
 from __future__ import annotations
 
@@ -51,6 +51,8 @@ _IN_A_RECORD = re.compile(
 
 
 class _RecordUnpickler(pickle.Unpickler):
+    """Unpickles a `.metadata` file, and refuses every class but the few that torch puts there."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
@@ -60,7 +62,7 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 def _as_text(*parts: str) -> str:
-    """For the path that it was saved to, which may be another system's."""
+    """Stands in for pathlib's classes, since the path that a checkpoint was saved to may be another system's."""
     return "/".join(parts)
 
 
@@ -92,6 +94,7 @@ class _Files(FileSystemBase):  # type: ignore[misc]
     record = b""  # as torch has made it, for the writer to commit
 
     def stored_name(self, name: str) -> str:
+        """Gives a shard's name with this save's token in it. Any other name stays as it is."""
         return name.replace(_SHARD_SUFFIX, f".tensorenv-{self.token}{_SHARD_SUFFIX}")
 
     def init_path(self, path: PathArg | Location) -> Location:
@@ -103,7 +106,8 @@ class _Files(FileSystemBase):  # type: ignore[misc]
     @contextlib.contextmanager
     def create_stream(self, path: Location, mode: str) -> Iterator[Any]:
         if path.name.startswith(_RECORD):
-            yield (content := io.BytesIO())
+            content = io.BytesIO()
+            yield content
             self.record = content.getvalue()
         else:
             with atomic_write(path.url) as file:
@@ -116,10 +120,10 @@ class _Files(FileSystemBase):  # type: ignore[misc]
         return fs.find(path) is not None
 
     def rm_file(self, path: Location) -> None:
-        """Torch asks this only to make way for the new record, and a crash in between would leave none."""
+        """Does nothing. Torch asks this only to make way for the new record, and a crash then would leave none."""
 
     def rename(self, path: Location, new_path: Location) -> None:
-        """Torch asks this only to publish the record, which the writer does on a condition."""
+        """Does nothing. Torch asks this only to publish the record, which the writer does on a condition."""
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathArg) -> bool:
@@ -127,7 +131,7 @@ class _Files(FileSystemBase):  # type: ignore[misc]
 
 
 class StorageWriter(PickledWithPaths, dcp.FileSystemWriter):  # type: ignore[misc]
-    """For `dcp.save` and `dcp.async_save`. After a crash, `url` holds the old checkpoint or the new one, whole."""
+    """Writes for `dcp.save` and `dcp.async_save`. After a crash, `url` holds the old checkpoint or the new, whole."""
 
     def __init__(self, url: PathArg, *, overwrite: bool = True) -> None:
         super().__init__("", sync_files=False, overwrite=overwrite)  # each file is synced as it is closed
@@ -173,9 +177,9 @@ class StorageWriter(PickledWithPaths, dcp.FileSystemWriter):  # type: ignore[mis
         record = self.path.child(_RECORD)
         version, present = fs.find(record), set(fs.list_dir(self.path).files)
         new = {result.storage_data.relative_path for of_rank in results for result in of_rank}
-        if not new <= present:
+        if missing := new - present:
             cause = "a later save has replaced it, or its ranks do not share one store"
-            raise AbortedError(f"save {self.path}: {min(new - present)} is gone: {cause}")
+            raise AbortedError(f"save {self.path}: {min(missing)} is gone: {cause}")
         old: set[str] = set()
         with contextlib.suppress(FileNotFoundError, DataLossError, InvalidArgumentError):
             old = {place.relative_path for place in _read_record(self.path).storage_data.values()}
@@ -184,12 +188,14 @@ class StorageWriter(PickledWithPaths, dcp.FileSystemWriter):  # type: ignore[mis
             file.before_commit = lock.check
             file.append(self.fs.record)
         fs.sync_dir(self.path)
-        for name in (self._earlier | {name for name in old if name.endswith(_SHARD_SUFFIX)}) & present - new:
+        obsolete = self._earlier | {name for name in old if name.endswith(_SHARD_SUFFIX)}
+        for name in obsolete & (present - new):
             fs.discard(self.path.child(name))
 
 
 def _finished(result: Any) -> Any:
-    (future := Future()).set_result(result)
+    future = Future()
+    future.set_result(result)
     return future
 
 
@@ -205,7 +211,7 @@ def _batches(places: list[Any]) -> Iterator[list[Any]]:
 
 
 class StorageReader(PickledWithPaths, dcp.StorageReader):  # type: ignore[misc]
-    """For `dcp.load`. Unlike torch's own, it checks each item's CRC, and runs no code from the checkpoint.
+    """Reads for `dcp.load`. Unlike torch's own, it checks each item's CRC, and runs no code from the checkpoint.
 
     So a value that is no tensor must be one that `torch.load(weights_only=True)` takes. False lifts that.
     """
@@ -256,6 +262,7 @@ class StorageReader(PickledWithPaths, dcp.StorageReader):  # type: ignore[misc]
                     self._deliver(item, data, planner)
 
     def _deliver(self, item: Any, data: bytes, planner: Any) -> None:
+        """Decodes one stored item, and hands the planner its bytes or the wanted part of its tensor."""
         is_tensor = item.type != LoadItemType.BYTE_IO
         value: Any = None
         try:
@@ -277,7 +284,7 @@ class StorageReader(PickledWithPaths, dcp.StorageReader):  # type: ignore[misc]
 
 
 def _fetch(file: RandomAccessFile, place: Any) -> bytes:
-    """An item is a zip of torch.save's, whose checksums torch.load ignores."""
+    """Reads one item and verifies it. An item is a zip of torch.save's, whose checksums torch.load ignores."""
     with reporting("read", file.location):
         if getattr(place, "transform_descriptors", None):
             raise UnimplementedError("it was saved through an extension, such as zstd: save it without one")

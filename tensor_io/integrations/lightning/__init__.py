@@ -1,4 +1,4 @@
-"""Lightning's checkpoints as checksummed safetensors files, committed whole on any store."""
+"""Keeps Lightning's checkpoints as checksummed safetensors files, committed whole on any store."""
 
 from __future__ import annotations
 
@@ -30,18 +30,19 @@ __all__ = ["CheckpointIO", "load_from_checkpoint"]
 M = TypeVar("M")
 _PACKAGES = ("lightning.fabric", "lightning_fabric")  # copies of each other; pytorch_lightning uses the second
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
-_Plugin: Any = importlib.import_module(f"{_PACKAGES[not importlib.util.find_spec('lightning')]}.plugins").CheckpointIO
+_INSTALLED = "lightning.fabric" if importlib.util.find_spec("lightning") else "lightning_fabric"
+_Plugin: Any = importlib.import_module(f"{_INSTALLED}.plugins").CheckpointIO
 
 
-def _meet_the_hosts() -> None:
-    """Those that the program has imported by now."""
+def _register_with_hosts() -> None:
+    """Registers the plugin and the types of whichever Lightning packages, and OmegaConf, are imported by now."""
     for package in filter(sys.modules.__contains__, _PACKAGES):
         importlib.import_module(f"{package}.plugins").CheckpointIO.register(CheckpointIO)
         attributes = importlib.import_module(f"{package}.utilities").AttributeDict
         kinds.register_type(attributes, "lightning.AttributeDict", dict, attributes)
     for package in filter(sys.modules.__contains__, _TRAINERS):
         with contextlib.suppress(ImportError):  # a jsonargparse that does not suit it matters only to its users
-            cli.adapt(importlib.import_module(f"{package}.cli").LightningCLI, _meet_the_hosts)
+            cli.adapt(importlib.import_module(f"{package}.cli").LightningCLI, _register_with_hosts)
     if omegaconf := sys.modules.get("omegaconf"):  # Hydra's configurations are the commonest hyperparameters
         for cls in (omegaconf.DictConfig, omegaconf.ListConfig):
             kinds.register_type(
@@ -50,14 +51,19 @@ def _meet_the_hosts() -> None:
 
 
 def _forget_listings(location: Location) -> None:
-    """Lightning asks fsspec whether a name is free, and from a cached listing would overwrite its best checkpoint."""
-    for package in filter(sys.modules.__contains__, _PACKAGES if location.is_remote else ()):
+    """Clears fsspec's cached listings for a remote store.
+
+    Lightning asks fsspec whether a name is free, and from a cached listing would overwrite its best checkpoint.
+    """
+    if not location.is_remote:
+        return
+    for package in filter(sys.modules.__contains__, _PACKAGES):
         with contextlib.suppress(Exception):  # fsspec lacks the scheme or our options, and so has no listing either
             importlib.import_module(f"{package}.utilities.cloud_io").get_filesystem(location.url).invalidate_cache()
 
 
 def _load(path: PathArg) -> dict[str, Any]:
-    _meet_the_hosts()
+    _register_with_hosts()
     with Catalog(path) as catalog:
         is_nested = catalog.is_nested
     # Into an empty dict, each array comes as what it was saved from.
@@ -67,7 +73,7 @@ def _load(path: PathArg) -> dict[str, Any]:
 
 
 class CheckpointIO(_Plugin):  # type: ignore[misc]
-    """For `Trainer(plugins=[...])`. It also resumes from Lightning's own files, and runs no code from them.
+    """Saves and loads for `Trainer(plugins=[...])`. It also resumes from Lightning's files, and runs no code from them.
 
     With `blocking=False` a save returns once the state is copied. An older checkpoint is then removed only after the
     new one is committed, and an error surfaces at the next save or load, or when training ends. The copy's
@@ -78,13 +84,15 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
         self._blocking, self._durable = blocking, durable
         self._job: BackgroundJob | None = None
         self._staging = Staging()
-        _meet_the_hosts()
+        _register_with_hosts()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathArg, storage_options: Any = None) -> None:
+        """Commits the checkpoint as one safetensors file at `path`, after any save in flight."""
         self._wait()
-        _meet_the_hosts()
+        _register_with_hosts()
+        location = locate_expanded(path)
         # One file under the very name given, since Lightning looks for it, links to it and numbers it.
-        with saving.describing(location := locate_expanded(path)):
+        with saving.describing(location):
             if storage_options is not None:
                 raise InvalidArgumentError("storage_options go to filesystems.configure, not to save_checkpoint")
             options = SaveOptions(format="safetensors", durable=self._durable)
@@ -100,11 +108,12 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
         _forget_listings(location)
 
     def load_checkpoint(self, path: PathArg, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
-        """Tensors come on the CPU, from where Lightning moves them."""
+        """Reads a checkpoint, after any save in flight. Tensors come on the CPU, from where Lightning moves them."""
         self._wait()
         return _load(path)
 
     def remove_checkpoint(self, path: PathArg) -> None:
+        """Deletes a checkpoint's file. Behind a save in flight, it does so only once that has succeeded."""
         location, earlier = locate_expanded(path).absolute(), self._job
 
         def remove() -> None:
@@ -131,7 +140,7 @@ class CheckpointIO(_Plugin):  # type: ignore[misc]
             self._job = None
 
 
-_meet_the_hosts()  # already now, since LightningCLI reads --ckpt_path before it makes any plugin
+_register_with_hosts()  # already now, since LightningCLI reads --ckpt_path before it makes any plugin
 
 _handed_over: dict[int, dict[str, Any]] = {}
 
@@ -148,18 +157,21 @@ class _Token(int):
 
 
 def load_from_checkpoint(cls: type[M], path: PathArg, **options: Any) -> M:
-    """As `cls.load_from_checkpoint(path, **options)`, for a LightningModule or a LightningDataModule."""
+    """Does what `cls.load_from_checkpoint(path, **options)` does, for a LightningModule or a LightningDataModule."""
     checkpoint, device = _load(path), options.pop("map_location", None)
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
     hyperparameters.require_all(checkpoint, cls, path, options)
-    for name in () if "_instantiator" in options else ("_instantiator", "_class_path"):  # which name what to import
-        if name in checkpoint.get(key, ()):
-            del checkpoint[key][name]
+    if "_instantiator" not in options:  # the stored ones name code to import, which only the caller may choose
+        for name in ("_instantiator", "_class_path"):
+            if name in checkpoint.get(key, ()):
+                del checkpoint[key][name]
     # Lightning takes only a file for torch.load. This one is made here, and holds nothing of the stored one.
-    torch.save(_Token(id(checkpoint)), file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(_Token(id(checkpoint)), file)
     file.seek(0)
     method = cls.load_from_checkpoint  # type: ignore[attr-defined]
-    options |= {"weights_only": False} if "weights_only" in inspect.signature(method).parameters else {}
+    if "weights_only" in inspect.signature(method).parameters:
+        options["weights_only"] = False
     _handed_over[id(checkpoint)] = checkpoint
     try:
         made: Any = method(file, **options)

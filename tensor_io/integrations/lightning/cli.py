@@ -1,4 +1,4 @@
-"""LightningCLI's `--ckpt_path`, for the plugin's files.
+"""Makes LightningCLI's `--ckpt_path` work with the plugin's files.
 
 Before it makes the Trainer, and so the plugin, LightningCLI reads that file's hyperparameters with `torch.load`. It has
 no hook for that, so its method is wrapped. For one of the plugin's files, it is shown a small file of torch's with the
@@ -29,7 +29,10 @@ _KEY = "hyper_parameters"
 
 
 def adapt(cli_class: Any, register_types: Callable[[], None]) -> None:
-    """Wraps the method, unless that is done, or Lightning is too old to have it. `register_types` precedes a read."""
+    """Wraps the class's `_parse_ckpt_path`, unless that is done, or Lightning is too old to have it.
+
+    `register_types` is called before each read of one of our files.
+    """
     original = vars(cli_class).get("_parse_ckpt_path")
     if original is None or hasattr(original, "reads_safetensors"):
         return
@@ -60,6 +63,7 @@ def _is_ours(path: str) -> bool:
 
 
 def _parse_with(original: Callable[[Any], None], cli: Any, command: str, path: Any) -> None:
+    """Runs LightningCLI's own method on a temporary file that has the checkpoint's hyperparameters."""
     stored, left_out = hyperparameters.stored_by_plugin(str(path), _KEY)
     model, defaults = cli.config[command].get("model") or {}, _defaults(cli, command) if left_out else {}
     options = {name: f"init_args.{name}" if "class_path" in model else name for name in left_out}
@@ -90,7 +94,7 @@ def _defaults(cli: Any, command: str) -> Any:
 
 
 def _as_options(value: Any) -> Any:
-    """As a configuration file would spell it, since `torch.load` takes no other classes here."""
+    """Gives a value as a configuration file would spell it, since `torch.load` takes no other classes here."""
     if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
         value = omegaconf.OmegaConf.to_container(value, resolve=True)
     if isinstance(value, Mapping | argparse.Namespace):

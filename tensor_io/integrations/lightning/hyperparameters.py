@@ -1,4 +1,4 @@
-"""A model's hyperparameters, which come back as they were, or else must be given again."""
+"""Stores and restores a model's hyperparameters, which come back as they were, or else must be given again."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _OLDER_KEYS = ("hparams", "module_arguments")  # which Lightning still reads for
 
 
 def _resolved(config: Any) -> Any:
-    """As plain containers that a new configuration reads alike. An entry that does not resolve stays as written."""
+    """Gives an OmegaConf configuration as plain containers that a new one reads alike.
+
+    An entry that does not resolve stays as written.
+    """
     omegaconf = sys.modules["omegaconf"]
     written = omegaconf.OmegaConf.to_container(config)
 
@@ -51,7 +54,10 @@ def _resolved(config: Any) -> Any:
 
 
 def state_of_config(config: Any) -> Any:
-    """With its interpolations, unless they reach into a parent, which is not stored."""
+    """Gives an OmegaConf configuration as plain containers, to be stored.
+
+    They keep its interpolations, unless those reach into a parent, which is not stored.
+    """
     omegaconf = sys.modules["omegaconf"]
     library, state = omegaconf.OmegaConf, _resolved(config)
     try:
@@ -63,7 +69,7 @@ def state_of_config(config: Any) -> Any:
 
 
 def _with_plain_scalars(value: Any) -> Any:
-    """A NumPy scalar would come back as an array, which is neither an int nor a key."""
+    """Turns NumPy scalars into Python's. One would come back as an array, which is neither an int nor a key."""
     if type(value) in (argparse.Namespace, types.SimpleNamespace):
         return type(value)(**_with_plain_scalars(vars(value)))
     if type(value) is collections.deque:
@@ -76,7 +82,7 @@ def _with_plain_scalars(value: Any) -> Any:
 
 
 def _comes_back(value: Any) -> bool:
-    """As itself, without a template: a module or a dataclass would come back as a dict."""
+    """Whether a load without a template gives the value back as itself. A module or a dataclass would be a dict."""
 
     def state_of(path: structure.Path, each: Any) -> Any:
         holder = objects.holder_of(each)
@@ -110,7 +116,10 @@ def _is_kept_as_data(value: Any) -> bool:
 
 
 def storable(checkpoint: dict[str, Any], location: Location) -> dict[str, Any]:
-    """Lightning collects a constructor's arguments unasked, so one that only pickle could store must not end a run."""
+    """Gives the checkpoint with those hyperparameters set aside that would not load as they were, and warns of them.
+
+    Lightning collects a constructor's arguments unasked, so one that only pickle could store must not end a run.
+    """
     state = {key: value for key, value in checkpoint.items() if key not in _HYPERPARAMETERS.values()}
     for key in _HYPERPARAMETERS:
         if key not in state:
@@ -138,7 +147,7 @@ def note_classes(checkpoint: dict[str, Any]) -> None:
 
 
 def stored_by_plugin(path: PathArg, key: str) -> tuple[Any, list[str]]:
-    """The hyperparameters under `key`, and the names of those that were left out. It reads no weights."""
+    """Reads the hyperparameters under `key`, and the names of those that were left out. It reads no weights."""
     with Catalog(path) as catalog:
         names = [*catalog.keys, *catalog.plain_values()]
         lost_in_conversion = catalog.reader.extras.get("incomplete", {}).get(key, [])
@@ -173,7 +182,7 @@ def _lost_in_conversion(cls: Any, incomplete: dict[str, list[Any]]) -> list[str]
 
 
 def _keys_of(cls: Any) -> tuple[str, ...]:
-    """Under which a checkpoint may have its hyperparameters."""
+    """Gives the keys under which a checkpoint may have this class's hyperparameters."""
     own = cls.CHECKPOINT_HYPER_PARAMS_KEY
     return (own, *_OLDER_KEYS) if own == "hyper_parameters" else (own,)
 
@@ -194,7 +203,10 @@ def _is_as_spelled(annotation: Any) -> bool:
 
 
 def _require_instantiator(stored: Any, cls: Any, path: PathArg, given: dict[str, Any]) -> None:
-    """LightningCLI stores options as they were spelled, and only its instantiator makes the arguments of them."""
+    """Refuses stored options that are not yet arguments.
+
+    LightningCLI stores options as they were spelled, and only its instantiator makes the arguments of them.
+    """
     if "_instantiator" in given or "_instantiator" not in stored:
         return
     try:

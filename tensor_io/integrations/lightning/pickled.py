@@ -1,4 +1,4 @@
-"""The hyperparameters in Lightning's own files, each exactly as it was or not at all.
+"""Reads the hyperparameters in Lightning's own files, each exactly as it was or not at all.
 
 A plain load keeps only the tensors of an object that it cannot build. That will not do for a constructor's argument,
 so these are made anew from the pickle's stand-ins, out of a fixed few classes. No code from the file is run.
@@ -47,11 +47,11 @@ _NUMPY_ARRAYS = ("multiarray._reconstruct", "._frombuffer")
 
 
 class _UnreadableError(ValueError):
-    """Only its own code could make it."""
+    """A pickled value could be made only by running its own code."""
 
 
 def checkpoint_in(file: RandomAccessFile) -> dict[str, Any]:
-    """The items of what `torch.save` was given, as stand-ins without their storages."""
+    """Gives the items of what `torch.save` was given, as stand-ins without their storages."""
     region, unpickling = Region(file), Unpickling(file.size)
     stream: Any = region
     if file.read(0, len(zip_members.MAGIC)) == zip_members.MAGIC:
@@ -65,7 +65,7 @@ def checkpoint_in(file: RandomAccessFile) -> dict[str, Any]:
 
 
 def hyperparameters(pickled: Any, loaded: Any) -> tuple[Any, list[str] | None]:
-    """Those that can be made, and the names of the rest; None if not even their names are known.
+    """Gives the hyperparameters that can be made, and the names of the rest, or None if not even those are known.
 
     `loaded` is what a plain load gave for them, and lends its tensors.
     """
@@ -102,6 +102,8 @@ def _child(loaded: Any, key: Any) -> Any:
 
 
 class _Builder:
+    """Makes a value from the pickle's stand-ins, with a limit on the number of its parts."""
+
     def __init__(self) -> None:
         self._room = _MOST_VALUES
 
@@ -111,6 +113,7 @@ class _Builder:
             raise _UnreadableError
 
     def value(self, pickled: Any, loaded: Any = None) -> Any:
+        """Makes one value, or raises `_UnreadableError`. `loaded` is what a plain load gave, and lends its tensors."""
         self._count()
         if pickled is None or isinstance(pickled, int | float | str | bytes):
             return pickled
@@ -152,7 +155,7 @@ class _Builder:
         raise _UnreadableError
 
     def _config(self, pickled: StandIn) -> Any:
-        """With its parents, into which its interpolations may reach."""
+        """Makes an OmegaConf configuration with its parents, into which its interpolations may reach."""
         parent = fields_of(pickled).get("_parent")
         return sys.modules["omegaconf"].OmegaConf.create(self._content(pickled), parent and self._config(parent))
 

@@ -1,4 +1,4 @@
-"""`CheckpointCallback`."""
+"""Implements `CheckpointCallback`, which commits the Trainer's folders as a run's steps, and fetches them again."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .training import Training
 
 
 class _Fetching(CheckpointManager):
-    """Restoring a step writes its files into `directory`; with None, it only takes part in choosing the step."""
+    """A manager whose restore writes a step's files into `directory`. With None, it only helps choose the step."""
 
     directory: Location | None = None
 
@@ -103,8 +103,12 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         return self._training
 
     def _fetch(self, job: Job, url: str, step: int | None, directory: PathArg) -> str | None:
-        """The first rank on each machine fetches for the others there."""
-        places = job.gather((host := socket.gethostname(), locate_expanded(directory).absolute().url))
+        """Downloads a step, or the latest, and gives its folder.
+
+        The first rank on each machine fetches for the rest.
+        """
+        host = socket.gethostname()
+        places = job.gather((host, locate_expanded(directory).absolute().url))
         first, home = next((number, path) for number, (its_host, path) in enumerate(places) if its_host == host)
         run = _Fetching(url, group=job.group(self._timeout))
         run.directory = locate_expanded(home) if job.rank == first else None
@@ -141,13 +145,14 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             except (DataLossError, NotFoundError) as error:
                 lost = f"the Trainer's best checkpoint, step {int(best)}, could not be fetched"
                 if args.load_best_model_at_end:
-                    way_on = "copy an intact one into the run, or resume with load_best_model_at_end=False"
-                    cause = f"{lost}, so training could end on another model: {way_on}\n  {error}"
+                    advice = "copy an intact one into the run, or resume with load_best_model_at_end=False"
+                    cause = f"{lost}, so training could end on another model: {advice}\n  {error}"
                     raise described(FailedPreconditionError(cause), "resume from", training.run) from error
                 training.lost_best = int(best)
                 warn(f"{lost}: {error}")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Commits the folder that the Trainer has just written, as the step of that number."""
         training = self._training or self._begin(args, state)  # it may have been added while training ran
         training.commit(state.global_step, training.directory, state, kwargs.get("model"), self._blocking)
         if self._temporary and not training.trial:  # after a search, the fetched folder is still to be used
@@ -155,7 +160,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._temporary = None
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The Trainer tells no callback of the checkpoint that it writes on SIGTERM, within its last step or after."""
+        """Commits a checkpoint that the Trainer has written on SIGTERM, of which it tells no callback.
+
+        It writes that within its last step, or after it.
+        """
         training = self._training
         if not (training and control.should_training_stop and getattr(args, "enable_jit_checkpoint", False)):
             return
@@ -166,6 +174,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 training.commit(step, directory, state, kwargs.get("model"), self._blocking)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Commits any checkpoint that was written on SIGTERM, and waits for a save in flight."""
         self.on_epoch_end(args, state, control, **kwargs)
         self._end()
         self._training = None

@@ -1,4 +1,4 @@
-"""The Trainer's `checkpoint-N` folders, and which of their files this training has written."""
+"""Names the Trainer's `checkpoint-N` folders, and tells which of their files this training has written."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _FOLDER = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 
 
 def folder_of(directory: PathArg | Location, step: int) -> Location:
+    """Gives the Trainer's folder for a step, within its output directory."""
     return locate_expanded(directory).absolute().child(f"{PREFIX_CHECKPOINT_DIR}-{step}")
 
 
@@ -24,6 +25,7 @@ class Leftovers:
         self._files: dict[str, dict[str, FileStat]] = {}  # by the folder's URL, and the name below that
 
     def note(self, directory: Location, first_step: int) -> None:
+        """Remembers the files that the folders of `first_step` and later steps have now."""
         for name in fs.list_if_present(directory).directories:
             if (match := _FOLDER.fullmatch(name)) and int(match[1]) >= first_step:
                 folder = directory.child(name)
@@ -35,7 +37,7 @@ class Leftovers:
         return now is not None and now != self._files.get(folder.url, {}).get(STATE_FILE)
 
     def written_in(self, folder: Location) -> dict[str, Location]:
-        """The files of a checkpoint that was just saved, by their relative names. Empty if there is no such folder.
+        """Gives the files of a checkpoint that was just saved, by their relative names; none if the folder is missing.
 
         An earlier training's are left out. Its `optimizer.pt`, say, would be loaded with weights that it never saw.
         """

@@ -1,4 +1,4 @@
-"""The processes that run one Trainer together."""
+"""Finds the processes that run one Trainer together, and exchanges values among them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, args: Any = None) -> Self:
-        """The job of these `TrainingArguments`, or else of the last that were made.
+        """Gives the job of these `TrainingArguments`, or else of the last that were made.
 
         It gives FAILED_PRECONDITION if the processes cannot reach one another. Each would take itself for the only
         one, and replace a step with the files that it happens to see.
@@ -53,11 +53,13 @@ class Job(NamedTuple):
         return cls(world.rank, world.size)
 
     def gather(self, mine: Any) -> list[Any]:
-        """Everyone's values, by rank. It is a barrier too."""
+        """Gives every rank's value, in the order of the ranks. It is a barrier too."""
         if self.size == 1:
             return [mine]
-        dist.all_gather_object(values := [None] * self.size, mine)
+        values = [None] * self.size
+        dist.all_gather_object(values, mine)
         return values
 
     def group(self, timeout: float) -> Group | None:
+        """Gives the group for a collective save or restore, or None for a process that is alone."""
         return Group.from_torch(timeout=timeout) if self.size > 1 else None

@@ -1,4 +1,4 @@
-"""`load_model`. transformers builds the model, and takes each tensor from the store as it comes to it."""
+"""Implements `load_model`. transformers builds the model, and takes each tensor from the store as it comes to it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _CLASS_FOR_TASK = {
 }
 # These say where `from_pretrained` finds files, which it does not do here. Passing over one would give another model.
 _OF_THE_FILES = ("revision", "subfolder", "variant", "gguf_file", "state_dict", "adapter_kwargs")
-_WAY_ON = "give the right cls or subtree, or output_loading_info=True to take the model as it is"
+_ADVICE = "give the right cls or subtree, or output_loading_info=True to take the model as it is"
 
 
 def load_model(
@@ -150,6 +150,7 @@ class _StoredTensor:
 
 
 def _state_dict(weights: Weights) -> dict[str, Any]:
+    """Gives the weights for `from_pretrained`: stand-ins that read on demand, or before transformers 5, tensors."""
     checkpoint, reader = Checkpoint(weights.view.giving(frameworks.named("torch"))), weights.view.reader
     keys = list(map(weights.view.key, weights.names))
     assembly.require_readable(reader, [(key, None) for key in keys])
@@ -210,6 +211,7 @@ def _concrete(cls: Any, config: Any) -> tuple[Any, Any]:
 
 
 def _build(model: Model, base: Model, directory: str, files: Collection[str], cls: Any, given: dict[str, Any]) -> Any:
+    """Has transformers make the model, attaches any adapter, and refuses a result with weights that are missing."""
     assert base.base is not None
     wants_report = given.pop("output_loading_info", False)
     config, options = _configuration(cls, directory, given)
@@ -241,10 +243,10 @@ def _build(model: Model, base: Model, directory: str, files: Collection[str], cl
             cause = (
                 f"{chosen.__name__} would have random weights for {some(sorted(lacking), 5)}, which the source lacks"
             )
-            raise InvalidArgumentError(f"{cause}: {_WAY_ON}")
+            raise InvalidArgumentError(f"{cause}: {_ADVICE}")
         # A configuration that was given with a state may name the class of the model that this one was made from.
         if not (cls or base.is_a_folder or base.recorded_config) and (unused := sorted(report["unexpected_keys"])):
-            raise InvalidArgumentError(f"{chosen.__name__} has no use for {some(unused, 5)}: {_WAY_ON}")
+            raise InvalidArgumentError(f"{chosen.__name__} has no use for {some(unused, 5)}: {_ADVICE}")
     return built
 
 
@@ -262,7 +264,7 @@ def _may_be_new(model: Any, name: str, adapter: Weights | None) -> bool:
 
 
 def _attach(model: Any, adapter: Weights, directory: str) -> set[str]:
-    """Gives the names of the adapter's parameters that got no values."""
+    """Attaches an adapter to the model, and gives the names of its parameters that got no values."""
     import peft
 
     checkpoint = Checkpoint(adapter.view.giving(frameworks.named("torch")))

@@ -1,4 +1,4 @@
-"""One call of `Trainer.train`, whose folders become the steps of one run."""
+"""Follows one call of `Trainer.train`, and saves its folders as the steps of one run."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TRIAL = "trial"  # in the metadata of a trial's step, its id
 
 
 def _run_of(trial: Trial, root: Location) -> Location:
-    """`hp_name` may give two trials one name. The later then gets a run of its own, with its id added."""
+    """Gives a trial's run. `hp_name` may give two trials one name, and the later then has its id added."""
     run = below(root, trial.name)
     manager = CheckpointManager(run.url)
     if steps := manager.steps():
@@ -36,9 +36,10 @@ def _run_of(trial: Trial, root: Location) -> Location:
 
 
 class _Saving(CheckpointManager):
-    """Its steps can be given extras, since a folder is saved without its model."""
+    """A manager whose steps can be given extras, since a folder is saved without its model."""
 
     def add_to_steps(self, extras: dict[str, Any]) -> None:
+        """Sets the extras that each later save stores."""
         self._saver.extras = extras
 
 
@@ -65,7 +66,10 @@ class Training:
         self.manager = _Saving(self.run, **self._options)
 
     def _best_step(self, state: Any) -> int | None:
-        """None also for a trial's best, which a training that resumes from that trial has in no step of its run."""
+        """Gives the number of the Trainer's best step, or None.
+
+        It is None also for a trial's best, which a training that resumes from that trial has in no step of its run.
+        """
         if not state.best_model_checkpoint:
             return self.lost_best
         best = locate_expanded(state.best_model_checkpoint).absolute()

@@ -1,4 +1,4 @@
-"""Where a Trainer writes its checkpoints, which in a hyperparameter search differs for each trial."""
+"""Finds where a Trainer writes its checkpoints, which in a hyperparameter search differs for each trial."""
 
 from __future__ import annotations
 
@@ -14,12 +14,17 @@ from filesystems.internal import Location, locate_expanded
 
 
 class Trial(NamedTuple):
+    """One training of a hyperparameter search."""
+
     name: str  # of its directory: `run-<id>`, or what `hp_name` gave
     id: str  # as in `BestRun.run_id`
 
 
 def _calling_trainer(state: Any) -> Any:
-    """A callback is given neither the Trainer nor the trial, and the state has no trial's id. So it asks its caller."""
+    """Finds the Trainer on the call stack, or None.
+
+    A callback is given neither the Trainer nor the trial, and the state has no trial's id.
+    """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
@@ -37,13 +42,16 @@ def _id_of(trainer: Any) -> str:
 
 
 def _name_below(output: Location, directory: Location) -> str:
-    """`hp_name` may give a path. One that leads out of `output_dir` must not lead out of the callback's URL."""
+    """Gives a trial's directory relative to `output`, without any `..`.
+
+    `hp_name` may give a path. One that leads out of `output_dir` must not lead out of the callback's URL.
+    """
     parts = os.path.relpath(directory.path, output.path).split(os.sep)
     return "/".join(part for part in parts if part not in (os.curdir, os.pardir))
 
 
 def find_output(args: Any, state: Any) -> tuple[Location, Trial | None]:
-    """The directory that gets this training's `checkpoint-N` folders, and the trial, if it is one of a search.
+    """Gives the directory for this training's `checkpoint-N` folders, and the trial, if it is one of a search.
 
     The state alone would mislead: a plain training that resumes from a trial's folder inherits its name and its flag.
     """
