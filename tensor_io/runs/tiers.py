@@ -107,10 +107,12 @@ def has_ended(rollback: str | None, first_tier: Run) -> bool:
 
 
 def is_rolled_back(tiers: Sequence[Run]) -> bool:
-    """Whether a rollback by hand holds, in either of two tiers."""
+    """Whether either of two tiers is rolled back by hand.
+
+    The first tier counts even after another machine's save, since rewriting its file would make the rollback new again.
+    """
     in_first, in_mirror = map(rollback_in, tiers)
-    holds_in_first = in_first and not _has_gone_on_elsewhere(*tiers)
-    return bool(holds_in_first or (in_mirror and not has_ended(in_mirror, tiers[0])))
+    return bool(in_first or (in_mirror and not has_ended(in_mirror, tiers[0])))
 
 
 def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:

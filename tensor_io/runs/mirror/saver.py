@@ -207,7 +207,8 @@ class MirroringSaver(Saver):
         first_tier, mirror = self._copy_notes()
         if last := unannounced(first_tier, mirror, self._rollback_since):
             self.mirror.announce_and_prune(last.name, durable=True)
-            first_tier, mirror = self._look(self._uploaders_index)
+            self._look(self._uploaders_index)
+        first_tier = self._uploaders_index.scan()  # again, since saves may have gone on while the mirror was asked
         newest = max(newest, self._placed[1] if self._placed else 0)  # it may have saved again during the look
         steps = [step for step in self._owed(first_tier) if (first_tier.known[step].sequence or 0) <= newest]
         if self._seen and self._seen.rollback:  # an upload ends it, so the first must not be a step that it rejects

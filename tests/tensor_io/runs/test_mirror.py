@@ -370,6 +370,8 @@ def test_only_a_save_ends_a_rollback_but_any_machines_does():
     with CheckpointManager("other", mirror="far") as other:
         other.restore()
         save_all(other, [10])
+    with pytest.raises(errors.FailedPreconditionError, match="save a step first"):
+        run.delete(2)
     assert run.restore()[0] == 10
 
 
