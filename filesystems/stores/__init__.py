@@ -1,4 +1,23 @@
-"""The backends. A new store is a module and a line in `_STORES`, and is imported only when a URL needs it."""
+"""Holds the backend of each store, and makes the one that a URL needs. None is imported before that.
+
+Start with `memory`, a small and complete backend. The others are `local`, `objects` (S3, GCS and Azure), `sftp`,
+`http`, `hub` (Hugging Face), `chained` (archives and caches) and `generic` (any other protocol that fsspec knows).
+
+To add a store:
+
+1. Subclass `Backend`, whose methods `core/backend.py` documents, and declare its `Guarantees`. An object store
+   subclasses `ObjectStore` instead, and supplies the abstract methods in `objects/client.py`.
+2. Give it the constructor `(protocol, authority, options)`, which must not connect yet.
+3. Add a line to `_STORES` below, and an extra for its driver to `pyproject.toml`.
+4. Add it to `tests/support/stores.py`, which runs the shared tests on it.
+
+A remote store builds on these modules:
+
+- `requests` has the deadline and the retry loop, and `http_errors` says what a status or an exception means.
+- `drivers` makes a driver once in each process, and `switches` and `spellings` prepare its options.
+- `ranges` is a reader that makes ranged requests, and `whole_file` a writer for a store that takes only whole files.
+- `direct` moves large bodies without the driver, and `redirects` keeps credentials from other origins.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +41,7 @@ _STORES = {
 
 
 def create(protocol: str, authority: str, options: dict[str, Any]) -> Backend:
-    """Connects to nothing yet. `authority` is the URL's bucket or host."""
+    """Makes the backend for a protocol, without connecting yet. `authority` is the URL's bucket or host."""
     module, name, extra = _STORES.get(protocol, ("generic", "UrlBackend", ""))
     try:
         backend_class = getattr(importlib.import_module(f"{__name__}.{module}"), name)

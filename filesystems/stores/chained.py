@@ -1,4 +1,4 @@
-"""Chained URLs, which are read-only: `zip://member::s3://bucket/a.zip`, `simplecache::https://host/file`."""
+"""Serves chained URLs, which are read-only: `zip://member::s3://bucket/a.zip`, `simplecache::https://host/file`."""
 
 from __future__ import annotations
 
@@ -34,6 +34,10 @@ OptionsFor = Callable[[str], dict[str, Any]]  # the storage options of a URL
 
 
 def locate_chained(chain: Chain, locate: Callable[[str], Location], options_for: OptionsFor) -> Location:
+    """Gives the location of a chained URL.
+
+    We read an archive through our own layer, and leave other chains to fsspec.
+    """
     protocol, member, outer = chain
     if chain.is_archive:
         archive = locate(outer).absolute()
@@ -73,7 +77,10 @@ class _ArchiveBackend(FsspecBackend):
 
 @functools.lru_cache(maxsize=8)
 def _archive(protocol: str, store: Backend, path: str, head: str, tail: str, version: FileStat) -> FsspecBackend:
-    """The archive is read through our own layer. Its location comes in parts, to key the cache with `version`."""
+    """Gives the backend for the members of one version of an archive.
+
+    The archive is read through our own layer. Its location comes in parts, to key the cache with `version`.
+    """
 
     def connect() -> Any:
         file = io.BufferedReader(Source(RandomAccessFile(Location(store, path, head, tail))))
@@ -85,7 +92,7 @@ def _archive(protocol: str, store: Backend, path: str, head: str, tail: str, ver
 
 
 def _safeguards(url: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Further options for fsspec's own driver, with which it keeps credentials from strangers as our backend does."""
+    """Gives the options with which fsspec's own driver keeps credentials from other hosts, as our backend does."""
     scheme, rest = split_scheme(url)
     if scheme in ("http", "https"):
         from .redirects import session_options
@@ -104,11 +111,13 @@ def _build(sample: str, options: dict[str, dict[str, Any]]) -> Any:
 
 
 def _wrapped(sample: str, options_for: OptionsFor, of_innermost: Mapping[str, Any]) -> FsspecBackend:
-    """Leaves the chain to fsspec. `sample` is its URL with the harmless name `x` for the path."""
+    """Gives a backend that leaves the chain to fsspec. `sample` is its URL with the harmless name `x` for the path."""
     options = {}
     for link in sample.split("::"):
-        if scheme := split_scheme(url := link if "://" in link else link + "://")[0]:
+        url = link if "://" in link else link + "://"
+        if scheme := split_scheme(url)[0]:
             options[scheme] = options_for(url)
+    # From here on, `scheme` and `url` are those of the last link, which is the store that has the bytes.
     protocol = "s3" if scheme == "s3a" else scheme
     options[scheme] = merged(protocol, [options[scheme], without_blanks(protocol, of_innermost)])
     # Our own layer, once registered with fsspec, guards and retries for itself, and takes our two options.

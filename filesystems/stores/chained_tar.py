@@ -1,4 +1,7 @@
-"""The driver for `tar://`. fsspec's own does not find a member named `./NAME`, nor see that a tar is compressed."""
+"""Provides the driver for `tar://`.
+
+fsspec's own does not find a member named `./NAME`, nor see that a tar is compressed.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ def _tidy(name: str) -> str:
 
 
 class TarDriver(AbstractArchiveFileSystem):  # type: ignore[misc]
-    """Of several members with one name the last counts, as when the tar is unpacked."""
+    """Reads the members of a plain or compressed tar.
+
+    Of several members with one name the last counts, as when the tar is unpacked.
+    """
 
     root_marker = ""
     cachable = False
@@ -45,7 +51,7 @@ class TarDriver(AbstractArchiveFileSystem):  # type: ignore[misc]
         """`dir_cache` is complete from the start."""
 
     def _content(self, member: tarfile.TarInfo) -> IO[bytes] | None:
-        """Follows links. None for one that leads to no file."""
+        """Opens a member, following links. Gives None if it leads to no file."""
         with contextlib.suppress(KeyError, RecursionError):
             return self._tar.extractfile(member)
         return None

@@ -1,4 +1,4 @@
-"""The transport for objects' bytes, between a socket and the caller's own memory.
+"""Moves objects' bytes directly between a socket and the caller's own memory.
 
 A driver sends everything through one event loop, which copies each byte several times, encrypts on one core, and holds
 the GIL meanwhile. Here each request has a thread and a blocking socket, which do none of that. The driver still says
@@ -49,13 +49,15 @@ class Route(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """An HTTP response."""
+
     status: int
     headers: dict[str, str]  # by their names in lower case
     body: bytes = b""  # unless it has gone into the request's room
 
 
 class Request(NamedTuple):
-    """Its two functions run in the sending thread, so they may go through all the bytes."""
+    """An HTTP request. Its two functions run in the sending thread, so they may go through all the bytes."""
 
     method: str
     url: str
@@ -66,7 +68,7 @@ class Request(NamedTuple):
 
 
 def gathered(views: Views) -> Iterator[memoryview]:
-    """The same bytes, with small neighbours joined just as they are needed, so that each is worth a system call."""
+    """Yields the same bytes, with small neighbours joined as they are needed, so that each is worth a system call."""
     small: list[memoryview] = []
     size = 0
     for view in views:
@@ -83,14 +85,17 @@ def gathered(views: Views) -> Iterator[memoryview]:
 
 
 def has_proxy(url: str) -> bool:
-    """Whether the environment names one for it."""
+    """Whether the environment names a proxy for the URL."""
     scheme, host = urlsplit(url)[:2]
     return bool(urllib.request.getproxies().keys() & {scheme, "all"}) and not urllib.request.proxy_bypass(host)
 
 
 @functools.lru_cache(maxsize=4)
 def _tls(trusted: str | None, changed_at: object) -> ssl.SSLContext:
-    """`changed_at` only keeps a renewed file from getting the old context."""
+    """Gives the TLS context for a file of certificates.
+
+    `changed_at` only keeps a renewed file from getting the old context.
+    """
     if trusted is None:
         return ssl.create_default_context()
     # As botocore's. From Python 3.13 the default one also refuses a private CA as `openssl req` makes it.
@@ -116,7 +121,7 @@ class _Exchange:
         self._filling = threading.Lock()
 
     def abort(self) -> None:
-        """Once this returns, nothing more is sent, or written into the request's room."""
+        """Cuts the exchange short. Once this returns, nothing more is sent, or written into the request's room."""
         self._is_aborted = True
         if self._socket:
             with contextlib.suppress(OSError):  # TLS's own method would pull its state from under the other thread
@@ -129,6 +134,7 @@ class _Exchange:
             raise ConnectionAbortedError("nobody waits for it any more")
 
     def carry_out(self, connection: http.client.HTTPConnection, route: Route) -> Answer:
+        """Sends the request and reads its answer, connecting first if need be."""
         headers = self._request.headers()
         try:
             _connect(connection, route)
@@ -152,12 +158,11 @@ class _Exchange:
             raise UnavailableError(f"{type(error).__name__}: {error}") from error
         finally:
             self._socket = None  # the connection may go on to serve another
-            del (
-                self._request
-            )  # which views the caller's memory, and this thread holds us until after the caller has woken
+            # The request views the caller's memory, and this thread holds us until after the caller has woken.
+            del self._request
 
     def _send(self, connection: http.client.HTTPConnection, headers: Mapping[str, str]) -> bool:
-        """False if the server has stopped listening, as it may once it has refused."""
+        """Sends the headers and the body. False if the server has stopped listening, as it may once it has refused."""
         request, url = self._request, urlsplit(self._request.url)
         names = {name.lower() for name in headers}
         target = url.path + (url.query and f"?{url.query}")
@@ -237,9 +242,9 @@ class _Line:
             except queue.Empty:
                 with contextlib.suppress(ValueError):  # it has just been taken, and a job is on its way
                     self._idle.remove(self)
-                    return self._hang_up()
+                    return self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if "_connection" in vars(self):
             self._connection.close()
 
@@ -248,7 +253,7 @@ class _Line:
         try:
             outcome = exchange.carry_out(self._connection, self._origin.route)
         except Exception as error:
-            self._hang_up()
+            self._disconnect()
             outcome = error
         try:
             waiting.get_loop().call_soon_threadsafe(self._deliver, waiting, outcome)
@@ -256,7 +261,7 @@ class _Line:
             del outcome, waiting  # or an error and this frame would keep each other, and the caller's memory
 
     def _deliver(self, waiting: asyncio.Future[Answer], outcome: Answer | Exception) -> None:
-        """On the loop, as `abort` is. So that never meets a connection which is serving the next request."""
+        """Hands over the outcome. It runs on the loop, as `abort` does, which so never cuts off the next request."""
         self._idle.append(self)
         if waiting.done():
             return
@@ -273,7 +278,7 @@ class Direct:
         self._idle: dict[_Origin, collections.deque[_Line]] = collections.defaultdict(collections.deque)
         self._room = asyncio.Semaphore(MOST_CONNECTIONS)
 
-    def _line(self, origin: _Origin) -> _Line:
+    def _take_line(self, origin: _Origin) -> _Line:
         idle = self._idle[origin]
         with contextlib.suppress(IndexError):
             return idle.pop()
@@ -283,11 +288,12 @@ class Direct:
             raise DeclinedError from error
 
     async def send(self, request: Request, route: Route) -> Answer:
-        """One attempt. Any status is an answer; a failure to connect or to get one is UNAVAILABLE."""
+        """Makes one attempt. Any status is an answer; a failure to connect or to get one is UNAVAILABLE."""
         url, exchange = urlsplit(request.url), _Exchange(request)
         async with self._room:
             waiting: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-            self._line(_Origin(url.scheme, url.hostname or "", url.port, route)).jobs.put((exchange, waiting))
+            origin = _Origin(url.scheme, url.hostname or "", url.port, route)
+            self._take_line(origin).jobs.put((exchange, waiting))
             try:
                 return await waiting
             except asyncio.CancelledError:  # by the deadline, or by Ctrl-C

@@ -1,4 +1,4 @@
-"""The life of a driver: found in fsspec's registry, made on first use and after a fork, closed with its backend."""
+"""Finds a driver in fsspec's registry, makes it on first use and after a fork, and closes it with its backend."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class StandIn:
 
 
 def has_stand_in(scheme: str) -> bool:
+    """Whether fsspec's registry has one of our own classes for the scheme, in place of its driver."""
     return scheme in registry and issubclass(registry[scheme], StandIn)
 
 
@@ -50,7 +51,7 @@ def reinstate(scheme: str) -> None:
 
 
 def driver_class(scheme: str) -> Any:
-    """The class that fsspec has for a scheme, or would have without our `StandIn`."""
+    """Gives the class that fsspec has for a scheme, or would have without our `StandIn`."""
     if not has_stand_in(scheme):
         if scheme in registry or scheme in known_implementations:
             return get_filesystem_class(scheme)
@@ -62,13 +63,16 @@ def driver_class(scheme: str) -> Any:
 
 
 def _finalizers(driver: object) -> list[weakref.finalize[Any, Any]]:
-    """fsspec's drivers have no `close`, only these."""
+    """Finds a driver's `weakref.finalize` callbacks, which are all that fsspec's drivers have for a `close`."""
     registered = list(getattr(weakref.finalize, "_registry", ()))
     return [finalizer for finalizer in registered if (state := finalizer.peek()) and state[0] is driver]
 
 
 def _close(made: list[Any]) -> None:
-    """adlfs's finalizer holds its driver, and so would never run. Each waits for the loop, where we may be now."""
+    """Runs a driver's finalizers in a new thread.
+
+    adlfs's finalizer holds its driver, and so would never run by itself. Each waits for the loop, where we may be now.
+    """
 
     def run_finalizers() -> None:
         if getattr(made[0], "storage_options", {}).get("credential"):
@@ -83,6 +87,8 @@ def _close(made: list[Any]) -> None:
 
 
 class PerProcess(Generic[T]):
+    """Holds a value, usually a driver, that is made on first use and made again in a forked child."""
+
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._made: list[T] = []
@@ -92,7 +98,10 @@ class PerProcess(Generic[T]):
         weakref.finalize(self, _close, self._made).atexit = False
 
     def disown(self) -> None:
-        """A driver's finalizer closes its session on the parent's loop, and at exit would wait for that for ever."""
+        """Sets the parent's value aside in a forked child, without closing it.
+
+        A driver's finalizer closes its session on the parent's loop, and at exit would wait for that for ever.
+        """
         self._pid, self._making = os.getpid(), threading.Lock()
         while self._made:
             _inherited.append(driver := self._made.pop())
@@ -100,6 +109,7 @@ class PerProcess(Generic[T]):
                 finalizer.detach()
 
     def get(self) -> T:
+        """Gives this process's value, making it if there is none yet."""
         if self._pid != os.getpid():  # a fork from C runs no hooks
             self.disown()
         if not self._made:

@@ -1,4 +1,4 @@
-"""Any fsspec filesystem, through the few of its methods that take a path literally."""
+"""Serves any fsspec filesystem, through the few of its methods that take a path literally."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "version")
 
 
 def stat_from_info(info: dict[str, Any]) -> FileStat:
+    """Converts a driver's `info` dict, in which each driver has its own keys for the time and the version."""
     if info["type"] in ("directory", "dir"):
         return DIRECTORY
     when = next((info[key] for key in _TIME_KEYS if info.get(key)), 0)
@@ -50,7 +51,11 @@ def _overrides(driver: Any, *names: str) -> bool:
 
 
 class FsspecBackend(Backend):
-    """Assumes little of the driver: one call at a time, and a write is a whole file sent under a temporary name."""
+    """A backend over any driver.
+
+    It assumes little: it makes one call at a time, and sends a file whole, under a temporary name if the driver can
+    move or copy.
+    """
 
     def __init__(self, connect: Callable[[], Any], root: str, requests: Requests, *, writable: bool) -> None:
         self._driver = PerProcess(lambda: (connect(), threading.RLock()))
@@ -59,6 +64,8 @@ class FsspecBackend(Backend):
         self.guarantees = Guarantees(writable=writable, atomic_upload=writable, append=writable)
 
     def run(self, verb: str, path: str, request: Callable[[Any], T], *, retry: bool = True) -> T:
+        """Calls `request(driver)` under the driver's lock, with retries. `verb` and `path` name it in the log."""
+
         def locked() -> T:
             driver, lock = self._driver.get()
             with lock:
@@ -72,9 +79,11 @@ class FsspecBackend(Backend):
         return self.requests.run_blocking(f"{verb} {self.name(path)}", locked, retry=retry)
 
     def name(self, path: str) -> str:
+        """Gives the driver's name for one of our paths."""
         return (self._root + path[1:]).rstrip("/") or self._root
 
     def _fresh(self, driver: Any) -> Any:
+        """Gives the driver, with its cached listings dropped."""
         driver.invalidate_cache()
         return driver
 
@@ -113,6 +122,7 @@ class FsspecBackend(Backend):
         return self.reader_for(path, found)
 
     def reader_for(self, path: str, found: FileStat) -> Reader:
+        """Opens a file whose stat is already known."""
         return _SeekingReader(self, path, found)
 
     def open_writer(self, path: str, mode: WriteMode) -> Writer:
@@ -148,7 +158,8 @@ class FsspecBackend(Backend):
                     shutil.copyfileobj(content, file, 1 << 22)
                 if staged:
                     require_room()
-                    (driver.mv if moves else driver.cp_file)(staging, target)
+                    put_in_place = driver.mv if moves else driver.cp_file
+                    put_in_place(staging, target)
             finally:
                 with contextlib.suppress(Exception):
                     driver.rm_file(staging)
@@ -168,7 +179,7 @@ class FsspecBackend(Backend):
 
 
 class UrlBackend(FsspecBackend):
-    """A protocol for which we have nothing special."""
+    """The backend for a protocol that has no line in `_STORES`."""
 
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
         driver = driver_class(protocol)
@@ -180,7 +191,7 @@ class UrlBackend(FsspecBackend):
 
 
 class _SeekingReader(RemoteReader):
-    """Some drivers' `cat_file` ignores its range, so this seeks in an open file."""
+    """Reads by seeking in an open file, since some drivers' `cat_file` ignores its range."""
 
     request_bytes = 4 << 20
     concurrency = 1

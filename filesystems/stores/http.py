@@ -1,4 +1,4 @@
-"""Read-only HTTP. A directory is a URL that ends in a slash, and its listing is the links on that page."""
+"""Reads files over HTTP. A directory is a URL that ends in a slash, and its listing is the links on that page."""
 
 from __future__ import annotations
 
@@ -59,12 +59,15 @@ class _Links(HTMLParser):
 
 
 def _is_encoded(response: Any) -> bool:
-    """Although we ask for no encoding. The length and the ranges are then of other bytes than the file's."""
+    """Whether the body is compressed, although we ask for no encoding.
+
+    The length and the ranges are then of other bytes than the file's.
+    """
     return response.headers.get("Content-Encoding", "").lower() in _ENCODINGS
 
 
 def _decoded(body: IO[bytes]) -> IO[bytes]:
-    """aiohttp would take a stream that breaks off for a whole one."""
+    """Decompresses a gzip body into a temporary file. aiohttp would take a stream that breaks off for a whole one."""
     body.seek(0)
     plain = tempfile.TemporaryFile()  # noqa: SIM115
     try:
@@ -91,6 +94,8 @@ def _stat(response: Any) -> FileStat:
 
 
 class HttpBackend(Backend):
+    """One web server, read-only."""
+
     guarantees = Guarantees(writable=False)
 
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
@@ -102,7 +107,7 @@ class HttpBackend(Backend):
         self._driver = PerProcess(lambda: self._connect(options))
 
     def with_query(self, query: str) -> HttpBackend:
-        """It shares the session."""
+        """Gives a backend that shares this one's session, and adds the query to its URLs if `encoded` is set."""
         other = copy.copy(self)
         other._query = query
         return other
@@ -122,6 +127,10 @@ class HttpBackend(Backend):
     async def request(
         self, method: str, path: str, span: str | None = None, decoding: bool = False
     ) -> AsyncIterator[Any]:
+        """Makes one attempt and yields the response, or raises for a status of 300 or more.
+
+        `span` is a range of bytes, such as `0-9`.
+        """
         driver = self._driver.get()
         session = await driver.set_session()
         options = {"allow_redirects": True, **driver.kwargs, "auto_decompress": decoding}
@@ -137,9 +146,12 @@ class HttpBackend(Backend):
             yield response
 
     def run(self, method: str, path: str, request: Callable[[], Awaitable[T]], size: int = 0) -> T:
+        """Runs `request` with the deadline and retries. `method` and `path` name it in the log."""
         return self.requests.run(f"{method} {self.root}{path}", request, size=size)
 
     def probe(self, path: str) -> FileStat:
+        """Gives the stat that the headers alone show, in which the length may be unknown."""
+
         async def ask(method: str, span: str | None) -> FileStat:
             async with self.request(method, path, span) as response:
                 return _stat(response)
@@ -160,7 +172,7 @@ class HttpBackend(Backend):
             return reader.stat
 
     def stamp(self, path: str, found: FileStat) -> Stamp | None:
-        """nginx makes its ETag of the time, in whole seconds."""
+        """Allows for a change within the same second, since nginx makes its ETag of the time in whole seconds."""
         text = f"{found.length} {found.mtime_nsec} {found.version}"
         return Stamp.by_clock(text, found.mtime_nsec, 1) if found.version or found.mtime_nsec else None
 
@@ -179,7 +191,10 @@ class HttpBackend(Backend):
             entry = target.path.removeprefix(here.path)
             name = entry.rstrip("/") if self._encoded else unquote(entry.rstrip("/"), errors="surrogateescape")
             if target.netloc == here.netloc and target.path.startswith(here.path) and "/" not in name:
-                (directories if entry.endswith("/") else files).add(name)
+                if entry.endswith("/"):
+                    directories.add(name)
+                else:
+                    files.add(name)
         own = {"", ".", ".."}
         below = sorted(directories - own)
         return Listing(sorted(files - directories - own), below, links=below)  # for all that a page tells
@@ -198,7 +213,10 @@ class HttpBackend(Backend):
 
 
 class _HttpReader(RemoteReader):
-    """A server that ignores Range, or that encodes, sends the whole file, which is then kept in a temporary file."""
+    """Reads by ranges.
+
+    A server that ignores Range, or that encodes, sends the whole file, which is then kept in a temporary file.
+    """
 
     def __init__(self, backend: HttpBackend, path: str, found: FileStat) -> None:
         self._backend = backend
@@ -215,9 +233,11 @@ class _HttpReader(RemoteReader):
         span = f"{offset}-{offset + len(buffer) - 1}" if buffer else None
         async with self._backend.request("GET", self._path, span) as response:
             found = _stat(response)
-            if span and any(new != old for new, old in zip(found, self.stat, strict=True) if new not in (None, 0, -1)):
+            unstated = (None, 0, _UNKNOWN_LENGTH)  # what a field is when the answer has no header for it
+            if span and any(new != old for new, old in zip(found, self.stat, strict=True) if new not in unstated):
                 raise replaced_while_read()
-            if is_whole(response.status, sent := response.headers.get("Content-Range")):
+            sent = response.headers.get("Content-Range")
+            if is_whole(response.status, sent):
                 return await self._download(response)
             if not span:
                 raise UnavailableError(f"the server sent a range ({sent}), and was asked for the whole file")

@@ -1,4 +1,4 @@
-"""What a server's answer or a driver's exception means."""
+"""Turns a server's answer or a driver's exception into one of our errors."""
 
 from __future__ import annotations
 
@@ -68,6 +68,7 @@ TRANSIENT = (UnavailableError, DeadlineExceededError)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:
+    """Gives the seconds that the headers ask a client to wait, or 0."""
     fields = {name.lower(): value for name, value in headers.items()}
     asked = fields.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
@@ -79,6 +80,7 @@ def _asked_wait(headers: Mapping[str, str]) -> float:
 
 
 def with_asked_wait(error: OpError, headers: Mapping[str, str] | None) -> OpError:
+    """Gives the error back. If it is a refusal, its `retry_after` is set from the headers."""
     if isinstance(error, RefusedError) and headers:
         with contextlib.suppress(ValueError, OverflowError):  # a date that cannot be
             error.retry_after = _asked_wait(headers)
@@ -86,32 +88,34 @@ def with_asked_wait(error: OpError, headers: Mapping[str, str] | None) -> OpErro
 
 
 def http_error(status: int, detail: str = "", headers: Mapping[str, str] | None = None) -> OpError:
+    """Makes the error that an HTTP status means."""
     kind = _BY_HTTP_STATUS.get(status, ServerError if status >= 500 else errors.UnknownError)
     return with_asked_wait(kind(f"the server answered {status} {' '.join(detail.split())[:300]}".rstrip()), headers)
 
 
 def empty_answer() -> OpError:
-    """A store may send 200 first, and fail after that."""
+    """Makes the error for a success that has no result. A store may send 200 first, and fail after that."""
     return ServerError("the server answered 200, and then gave no result")
 
 
 def strong_etag(etag: str) -> str:
-    """A CDN marks an ETag as weak on some answers only. It names the same file, but would never satisfy If-Match."""
+    """Drops the `W/` of a weak ETag. A CDN adds it on some answers only, and such an ETag never satisfies If-Match."""
     return etag.removeprefix("W/")
 
 
 def quoted_etag(etag: str) -> str:
-    """An object's ETag as a header has it. Azure and rclone list it without its quotes."""
+    """Gives an object's ETag as a header has it. Azure and rclone list it without its quotes."""
     return '"' + strong_etag(etag).strip('"') + '"'
 
 
 def _could_not_connect(error: BaseException) -> bool:
-    """Each driver wraps the cause in an error of its own."""
+    """Whether the error or its cause is a failure to connect. Each driver wraps that in an error of its own."""
     kinds = {kind.__name__ for each in (error, error.__cause__, error.__context__) for kind in type(each).__mro__}
     return not kinds.isdisjoint(("ConnectionRefusedError", "gaierror", "ClientConnectorError", "ConnectError"))
 
 
 def classify_driver_error(error: BaseException) -> OpError:
+    """Gives our error for a driver's exception, going by its HTTP status, its cause or its class."""
     if not isinstance(error, OpError):
         response = getattr(error, "response", None)
         if status := getattr(response, "status_code", None):
@@ -130,7 +134,10 @@ def classify_driver_error(error: BaseException) -> OpError:
 
 @contextlib.contextmanager
 def applying_options() -> Iterator[None]:
-    """Around the making of a driver or its session, which has nothing to go wrong on but the user's settings."""
+    """Reports an unexplained TypeError, ValueError or AttributeError as a wrong storage option.
+
+    It goes around the making of a driver or its session, where only the user's settings can be wrong.
+    """
     try:
         yield
     except (TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""memory://, in the same store that fsspec's own MemoryFileSystem uses."""
+"""Serves `memory://`, from the same store that fsspec's own MemoryFileSystem uses."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def _stat(file: Any) -> FileStat:
 
 
 class MemoryBackend(Backend):
-    """Works on the store's dict: the driver's methods give `::` a meaning and share one position among readers."""
+    """Keeps files in this process's memory.
+
+    It works on the store's dict, since the driver's methods give `::` a meaning and share one position among readers.
+    """
 
     guarantees = Guarantees(atomic_rename=True, atomic_upload=True, append=True, exclusive_create=True, remote=False)
 
@@ -45,6 +48,7 @@ class MemoryBackend(Backend):
         return file
 
     def _names(self) -> list[str]:
+        """Gives the path of every file, and with a final slash that of every directory that was made."""
         return [*self.driver.store.copy(), *(name + "/" for name in self.driver.pseudo_dirs)]
 
     def stat(self, path: str) -> FileStat:
@@ -79,11 +83,12 @@ class MemoryBackend(Backend):
         return _MemoryWriter(self, path, mode)
 
     def content(self, path: str) -> bytes:
+        """Gives a file's bytes, or no bytes if it is missing."""
         file = self.driver.store.get(path)
         return b"" if file is None else bytes(file.getvalue())
 
     def stamp(self, path: str, found: FileStat) -> Stamp:
-        """fsspec can change a file in place, and keep its time."""
+        """Hashes the bytes, since fsspec can change a file in place and keep its time."""
         return Stamp(hashlib.sha256(self._file(path).getvalue()).hexdigest())
 
     def swap(self, path: str, expected: FileStat, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Reading a remote file by ranged requests."""
+"""Reads a remote file by ranged requests, and checks that each answer has the range that was asked for."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ _CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]+)-(?P<last>[0-9]+)/(?P<lengt
 
 
 def replaced_while_read() -> OpError:
+    """Makes the error for a file that is no longer the version that was opened."""
     return ReplacedError("the file was replaced or removed while it was being read")
 
 
 def more_than_asked() -> OpError:
-    """As from a cache that ignores Range."""
+    """Makes the error for a body that is longer than its range, as from a cache that ignores Range."""
     return UnavailableError("the server sent more than the range that was asked for")
 
 
 @contextlib.contextmanager
 def replaced_if_gone() -> Iterator[None]:
+    """Reports a failed condition, a missing file or a range past the end as a file that was replaced while read."""
     try:
         yield
     except (AbortedError, NotFoundError, OutOfRangeError) as error:
@@ -88,6 +90,7 @@ def require_range(status: int, content_range: str | None, offset: int, count: in
 
 
 def views_of(room: Room) -> list[memoryview]:
+    """Gives the buffers that make up `room`, in order."""
     return room.views if isinstance(room, Scattered) else [room]
 
 

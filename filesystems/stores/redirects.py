@@ -1,4 +1,4 @@
-"""Redirects under aiohttp: a URL keeps its exact text, and nothing that was configured reaches another origin."""
+"""Controls aiohttp's redirects: a URL keeps its exact text, and nothing that was configured reaches another origin."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ def _origin(url: yarl.URL) -> _Origin:
 
 
 def _as_written(url: yarl.URL) -> yarl.URL:
-    """A signature covers a URL's exact text, so that is kept, but for characters that cannot be sent."""
+    """Escapes only the characters that cannot be sent, since a signature covers a URL's exact text."""
     path, query = (
         quote(part, string.punctuation, errors="surrogateescape") for part in (url.raw_path, url.raw_query_string)
     )
     return yarl.URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
 
 
-def _for_a_stranger(request: dict[str, Any]) -> dict[str, Any]:
-    """A request's arguments without what was configured.
+def _for_another_origin(request: dict[str, Any]) -> dict[str, Any]:
+    """Gives a request's arguments without the headers, cookies and `auth` that were configured.
 
     aiohttp itself drops only a few headers by name, so not an `X-Api-Key`, and adds its session's `auth` and `cookies`
     again. Cookies that a server has set stay, since they name the domain that they are for.
@@ -50,20 +50,24 @@ def _for_a_stranger(request: dict[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _request_class(home: _Origin, base: Any) -> Any:
+    """Makes a subclass of aiohttp's request class that sends what was configured only to the origin `home`."""
+
     class Request(base):  # type: ignore[misc]
         """aiohttp makes one for the first URL, and one for each redirect."""
 
         home_origin = home
 
         def __init__(self, method: str, url: yarl.URL, **request: Any) -> None:
-            super().__init__(method, _as_written(url), **request if _origin(url) == home else _for_a_stranger(request))
+            super().__init__(
+                method, _as_written(url), **request if _origin(url) == home else _for_another_origin(request)
+            )
 
     Request.__qualname__ = f"Request{home}"  # fsspec tells options apart by their text
     return Request
 
 
 async def _users_client(get_client: Callable[..., Awaitable[Any]], home: _Origin, /, **keywords: Any) -> Any:
-    """What the user's `get_client` makes, with our class of requests even if it has ignored that keyword."""
+    """Calls the user's `get_client`, and gives its session our request class even if it has ignored that keyword."""
     client = await get_client(**keywords)
     parts = [client, *getattr(client, "__dict__", {}).values()]  # it may be a wrapper, as aiohttp-retry's is
     sessions = [part for part in parts if isinstance(part, aiohttp.ClientSession)]
@@ -79,7 +83,7 @@ async def _users_client(get_client: Callable[..., Awaitable[Any]], home: _Origin
 
 
 def session_options(url: str, options: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    """What fsspec's driver needs over `options`, if their headers, `auth` and cookies are for the origin of `url`.
+    """Gives the options to lay over `options`, so that their headers, `auth` and cookies go only to `url`'s origin.
 
     `defaults` are keywords for the session.
     """

@@ -1,4 +1,4 @@
-"""Requests to a remote store: one deadline and one retry loop for every driver, whose own retries are off."""
+"""Runs requests to a remote store, with one deadline and one retry loop for every driver, whose own retries are off."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ _drop_dead_loop()  # this may be such a child already
 
 
 class _LastingExecutor(ThreadPoolExecutor):
-    """Python shuts every pool when the main thread ends. The loop still needs one then, as to look a host up."""
+    """A thread pool that runs work in the calling thread once it has been shut down.
+
+    Python shuts every pool when the main thread ends, and the loop still needs one then, as to look a host up.
+    """
 
     def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         try:
@@ -62,7 +65,7 @@ _prepared_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    """fsspec's, on which the drivers keep their sessions."""
+    """Gives fsspec's event loop, on which the drivers keep their sessions."""
     loop: asyncio.AbstractEventLoop = fsspec.asyn.get_loop()
     if loop not in _prepared_loops:
         loop.set_default_executor(_LastingExecutor(thread_name_prefix="tensorenv-executor"))
@@ -81,7 +84,11 @@ class _Effort:
 
 
 class Requests:
-    """Takes our own two options out of `options`, and leaves the driver's. `what` names a request in the log."""
+    """Runs one store's requests, retrying transient failures with exponential backoff until the deadline.
+
+    It takes `deadline` and `attempts` out of `options`, and leaves the driver's. `translate` turns a driver's exception
+    into our error. In the methods, `what` names a request in the log.
+    """
 
     def __init__(
         self, options: dict[str, Any], translate: Callable[[BaseException], OpError] = classify_driver_error
@@ -93,6 +100,7 @@ class Requests:
         self._impatient_until = 0.0
 
     def seconds_for(self, size: int = 0) -> float:
+        """Gives the deadline for a request that moves `size` bytes. Only the default one grows with the size."""
         return self._deadline or DEFAULT_DEADLINE + size / _SLOWEST_TRANSFER
 
     def _most_attempts(self) -> float:
@@ -104,6 +112,7 @@ class Requests:
         return math.inf if is_patient else _FEW_ATTEMPTS
 
     def _next_pause(self, effort: _Effort, error: OpError) -> float | None:
+        """Counts a failure, and gives the seconds to wait before the next attempt, or None to give up."""
         now = time.monotonic()
         effort.failures += 1
         effort.ends = min(effort.ends, now + self.seconds_for())  # the allowance for size is for moving, not waiting
@@ -121,6 +130,7 @@ class Requests:
         return pause
 
     def _pause_after(self, effort: _Effort, error: Exception) -> float:
+        """Gives the seconds to wait before a retry, or raises our form of the error if there is to be none."""
         ours = self._translate(error)
         self._has_answered |= isinstance(ours, ServerError) and not isinstance(ours, UnreachableError)
         if not isinstance(ours, TRANSIENT):
@@ -140,6 +150,7 @@ class Requests:
 
     @contextlib.contextmanager
     def _trying(self, what: str) -> Iterator[None]:
+        """Logs one attempt, and notes that the store has answered if it succeeds."""
         started, outcome = time.monotonic(), "done"
         try:
             yield
@@ -167,12 +178,13 @@ class Requests:
             raise DeadlineExceededError(f"no answer within the deadline of {self.seconds_for(size):g} s") from None
 
     def start(self, what: str, request: Callable[[], Awaitable[T]], *, size: int = 0, retry: bool = True) -> Future[T]:
-        """Runs on fsspec's loop. `size` is the payload; `retry=False` is for what must not happen twice."""
+        """Starts a request on fsspec's loop. `size` is its bytes; `retry=False` is for what must not happen twice."""
         if sys.is_finalizing():
             raise UnavailableError("Python is shutting down")
         return asyncio.run_coroutine_threadsafe(self._attempt(what, request, size, retry), _loop())
 
     def run(self, what: str, request: Callable[[], Awaitable[T]], *, size: int = 0, retry: bool = True) -> T:
+        """Starts a request as `start` does, and waits for its result."""
         if lifecycle.is_store_thread():  # where a garbage collection can run anything
             raise FailedPreconditionError("a finalizer on the stores' own thread cannot wait for a request")
         future = self.start(what, request, size=size, retry=retry)
@@ -186,7 +198,7 @@ class Requests:
                 self.start(f"cancel {what}", lambda: asyncio.sleep(0)).exception()
 
     def run_blocking(self, what: str, request: Callable[[], T], *, retry: bool = True) -> T:
-        """For a driver that blocks. It cannot be interrupted, so the deadline ends only the retries."""
+        """Runs a blocking request in this thread. It cannot be interrupted, so the deadline ends only the retries."""
         effort = _Effort(what, time.monotonic() + self.seconds_for(), retry)
         while True:
             try:

@@ -18,7 +18,7 @@ S3_SPELLINGS = ("client_kwargs", *_IN_CLIENT_KWARGS, *_SYNONYMS.values())
 
 
 def _by_usual_names(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """One layer for S3, whose `client_kwargs` keep only what has no name outside them."""
+    """Gives one layer of S3's options under their usual names. `client_kwargs` keeps only what has no other name."""
     options = dict(layer)
     if not isinstance(client := options.pop("client_kwargs", None) or {}, Mapping):
         raise InvalidArgumentError(f"the storage option client_kwargs must be a dict, not {type(client).__name__}")
@@ -37,7 +37,10 @@ def _by_usual_names(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merged(protocol: str, layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """A later layer wins, option by option. On S3 that holds in any spelling, and for each of the `client_kwargs`."""
+    """Merges layers of options.
+
+    A later layer wins, option by option. On S3 that holds in any spelling, and for each of the `client_kwargs`.
+    """
     result: dict[str, Any] = {}
     for layer in layers:
         if protocol == "s3":
@@ -51,7 +54,10 @@ def merged(protocol: str, layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]
 
 
 def without_blanks(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Libraries pass None for an endpoint or a key that they were not given, which must not undo a configured one."""
+    """Drops the Nones among S3's endpoint, keys and `client_kwargs`.
+
+    Libraries pass None for what they were not given, which must not undo a configured value.
+    """
     if protocol != "s3":
         return dict(options)
     said = {name: value for name, value in options.items() if value is not None or name not in S3_SPELLINGS}

@@ -1,4 +1,4 @@
-"""Storage options that are on or off, and that may come as text from a variable or a file."""
+"""Parses the storage options that are on or off, which may come as text from a variable or a file."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def _as_switch(scheme: str, name: str, value: Any) -> Any:
 
 
 def switches_in(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The switches among `options`, with text turned into the bool that it says."""
+    """Gives the switches among `options`, with text turned into the bool that it says."""
     return {name: _as_switch(scheme, name, options[name]) for name in _SWITCHES if name in options}
 
 
 def for_driver(driver: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """What to build a driver class with: `options`, and as bools the switches that they or fsspec's config set.
+    """Gives the keywords for a driver class: `options`, and as bools the switches that they or fsspec's config set.
 
     fsspec lays its config under these by name alone, so for S3 each spelling of the endpoint and keys is settled here.
     """

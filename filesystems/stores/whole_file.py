@@ -1,4 +1,4 @@
-"""Writing to a store that takes only whole files: each flush sends a local copy."""
+"""Writes to a store that takes only whole files: each flush sends a local copy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..errors import AbortedError
 
 
 class WholeFileWriter(Writer):
-    """`publish(path, content, overwrite)` stores the whole of an open file."""
+    """Keeps a file's bytes in a temporary file, which each flush passes to `publish(path, content, overwrite)`."""
 
     def __init__(self, backend: Backend, path: str, mode: WriteMode, publish: Callable[[str, Any, bool], None]) -> None:
         self._backend = backend

@@ -1,4 +1,4 @@
-"""Which repository or bucket an `hf://` URL names, and where the Hub serves it."""
+"""Works out which repository or bucket an `hf://` URL names, and where the Hub serves it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from ...errors import InvalidArgumentError
 
 
 class Address(NamedTuple):
-    """The routes are huggingface_hub's, and start after the endpoint. Its oldest versions know no buckets."""
+    """A repository at a revision, or a bucket.
+
+    Its routes are the part of a URL after the endpoint. They are those of huggingface_hub, whose oldest versions know
+    no buckets.
+    """
 
     kind: str  # one of HUB_KINDS
     name: str  # owner/name
@@ -47,15 +51,15 @@ class Address(NamedTuple):
         return "/" + quote(self.revision, safe="") if self.revision else ""
 
     def file_route(self, path: str) -> str:
-        """Answers with a file's bytes, or with a redirect to them."""
+        """Gives the route that answers with a file's bytes, or with a redirect to them."""
         kind = "" if self.kind == "models" else f"/{self.kind}"
         return f"{kind}/{quote(self.name)}/resolve{self._at_revision}{quote(path)}"
 
     def tree_route(self, path: str) -> str:
-        """Lists one level of a directory."""
+        """Gives the route that lists one level of a directory."""
         below = "/" + quote(path[1:], safe="") if path != "/" else ""
         return f"/api/{self.kind}/{quote(self.name)}/tree{self._at_revision}{below}?recursive=false"
 
     def revision_route(self) -> str:
-        """Tells which commit the revision stands for."""
+        """Gives the route that tells which commit the revision stands for."""
         return f"/api/{self.kind}/{quote(self.name)}/revision{self._at_revision}"

@@ -1,4 +1,4 @@
-"""Requests to the Hub, through huggingface_hub's session and with its settings.
+"""Sends requests to the Hub, through huggingface_hub's session and with its settings.
 
 Its own calls are not used. They retry by themselves, some wait for ever, their errors quote signed URLs, and
 `get_hf_file_metadata` does not tell where the bytes of a Xet file are.
@@ -41,7 +41,10 @@ def redirect_in(answer: Answer) -> str | None:
 
 
 class Client:
-    """Follows redirects itself, so that the token stays with the Hub, and a signed URL can be used again."""
+    """Sends one backend's requests.
+
+    It follows redirects itself, so that the token stays with the Hub, and a signed URL can be used again.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._requests = Requests(options)
@@ -49,13 +52,14 @@ class Client:
         self._settings = PerProcess(lambda: HfFileSystem(**for_driver(HfFileSystem, options)))
 
     def url(self, route: str) -> str:
+        """Gives the whole URL of a route at the configured endpoint."""
         return str(self._settings.get().endpoint.rstrip("/")) + route
 
     def _is_hub(self, url: str) -> bool:
         return _origin(url) == _origin(self.url("/"))
 
     def run(self, method: str, route: str, request: Callable[[], T]) -> T:
-        """Retries `request`. The log shows `route`, wherever that has led."""
+        """Runs `request` with retries. The log shows `route`, wherever that has led."""
         return self._requests.run_blocking(f"{method} {without_credentials(self.url(route))}", request)
 
     def _send_one(self, method: str, url: str, headers: Mapping[str, str], size: int) -> Answer:
@@ -85,7 +89,8 @@ class Client:
         """Makes one attempt, and gives each answer along the redirects, up to the first that `is_enough`."""
         answers = []
         for _ in range(_MOST_REDIRECTS):
-            answers.append(answer := self._send_one(method, url, headers, size))
+            answer = self._send_one(method, url, headers, size)
+            answers.append(answer)
             if (target := redirect_in(answer)) is None or is_enough(answer):
                 return answers
             url = target

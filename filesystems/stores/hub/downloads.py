@@ -1,4 +1,7 @@
-"""A file's bytes. The Hub limits how often it is asked where they are, so its answer is used until it expires."""
+"""Downloads a file's bytes.
+
+The Hub limits how often it is asked where they are, so its answer is used until it expires.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ def _header_in(answers: list[Answer], name: str) -> str:
 
 
 def _hashes_in(answers: list[Answer]) -> dict[str, str]:
-    """By header, and spelled as a listing spells them."""
+    """Gives the content's hashes by header, spelled as a listing spells them."""
     found = {name: strong_etag(_header_in(answers, name)).strip('"') for name in _HASH_HEADERS}
     return {name: value for name, value in found.items() if value}
 
@@ -141,7 +144,8 @@ class Download:
 
     def _content_of(self, answer: Answer, offset: int, count: int) -> bytes:
         content: bytes = answer.content
-        if is_whole(answer.status_code, sent := answer.headers.get("Content-Range", "")):
+        sent = answer.headers.get("Content-Range", "")
+        if is_whole(answer.status_code, sent):
             if len(content) != self.stat.length:
                 raise replaced_while_read()
             return content

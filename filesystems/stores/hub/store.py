@@ -1,4 +1,4 @@
-"""The backends: a bucket, a repository as its branch has it at each call, and one commit of that.
+"""Has the Hub's backends: a bucket, a repository as its branch has it at each call, and one commit of that.
 
 The Hub allows far fewer calls to its API than downloads. So a file is looked at and opened by its download URL alone.
 """
@@ -29,9 +29,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def create(protocol: str, authority: str, options: dict[str, Any]) -> Backend:
-    """A backend is for one repository or bucket, so that looking beside a path never asks for another."""
+    """Makes the backend for one repository or bucket, so that looking beside a path never asks for another."""
     address = Address.parse(authority)
-    return (_Bucket if address.is_bucket else _Repository)(Client(options), address)
+    backend_class = _Bucket if address.is_bucket else _Repository
+    return backend_class(Client(options), address)
 
 
 def _missing() -> NotFoundError:
@@ -129,7 +130,7 @@ class _Repository(_Files, BackendWithCommits):
 
 
 class _Commit(_Files, PinnedBackend):
-    """Learns its commit from the first answer, and then names that in each request.
+    """One commit of a repository. It learns which from the first answer, and then names that in each request.
 
     A commit never changes, so nothing is asked twice.
     """
@@ -160,7 +161,10 @@ class _Commit(_Files, PinnedBackend):
 
     @contextlib.contextmanager
     def _replaced_if_gone(self) -> Iterator[None]:
-        """A branch's history can be rewritten, and its old commits are then dropped."""
+        """Reports a commit that has gone since it was pinned as a replacement.
+
+        A branch's history can be rewritten, and its old commits are then dropped.
+        """
         try:
             yield
         except MissingBucketError as error:

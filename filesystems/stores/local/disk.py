@@ -1,4 +1,4 @@
-"""The backend, and its open files."""
+"""Has the local disk's backend, and its readers and writers."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _file_stat(found: os.stat_result) -> FileStat:
 
 
 class _FileReader(Reader):
-    """Uses only the methods that every Python file has."""
+    """Reads with only the methods that every Python file has. Each subclass adds a faster system call."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
@@ -96,7 +96,7 @@ class _VectoredReader(_PositionalReader):
 
 
 class _FileWriter(PiecewiseWriter):
-    """Uses only the methods that every Python file has."""
+    """Writes with only the methods that every Python file has."""
 
     survives_fork = True
 
@@ -143,6 +143,8 @@ class _FileWriter(PiecewiseWriter):
 
 
 class _VectoredWriter(_FileWriter):
+    """Adds `writev`, and for a large file preallocation and early write-back."""
+
     _write_back_from: int | None = None
 
     def expect(self, size: int, will_sync: bool) -> None:
@@ -157,9 +159,8 @@ class _VectoredWriter(_FileWriter):
         return count
 
     def write_gathered(self, buffers: Sequence[Buffer], size: int) -> None:
-        done = (
-            os.writev(self._file.fileno(), buffers) if len(buffers) <= platforms.MAX_BUFFERS and size < 1 << 30 else 0
-        )
+        fits_one_call = len(buffers) <= platforms.MAX_BUFFERS and size < 1 << 30
+        done = os.writev(self._file.fileno(), buffers) if fits_one_call else 0
         self._start_write_back()
         if done < size:
             for view in map(as_bytes, buffers):
@@ -199,6 +200,8 @@ def _listing_of(entries: Iterable[os.DirEntry[str]]) -> Listing:
 
 
 class LocalBackend(Backend):
+    """The local disk. Its one instance is `LOCAL`."""
+
     guarantees = Guarantees(
         real_directories=True,
         atomic_rename=True,
@@ -265,7 +268,7 @@ class LocalBackend(Backend):
         return True
 
     def _rename_by_link(self, source: str, target: str) -> bool:
-        """Unlike rename, link refuses an existing target atomically."""
+        """Moves a file by a hard link, which refuses an existing target atomically. False if that cannot be used."""
         if os.path.isdir(source) or self.is_link(source):
             return False
         moved, before = self.stat(source), os.stat(source)
@@ -281,11 +284,15 @@ class LocalBackend(Backend):
         return True
 
     def _unlink_moved(self, source: str, target: str, before: os.stat_result) -> None:
-        """A writer may have replaced the source since it was linked, and only a rename shows which file it takes."""
+        """Removes the old name of a file that was moved by a link.
+
+        A writer may have replaced the source since it was linked, and only a rename shows which file it takes.
+        """
         directory, name = os.path.split(source)
         if staged_for(name):  # nobody else writes that
             return os.unlink(source)
-        os.rename(source, aside := os.path.join(directory, staging_name(name)))
+        aside = os.path.join(directory, staging_name(name))
+        os.rename(source, aside)
         with contextlib.suppress(FileExistsError, FileNotFoundError):  # a still newer one; a target that has moved on
             # Some FUSE mounts give each link a number of its own, so the target alone cannot tell.
             if not (os.path.samestat(os.stat(aside), before) or os.path.samefile(aside, target)):
@@ -303,12 +310,13 @@ class LocalBackend(Backend):
         return True
 
     def stamp(self, path: str, found: FileStat) -> Stamp:
-        """No program can set the time of the last change, as it can that of the last write."""
+        """Includes the file's ctime, which no program can set, as it can the time of the last write."""
         now = system().stat(path)
         if not stat.S_ISREG(now.st_mode):
             raise FailedPreconditionError("it is a device, a pipe or a socket")
         text = f"{now.st_size} {now.st_mtime_ns} {now.st_ctime_ns} {now.st_ino}"
-        return Stamp.by_clock(text, max(now.st_ctime_ns, now.st_mtime_ns), 0.02 if now.st_ctime_ns % 10**9 else 2)
+        tick = 0.02 if now.st_ctime_ns % 10**9 else 2  # a time in whole seconds suggests that the clock is coarse
+        return Stamp.by_clock(text, max(now.st_ctime_ns, now.st_mtime_ns), tick)
 
     def openness(self, path: str) -> int:
         return (os.stat(path).st_mode & 0o077).bit_count() if os.path.exists(path) else 0o077

@@ -1,4 +1,4 @@
-"""The local disk's lock, which the kernel frees when its holder dies."""
+"""Provides the local disk's lock, which the kernel frees when its holder dies."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ def _forget_parent_locks() -> None:
 
 
 class FileLock(Lock):
+    """An exclusive kernel lock on a file, which is created to take the lock and removed to release it."""
+
     _descriptor = -1
 
     def __init__(self, path: str) -> None:
@@ -29,7 +31,11 @@ class FileLock(Lock):
         self._pid = os.getpid()
 
     def try_acquire(self) -> bool:
-        """It holds the file open only for reading: a mounted bucket can neither reopen nor remove one being written."""
+        """Takes the lock if it is free.
+
+        It holds the file open only for reading where it can: a mounted bucket can neither reopen nor remove one being
+        written.
+        """
         self.was_abandoned = False
         try:
             os.close(system().open_descriptor(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))

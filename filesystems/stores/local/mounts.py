@@ -1,4 +1,7 @@
-"""What a mount may lack. A failed call can ruin the file that it was made on, so each is tried on a scratch file."""
+"""Finds out what a mount lacks.
+
+A failed call can ruin the file that it was made on, so it is tried on a scratch file.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,7 @@ def _removing(*paths: str) -> Iterator[None]:
 
 
 def takes_rewrites(path: str) -> bool:
+    """Whether the mount that holds `path` lets a writer go back and change bytes."""
     scratch = _scratch_path(path)
     try:
         with _removing(scratch), open(scratch, "xb", buffering=0) as file:
@@ -45,7 +49,7 @@ def takes_rewrites(path: str) -> bool:
 
 
 def rename(source: str, target: str, overwrite: bool = True) -> None:
-    """The system's, whose failure says what the mount lacks."""
+    """Renames a file or a directory. If the mount cannot, the error says so and what to do."""
     try:
         system().rename(source, target, overwrite)
     except OSError as error:
@@ -62,7 +66,7 @@ def rename(source: str, target: str, overwrite: bool = True) -> None:
 
 
 def require_rename(path: str) -> None:
-    """Before much is written that could never get its name."""
+    """Raises if the mount cannot rename, before much is written that could never get its name."""
     first, second = _scratch_path(path), _scratch_path(path)
     with _removing(first, second):
         open(first, "xb").close()

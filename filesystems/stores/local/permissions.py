@@ -1,8 +1,8 @@
-"""The modes and groups of new files and directories, chosen so that a copy is never more open than its source.
+"""Chooses the modes and groups of new files and directories, so that a copy is never more open than its source.
 
 A new entry is *like* one file, whose owner, group and mode it takes, and has *limits*: files whose readers alone it
-lets in. With limits alone it gets the first one's mode less the umask, as from `cp`. It is created that
-closed, since whoever opens it while it is still empty can read all that is written later.
+lets in. With limits alone it gets the first one's mode less the umask, as from `cp`. It is created that closed, since
+whoever opens it while it is still empty can read all that is written later.
 
 What comes from outside into a team's setgid directory keeps the team's group, and has its mode narrowed to suit.
 """
@@ -47,7 +47,7 @@ def _access(path: str) -> Access:
 
 
 def _accesses(paths: Iterable[str]) -> list[Access]:
-    """Of those that exist."""
+    """Gives the mode and group of each of the paths that exists."""
     found = []
     for path in paths:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -77,7 +77,7 @@ def _set_mode(path: str, mode: int) -> None:
 
 
 def is_more_open(path: str, limit: str) -> bool:
-    """Whether it lets in anyone who may not read `limit`."""
+    """Whether `path` lets in anyone who may not read `limit`."""
     found = _access(path)
     return found.within(_accesses([limit])) != found.mode
 
@@ -103,6 +103,7 @@ class Permissions:
         return bool(self._like or self._limits)
 
     def first_mode(self, path: str, *, is_directory: bool = False) -> int:
+        """Gives the mode to create the entry with."""
         if self._like:
             return self._like.mode & stat.S_IRWXU  # until it has the right group
         source = self._limits[0].mode
@@ -112,6 +113,7 @@ class Permissions:
         return Access(mode, _group_of_new(path)).within(self._limits)
 
     def apply(self, path: str) -> None:
+        """Gives the new entry the owner, group and mode of `like`, within the limits and as far as we may."""
         if (like := self._like) is None:
             return
         new = os.stat(path)

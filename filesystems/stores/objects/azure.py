@@ -1,4 +1,4 @@
-"""Azure Blob Storage. adlfs supplies the client and the credentials.
+"""Serves Azure Blob Storage. adlfs supplies the client and the credentials.
 
 There is no server-side copy: Azure's runs in the background, and a target is visible, and empty, until it ends.
 """
@@ -87,13 +87,13 @@ def _error_of(status: int, code: str, headers: Mapping[str, str] | None) -> OpEr
 
 
 def _require_version(headers: Mapping[str, str], version: Any) -> None:
-    """A cache on the way may ignore the request's condition."""
+    """Raises ABORTED if the answer is of another version. A cache on the way may ignore the request's condition."""
     if version and quoted_etag(headers.get("etag", version)) != version:
         raise AbortedError("the ETag changed")
 
 
 def _download(blob: Any, offset: int, count: int, version: Any = None) -> Any:
-    """The SDK's download. That may take several requests, and takes any answer for the range that it asked for."""
+    """Starts the SDK's download, checking each answer: the SDK may make several requests, and trusts their ranges."""
 
     def check(exchange: Any) -> None:
         asked, answer = exchange.http_request.headers, exchange.http_response
@@ -118,7 +118,10 @@ def _block_prefix(put: Put, id_length: int) -> str:
 
 
 class _SentOnce:
-    """aiohttp sends a PUT again, unseen, when a connection drops. The refusal of that would pass for a lost race."""
+    """A body that can be sent only once.
+
+    aiohttp sends a PUT again, unseen, when a connection drops. The refusal of that would pass for a lost race.
+    """
 
     def __init__(self, data: bytes) -> None:
         self._unsent = [data]
@@ -133,6 +136,8 @@ class _SentOnce:
 
 
 class AzureBackend(ObjectStore):
+    """One container. An upload in parts stages blocks, and then commits their list."""
+
     reuses_from, reuses_only_parts = 1 << 20, True
     marker_headers = Headers(metadata={"hdi_isfolder": "true"})  # which on a Data Lake account makes a real directory
     _direct_calls: DirectCalls | None = None
@@ -161,6 +166,7 @@ class AzureBackend(ObjectStore):
         return ours if isinstance(ours, PermissionError) else UnavailableError(ours.message)  # a body that broke off
 
     async def _directly(self, driver: Any, key: str, ask: Callable[[Any], Awaitable[object]], **bytes_: Any) -> Answer:
+        """Sends the request that `ask` makes over the direct transport, and raises for an answer that is a failure."""
         if self._direct_calls is None or self._direct_calls.service is not driver.service_client:
             self._direct_calls = DirectCalls(driver.service_client, getattr(driver, "_timeout_kwargs", {}))
         answer = await self._direct_calls.call(self.direct.get(), (self.bucket, key), ask, **bytes_)
@@ -180,7 +186,8 @@ class AzureBackend(ObjectStore):
         download = await _download(self._blob(driver, key), 0, size)
         blob = download.properties
         blob.size = int(blob.content_range.rpartition("/")[2])  # in place of the range's
-        await fill(memoryview(start := bytearray(min(size, blob.size))), download.chunks())
+        start = bytearray(min(size, blob.size))
+        await fill(memoryview(start), download.chunks())
         return _head(blob), start
 
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
@@ -239,7 +246,7 @@ class AzureBackend(ObjectStore):
         await self._blob(driver, key).append_block(_SentOnce(data), len(data), appendpos_condition=offset, **_ONCE)
 
     async def _blocks(self, driver: Any, key: str, kind: str = "uncommitted") -> list[bytes]:
-        """Their ids, from the answer itself: the SDK leaves one encoded, without a word, if it is not text."""
+        """Lists a blob's block ids, from the raw answer: the SDK silently leaves one encoded if it is not text."""
         answers: list[Any] = []
         try:
             await self._blob(driver, key).get_block_list(kind, raw_response_hook=answers.append, **_ONCE)
@@ -250,12 +257,15 @@ class AzureBackend(ObjectStore):
             raise
 
     async def begin_upload(self, driver: Any, put: Put) -> str:
-        """Blocks need no session, only ids of their own: as long as any that an aborted upload has left."""
+        """Chooses the prefix of the block ids, which must be as long as any that an aborted upload has left."""
         staged = await self._blocks(driver, put.key)
         return _block_prefix(put, len(staged[0]) if staged else _BLOCK_ID_LENGTH)
 
     def begin_after(self, put: Put, old: FileStat, parts: int) -> tuple[Any, list[Any]] | None:
-        """The commit's condition proves that these were still the blob's blocks."""
+        """Begins with the blob's committed blocks.
+
+        The commit's condition proves that these were still the blob's blocks.
+        """
         blocks = self.run(self._blocks, put.key, "committed")
         is_fit = all(len(block) == _BLOCK_ID_LENGTH and block.isascii() for block in blocks)
         if not (blocks and is_fit and len(blocks) + parts <= _MOST_BLOCKS):
@@ -278,7 +288,10 @@ class AzureBackend(ObjectStore):
         await self._blob(driver, put.key).commit_block_list(receipts, **_commit_options(put))
 
     async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None:
-        """Blocks are freed only with their blob. Those beside a committed one go at its next write, or in a week."""
+        """Deletes a blob that has nothing but this upload's blocks.
+
+        Blocks are freed only with their blob. Those beside a committed one go at its next write, or in a week.
+        """
         staged = await self._blocks(driver, put.key)
         blob = self._blob(driver, put.key)
         if staged and all(block.startswith(upload.encode()) for block in staged) and not await blob.exists(**_ONCE):

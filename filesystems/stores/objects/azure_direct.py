@@ -1,4 +1,4 @@
-"""Azure's requests for blobs' bytes, over the direct transport.
+"""Sends Azure's requests for blobs' bytes over the direct transport.
 
 The SDK builds and signs each as usual, for a client whose transport hands it back unsent. No signature covers a body.
 """
@@ -35,7 +35,7 @@ class _HandingBack(AsyncHttpTransport):  # type: ignore[misc]
 
 
 class DirectCalls:
-    """For one of adlfs's clients. Without `timeouts` of the user's, it has the SDK's."""
+    """Makes the direct requests of one of adlfs's clients. Without `timeouts` of the user's, it has the SDK's."""
 
     def __init__(self, service: Any, timeouts: Mapping[str, float]) -> None:
         self.service = service

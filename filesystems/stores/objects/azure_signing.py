@@ -1,4 +1,4 @@
-"""Shared access signatures for one blob, by the SDK: with the account's key, or one delegated to an identity."""
+"""Makes a shared access signature for one blob, with the account's key or one delegated to an identity."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LAST_DATE = datetime(9999, 12, 31, tzinfo=UTC)
 
 
 async def with_signature(service: Any, blob: Any, method: SignedMethod, seconds: int) -> str:
-    """The blob's URL, with the least permission that allows `method`."""
+    """Gives the blob's signed URL, with the least permission that allows `method`."""
     credential, address, now = service.credential, urlsplit(blob.primary_endpoint), datetime.now(UTC)
     if getattr(credential, "account_key", None):
         require_at_most(int((_LAST_DATE - now).total_seconds()), seconds, "Azure's signature")

@@ -1,4 +1,4 @@
-"""The request that changes an object. It takes effect once, and is harmless if a copy of it lands later."""
+"""Sends the request that changes an object, so that it takes effect once and a copy that lands late is harmless."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _LOOKS = 3  # at a version to replace, before a writer that keeps losing the rac
 
 
 class Change(ABC):
+    """A request that changes one object. Before each retry, it looks whether an earlier attempt has landed."""
+
     def __init__(self, store: Client, key: str) -> None:
         self._store = store
         self._key = key
@@ -36,7 +38,7 @@ class Change(ABC):
 
     @abstractmethod
     def _is_done(self, found: Head | None) -> bool:
-        """`found` is None if there is no such object."""
+        """Whether the object shows that the change has taken effect. `found` is None if there is no such object."""
 
     def _require_condition(self, found: Head | None) -> None:
         """Raises if what a look has found rules the change out."""
@@ -88,6 +90,8 @@ class Change(ABC):
 
 
 class Deletion(Change):
+    """The removal of an object, or with `version` of that version only."""
+
     def __init__(self, store: Client, key: str, version: Any) -> None:
         super().__init__(store, key)
         self._version = version
@@ -96,6 +100,7 @@ class Deletion(Change):
         return found is None
 
     def send(self) -> None:
+        """Deletes the object. If the store refuses to take a condition, it deletes without one."""
         try:
             self._send(self._store.delete, self._key, self._version)
         except (UnimplementedError, PermissionError):  # no such condition, or no right to read what it compares
@@ -119,10 +124,11 @@ class Extension(Change):
         return False
 
     def finish(self) -> None:
+        """Appends the bytes."""
         self._send(self._store.append_in_place, *self._arguments, size=len(self._arguments[2]))
 
     def cancel(self) -> None:
-        pass
+        """Does nothing, since nothing is staged. It lets a writer treat this as it does an `Upload`."""
 
 
 def _failure_of(put: Put) -> OpError:
@@ -150,6 +156,7 @@ class Publication(Change):
         self.is_worth_a_check = True  # where the store may ignore the condition
 
     def _must_look(self) -> bool:
+        """Whether a write with no condition must first find the version that it replaces, to use as one."""
         guarantees = self._store.guarantees
         return guarantees.exclusive_create and guarantees.conditional_replace and not self.put.needs
 
@@ -176,7 +183,7 @@ class Publication(Change):
         self._store.note_written(self._key)
 
     def _send_on_condition(self, put: Put, request: Callable[..., Any], arguments: tuple[Any, ...], size: int) -> None:
-        """Where the store takes no such condition, a look just before has to do."""
+        """Sends the write with its condition. Where the store takes no such condition, a look just before has to do."""
         if put.needs is None:
             return self._send(request, put, *arguments, size=size)
         if getattr(self._store.guarantees, put.needs):
@@ -185,23 +192,31 @@ class Publication(Change):
             except UnimplementedError as error:
                 if isinstance(error, OtherKindError):
                     raise
-        if not self._is_done(found := self._store.find_head(self._key)):
+        found = self._store.find_head(self._key)
+        if not self._is_done(found):
             _require(put, found)
             self._send(request, put._replace(if_absent=False, if_version=None), *arguments, size=size)
             self._store.withdraw(put.needs)
 
     def send(self, request: Callable[..., Any], *arguments: Any, size: int = 0) -> None:
-        """For a request that a store takes only once, as the end of an upload in parts is."""
+        """Sends the write on its own condition, if any.
+
+        It suits a request that a store takes only once, such as the end of an upload in parts.
+        """
         store, needs = self._store, self.put.needs
         relies_on_store = needs and getattr(store.guarantees, needs) and self.is_worth_a_check
         if relies_on_store and store.may_ignore(self.put, in_parts=request == store.finish_upload):
             with contextlib.suppress(PermissionDeniedError):  # credentials may allow writing alone
-                if not self._is_done(found := store.find_head(self._key)):
+                found = store.find_head(self._key)
+                if not self._is_done(found):
                     self._require_condition(found)
         self._send_as(self.put, request, arguments, size)
 
     def send_repeatable(self, request: Callable[..., Any], *arguments: Any, size: int = 0) -> None:
-        """A stray copy of this request would undo any later write, so it always names the version that it replaces."""
+        """Sends a write that names the version that it replaces, since a stray copy of it would undo any later write.
+
+        It goes without if it may not look, or keeps losing the race.
+        """
         looks = _LOOKS if self._must_look() else 0
         with contextlib.suppress(PermissionDeniedError):  # it may not look
             for _ in range(looks):

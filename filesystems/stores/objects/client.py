@@ -1,4 +1,4 @@
-"""The single requests that S3, GCS and Azure each supply."""
+"""Defines the single requests that each object store supplies, and runs them with retries."""
 
 from __future__ import annotations
 
@@ -53,11 +53,14 @@ class Put(NamedTuple):
         return "exclusive_create" if self.if_absent else "conditional_replace" if self.if_version else None
 
     def content(self) -> dict[str, str]:
-        """Those that fit in an HTTP header, which GCS's need not."""
+        """Gives the content headers whose values fit in an HTTP header, which those from GCS need not."""
         return {name: value for name, value in self.headers.content.items() if _HEADER_TEXT.fullmatch(value)}
 
     def metadata(self, most_bytes: int, names: str | None = None) -> dict[str, str]:
-        """What the store can hold of another's. With the pattern of its `names`, each entry is an HTTP header."""
+        """Gives as much of the metadata as the store can hold, and the write id.
+
+        `names` is the pattern of valid names, for a store that sends each entry as an HTTP header.
+        """
         kept: dict[str, str] = {}
         room = most_bytes - len(WRITE_ID + self.write_id)
         for name, value in self.headers.metadata.items():
@@ -71,6 +74,8 @@ class Put(NamedTuple):
 
 
 class Head(NamedTuple):
+    """What a store tells of an object without sending its bytes."""
+
     stat: FileStat
     write_id: str | None
     headers: Headers = Headers()  # without the tags, which take a request of their own
@@ -79,6 +84,7 @@ class Head(NamedTuple):
 
     @classmethod
     def of(cls, stat: FileStat, content: Mapping[str, Any], metadata: Mapping[str, str] | None, **more: bool) -> Head:
+        """Makes one from a store's answer, taking the write id out of the metadata and dropping empty headers."""
         ours = [value for name, value in (metadata or {}).items() if name.lower() == WRITE_ID]
         theirs = {name: value for name, value in (metadata or {}).items() if name.lower() != WRITE_ID}
         headers = Headers({name: value for name, value in content.items() if value}, theirs)
@@ -86,6 +92,8 @@ class Head(NamedTuple):
 
 
 class Content(NamedTuple):
+    """All the bytes of one version of an object, kept so that an append need not download them."""
+
     key: str
     version: Any
     data: bytes
@@ -96,13 +104,19 @@ class OtherKindError(UnimplementedError):
 
 
 class Page(NamedTuple):
+    """One page of a listing."""
+
     files: dict[str, FileStat]  # by whole key
     directories: list[str]  # whole keys, each with its final slash
     next_token: str | None
 
 
 class Client(Backend):
-    """Each abstract method is one request with no retries, and is given the driver, which holds the session."""
+    """The requests to one bucket.
+
+    Each abstract method but `connect` is one request with no retries, and is given the driver, which holds the session.
+    Callers pass it to `run` or `start`, as in `self.run(self.head, key)`.
+    """
 
     parts_in_any_order = True
     reuses_from: float = math.inf  # the length from which `begin_after` is worth its requests
@@ -124,17 +138,23 @@ class Client(Backend):
         self._driver = PerProcess(lambda: setting_up.run_blocking(what, lambda: connect(options), retry=False))
 
     @abstractmethod
-    def connect(self, options: dict[str, Any]) -> Any: ...
+    def connect(self, options: dict[str, Any]) -> Any:
+        """Makes the driver from the storage options. It is called on first use, once in each process."""
 
     def translate(self, error: BaseException) -> OpError:
+        """Gives our error for an exception of the driver's."""
         return classify_driver_error(error)
 
     @abstractmethod
-    async def head(self, driver: Any, key: str) -> Head: ...
+    async def head(self, driver: Any, key: str) -> Head:
+        """Describes an object. Fails with NOT_FOUND if there is none."""
 
     @abstractmethod
     async def list_page(self, driver: Any, prefix: str, token: str | None, limit: int, is_flat: bool) -> Page:
-        """Unless `is_flat`, all keys that go on past another slash show as one directory."""
+        """Lists up to `limit` keys that begin with `prefix`, going on from the last page's `token`.
+
+        Unless `is_flat`, all keys that go on past another slash show as one directory.
+        """
 
     @abstractmethod
     async def get(self, driver: Any, key: str, version: Any, offset: int, buffer: Room) -> None:
@@ -142,24 +162,27 @@ class Client(Backend):
 
     @abstractmethod
     async def put(self, driver: Any, put: Put, data: bytes) -> Any:
-        """Gives the new version, if the answer has it."""
+        """Writes a whole object on `put`'s condition. Gives the new version, if the answer has it."""
 
     @abstractmethod
-    async def begin_upload(self, driver: Any, put: Put) -> str: ...
+    async def begin_upload(self, driver: Any, put: Put) -> str:
+        """Begins an upload in parts, and gives the id that the next three methods take as `upload`."""
 
     @abstractmethod
     async def put_part(self, driver: Any, put: Put, upload: str, number: int, offset: int, data: Scattered) -> Any:
-        """Parts count from 1. The result is the receipt that `finish_upload` needs."""
+        """Sends one part, and gives the receipt that `finish_upload` needs. Parts count from 1."""
 
     @abstractmethod
-    async def finish_upload(self, driver: Any, put: Put, upload: str, receipts: list[Any], size: int) -> None: ...
+    async def finish_upload(self, driver: Any, put: Put, upload: str, receipts: list[Any], size: int) -> None:
+        """Makes the object appear, on `put`'s condition. `receipts` are in the order of the parts."""
 
     @abstractmethod
-    async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None: ...
+    async def cancel_upload(self, driver: Any, put: Put, upload: str) -> None:
+        """Discards an unfinished upload and its parts."""
 
     @abstractmethod
     async def delete(self, driver: Any, key: str, version: Any) -> None:
-        """Of that version only, if one is given."""
+        """Deletes an object. If a version is given, it deletes that version only."""
 
     # The rest is optional.
 
@@ -171,15 +194,15 @@ class Client(Backend):
         return None
 
     def begin_unordered(self, put: Put) -> Any:
-        """Without `parts_in_any_order`: begins another kind of upload, which takes them so. None if it cannot."""
+        """Begins an upload that takes parts in any order, on a store whose usual kind does not. None if it cannot."""
         return None
 
     def before_finish(self, upload: Any) -> None:
-        """All its parts have arrived."""
+        """Is called when all of an upload's parts have arrived, before `finish_upload`."""
         return None
 
     def after_upload(self, put: Put, upload: Any, is_finished: bool) -> None:
-        """It has been finished or cancelled."""
+        """Is called when an upload in parts has been finished or cancelled, to clear up."""
         return None
 
     def may_ignore(self, put: Put, in_parts: bool) -> bool:
@@ -187,21 +210,23 @@ class Client(Backend):
         return False
 
     async def refresh_credentials(self, driver: Any, error: OpError) -> bool:
-        """After UNAUTHENTICATED: whether there may now be better ones."""
+        """Tries to renew the credentials after UNAUTHENTICATED, and says whether there may now be better ones."""
         return False
 
     async def get_start(self, driver: Any, key: str, size: int) -> tuple[Head, bytearray]:
-        """`head`, and with the same request up to `size` bytes. It may give OUT_OF_RANGE for an empty object."""
+        """Gives `head` and, by the same request, up to `size` first bytes. An empty object may give OUT_OF_RANGE."""
         return await self.head(driver, key), bytearray()
 
     async def tags(self, driver: Any, key: str) -> dict[str, str]:
+        """Gives an object's tags."""
         return {}
 
     async def append_in_place(self, driver: Any, key: str, offset: int, data: bytes) -> None:
-        """ABORTED unless the object's length is `offset`."""
+        """Adds bytes to an object that `grows_in_place`. Fails with ABORTED unless its length is `offset`."""
         raise UnimplementedError("this store cannot append in place")
 
     def _attempts(self, request: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], Awaitable[Any]]:
+        """Gives the function that makes one attempt at a request. Credentials are refreshed at most once over all."""
         driver, has_refreshed = self._driver.get(), False
 
         async def attempt() -> Any:
@@ -221,18 +246,22 @@ class Client(Backend):
         return attempt
 
     def _what(self, request: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
+        """Names a request for the log."""
         key = next((each for each in arguments if isinstance(each, str | Put)), "")
         return f"{request.__name__.lstrip('_')} {self._root}{key.key if isinstance(key, Put) else key}"
 
     def start(self, request: Callable[..., Any], *arguments: Any, size: int = 0, retry: bool = True) -> Future[Any]:
+        """Starts `request(driver, *arguments)`, with the deadline and retries of `Requests.start`."""
         what = self._what(request, arguments)
         return self.requests.start(what, self._attempts(request, arguments), size=size, retry=retry)
 
     def run(self, request: Callable[..., Any], *arguments: Any, size: int = 0, retry: bool = True) -> Any:
+        """Starts a request as `start` does, and waits for its result."""
         what = self._what(request, arguments)
         return self.requests.run(what, self._attempts(request, arguments), size=size, retry=retry)
 
     def run_each(self, request: Callable[..., Any], calls: Sequence[tuple[Any, ...]], size: int = 0) -> list[Any]:
+        """Runs a request once for each tuple of arguments, several at a time, and gives the results in order."""
         results = []
         for first in range(0, len(calls), _AT_ONCE):
             started = [self.start(request, *arguments, size=size) for arguments in calls[first : first + _AT_ONCE]]
@@ -241,9 +270,11 @@ class Client(Backend):
         return results
 
     def read_range(self, key: str, version: Any, offset: int, room: Room) -> None:
+        """Fills `room` from that version of an object, starting at `offset`."""
         self.run(self.get, key, version, offset, room, size=len(room))
 
     def find_head(self, key: str) -> Head | None:
+        """Describes an object, or gives None if there is none. Raises UnseenError if the credentials cannot tell."""
         try:
             found: Head = self.run(self.head, key)
         except NotFoundError:
@@ -260,9 +291,11 @@ class Client(Backend):
         return found
 
     def find_object(self, key: str) -> FileStat | None:
+        """Gives the stat from `find_head`, or None if there is no such object."""
         return found.stat if (found := self.find_head(key)) else None
 
     def all_headers(self, key: str, head: Head) -> Headers:
+        """Gives an object's headers with its tags, which are left out if reading them is refused."""
         if head.has_tags:
             with contextlib.suppress(PermissionDeniedError):
                 return head.headers._replace(tags=self.run(self.tags, key))
@@ -270,17 +303,20 @@ class Client(Backend):
         return head.headers
 
     def withdraw(self, guarantee: str) -> None:
+        """Turns off one of the `Guarantees`, which the store has shown that it lacks."""
         if getattr(self.guarantees, guarantee):
             lacking = guarantee.replace("_", " ")
             _log.info("%s has no %s, so checking instead: keep to one writer for each path", self._root, lacking)
         self.guarantees = self.guarantees._replace(**{guarantee: False})
 
     def wait_for_turn(self, key: str) -> None:
+        """Sleeps until `seconds_between_writes` have passed since we last wrote the key."""
         if (left := self._recent_writes.get(key, -math.inf) + self.seconds_between_writes - time.monotonic()) > 0:
             _log.info("waiting %.1f s to write %s%s again, as the store demands", left, self._root, key)
             time.sleep(left)
 
     def note_written(self, key: str) -> None:
+        """Remembers when a key was written, for `wait_for_turn`."""
         if self.seconds_between_writes:
             self._recent_writes.pop(key, None)
             self._recent_writes[key] = time.monotonic()
@@ -289,6 +325,8 @@ class Client(Backend):
 
 
 class ObjectReader(RemoteReader):
+    """Reads one version of an object. `start` is its first bytes, if they are already at hand."""
+
     def __init__(self, store: Client, key: str, head: Head, start: bytes | bytearray = b"") -> None:
         self._store = store
         self._start = memoryview(start)

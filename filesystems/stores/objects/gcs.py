@@ -1,4 +1,7 @@
-"""Google Cloud Storage, by its JSON API. gcsfs supplies the session and the credentials; its retries cannot be set."""
+"""Serves Google Cloud Storage by its JSON API.
+
+gcsfs supplies only the session and the credentials, since its retries cannot be set.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,10 @@ def _as_json(resource: Any) -> tuple[dict[str, str], Views | None]:
 
 
 def _parsed(answer: Answer) -> Any:
-    """Each of the API's resources names its kind, as a gateway's own page does not. An imitation's object may not."""
+    """Gives the resource in an answer, and refuses a gateway's own page.
+
+    Each of the API's resources names its kind, but an imitation's object may have only a generation.
+    """
     with contextlib.suppress(ValueError, AttributeError):
         resource = json.loads(answer.body)
         if resource.get("kind", "").startswith("storage#") or "generation" in resource:
@@ -65,14 +71,14 @@ def _payer(driver: Any) -> dict[str, str]:
 
 
 def _require_finished(answer: Answer) -> None:
-    """For the last request of a resumable upload. Only the object's description shows that it is there."""
+    """Raises unless the last answer of a resumable upload describes the object, which alone shows that it is there."""
     if answer.status == _RESUME_INCOMPLETE:
         raise UnavailableError("the server lacks part of the upload")
     _parsed(answer)
 
 
 def _route(driver: Any, session: Any) -> Route | None:
-    """None if the user has set up the session, or limited a request's whole time."""
+    """Gives the direct transport's settings. None if the user has set up the session, or limited a request's time."""
     limits = driver.requests_timeout or aiohttp.ClientTimeout()
     is_users_own = driver.session_kwargs or session.trust_env or getattr(driver, "_use_client_cert", False)
     if is_users_own or not isinstance(limits, aiohttp.ClientTimeout) or limits.total:
@@ -95,6 +101,8 @@ async def _through_session(session: Any, request: Request, timeout: Any) -> Answ
 
 
 class GcsBackend(ObjectStore):
+    """One bucket. An object's version is its generation."""
+
     reuses_from = 1 << 20
     parts_in_any_order = False
     seconds_between_writes = 1.0
@@ -111,7 +119,7 @@ class GcsBackend(ObjectStore):
         return classify_driver_error(error)
 
     async def refresh_credentials(self, driver: Any, error: OpError) -> bool:
-        """gcsfs goes only by the time at which a token should expire."""
+        """Marks the token as expired, since gcsfs goes only by the time at which it should expire."""
         if credentials := driver.credentials.credentials:
             credentials.expiry = datetime.now(UTC).replace(tzinfo=None)
         return credentials is not None
@@ -136,7 +144,10 @@ class GcsBackend(ObjectStore):
         *,
         is_bulk: bool = False,
     ) -> Answer:
-        """With `is_bulk`, for an object's bytes, it takes the direct transport if the settings allow."""
+        """Sends one request, and raises for an answer that is a failure.
+
+        With `is_bulk`, for an object's bytes, it takes the direct transport if the settings allow.
+        """
         session = await driver._set_session()
         driver.credentials.apply(headers)
         request, answer = Request(method, url, lambda: headers, body, room), None
@@ -188,7 +199,7 @@ class GcsBackend(ObjectStore):
         return bool(self._has_folders)
 
     def _ask_folder(self, key: str, method: str) -> bool:
-        """False if there is no such folder."""
+        """Sends GET or DELETE for a folder of a hierarchical bucket. False if there is no such folder."""
         with contextlib.suppress(NotFoundError):
             if self.has_keyless_directories(f"/{key}"):
                 self.run(self._folder, key, method)
@@ -218,7 +229,7 @@ class GcsBackend(ObjectStore):
             raise AbortedError("the generation changed")
 
     async def insert(self, driver: Any, put: Put, data: Views) -> Any:
-        """Gives the new object's resource."""
+        """Writes a whole object by one request, and gives its resource."""
         resource, query = _describe(put)
         boundary = f"--{put.write_id}"
         head = f"{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{json.dumps(resource)}\r\n"
@@ -241,6 +252,7 @@ class GcsBackend(ObjectStore):
         return upload
 
     async def _send(self, driver: Any, upload: str, offset: int, data: Scattered, total: int | None) -> None:
+        """Sends one chunk of a resumable upload. Only the last has a `total`, and commits the object."""
         span = f"bytes {offset}-{offset + len(data) - 1}/{'*' if total is None else total}"
         answer = await self._request(driver, "PUT", upload, {"Content-Range": span}, data.views, is_bulk=True)
         kept = int(answer.headers.get("range", "-1").rpartition("-")[2] or 0) + 1
@@ -258,6 +270,7 @@ class GcsBackend(ObjectStore):
         return Composition(put) if self._composes else None
 
     async def compose(self, driver: Any, put: Put, sources: list[Source], consumes: bool) -> None:
+        """Joins objects into the one that `put` describes. With `consumes`, it asks the store to delete them too."""
         resource, query = _describe(put)
         objects = [
             {"name": key, **({"objectPreconditions": {"ifGenerationMatch": generation}} if generation else {})}
@@ -312,7 +325,7 @@ class GcsBackend(ObjectStore):
         return signer.url(self.bucket, path[1:], method, seconds, _payer(driver))
 
     async def _rewrite(self, driver: Any, put: Put, source: str, version: Any, progress: dict[str, Any]) -> None:
-        """`progress` lets a retry go on where this attempt stopped."""
+        """Copies an object within the bucket. `progress` lets a retry go on where this attempt stopped."""
         resource, query = _describe(put)  # which replaces all that the copy would inherit
         query["ifSourceGenerationMatch"] = version
         path = "o/{}/rewriteTo/b/{}/o/{}".format(*(quote(name, safe="") for name in (source, self.bucket, put.key)))

@@ -1,4 +1,4 @@
-"""GCS's parallel composite upload: each part is a hidden object beside the file, and a request joins up to 32 objects.
+"""Does GCS's parallel composite upload: each part is a hidden object beside the file, and a request joins up to 32.
 
 Its resumable upload takes parts only one after another, and the multipart upload of its XML API takes no condition.
 """
@@ -26,7 +26,7 @@ Source: TypeAlias = tuple[str, str | None]  # a key, and the generation that it 
 
 
 def _hidden_beside(key: str) -> str:
-    """A staging name, so that the next save or sync clears what a kill leaves."""
+    """Gives a new staging name beside the key, so that the next save or sync clears what a kill leaves."""
     directory, slash, name = key.rpartition("/")
     return directory + slash + staging_name(name)
 
@@ -57,20 +57,26 @@ class Composition:
         self.consumes = after is None
 
     async def send_part(self, number: int, insert: Callable[[Put], Awaitable[object]]) -> None:
-        """Each attempt has a key of its own, so that one which lands late changes no part."""
-        self._others.add(key := _hidden_beside(self._put.key))
+        """Stores one part as a hidden object.
+
+        Each attempt has a key of its own, so that one which lands late changes no part.
+        """
+        key = _hidden_beside(self._put.key)
+        self._others.add(key)
         await insert(Put(key, self._put.write_id))
         self._parts[number] = key
         self._others.remove(key)
 
     def sources(self) -> list[Source]:
+        """Gives the objects to join, in order."""
         return [*filter(None, [self._after]), *((key, None) for _, key in sorted(self._parts.items()))]
 
     def reduce(self, store: Any) -> None:
         """Joins neighbouring parts until one request can take them all."""
 
         def join(numbers: list[int]) -> None:
-            self._others.add(key := _hidden_beside(self._put.key))
+            key = _hidden_beside(self._put.key)
+            self._others.add(key)
             sources = [(self._parts[number], None) for number in numbers]
             Publication(store, key, if_absent=True).send(store.compose, sources, True)
             joined = [self._parts.pop(number) for number in numbers]
@@ -78,12 +84,13 @@ class Composition:
             self._others.remove(key)
             self._others.update(_unless_consumed(store, joined))
 
-        while len(numbers := sorted(self._parts)) > MOST_SOURCES:
+        while len(self._parts) > MOST_SOURCES:
+            numbers = sorted(self._parts)
             groups = [numbers[first : first + MOST_SOURCES] for first in range(0, len(numbers), MOST_SOURCES)]
             parallel.for_each(join, [group for group in groups if len(group) > 1], _AT_ONCE)
 
     def clear_up(self, store: Any, is_finished: bool) -> None:
-        """What stays is hidden, and only costs money."""
+        """Deletes the hidden objects. A failure is ignored, since what stays only costs money."""
         parts = list(self._parts.values())
         keys = [*self._others, *(_unless_consumed(store, parts) if is_finished and self.consumes else parts)]
         self._parts, self._others = {}, set()
@@ -101,7 +108,7 @@ def drop_parts(store: Any, paths: Sequence[str]) -> None:
 
 
 def _delete(store: Any, key: str) -> bool:
-    """False if it was not there."""
+    """Deletes an object. False if it was not there."""
     try:
         store.run(store.delete, key, None)
     except NotFoundError:

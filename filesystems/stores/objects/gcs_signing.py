@@ -1,4 +1,4 @@
-"""Signed URLs of version 4, by Google's own client. A service account signs with its key, or else through IAM."""
+"""Signs URLs of version 4 with Google's own client. A service account signs with its key, or else through IAM."""
 
 from __future__ import annotations
 
@@ -47,12 +47,13 @@ def _as_signer(credentials: Any, timeout: float) -> Iterator[Any]:
 
 
 class Signer:
-    """For one of gcsfs's drivers. `what` names the work in the log."""
+    """Signs URLs with the credentials of one of gcsfs's drivers. `what` names the work in the log."""
 
     def __init__(self, driver: Any, requests: Requests, what: str) -> None:
         self._driver, self._requests, self._what = driver, requests, what
 
     def url(self, bucket: str, key: str, method: SignedMethod, seconds: int, query: dict[str, str]) -> str:
+        """Gives an object's signed URL. Refuses credentials that cannot sign, and a time that they cannot sign for."""
         credentials = self._driver.credentials.credentials
         if credentials is None or isinstance(credentials, kinds.AnonymousCredentials):
             raise cannot_sign("anonymous access", _INSTEAD)

@@ -41,7 +41,10 @@ class TriedConditions:
 
 
 def _obeyed_by(store: Client, put: Put, in_parts: bool) -> set[str | None]:
-    """Nothing, if the store does not let itself be tried. An outage raises, since the write would fare no better."""
+    """Tries the conditions, and gives those that the store obeys: none, if it does not let itself be tried.
+
+    An outage raises, since the write would fare no better.
+    """
     try:
         obeyed = _try_conditions(store, put.key, in_parts)
     except TRANSIENT:

@@ -1,4 +1,4 @@
-"""Amazon S3 and its imitators. s3fs supplies the session and the settings; keys never pass through its path parsing."""
+"""Serves S3 and its imitators. s3fs supplies the session and the settings; keys never pass through its path parsing."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _head(size: int, answer: dict[str, Any]) -> Head:
 
 
 def _object_length(answer: dict[str, Any]) -> int:
-    """From the answer to a GET, which may hold only a range."""
+    """Gives the whole object's length from the answer to a GET, which may hold only a range."""
     return int(answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"])
 
 
@@ -109,7 +109,7 @@ def _with_settings(parameters: dict[str, Any], settings: dict[str, Any]) -> dict
 
 
 def _result(answer: dict[str, Any]) -> dict[str, Any]:
-    """botocore notices an error within a 200, but not an empty one."""
+    """Gives the answer back if it has an ETag. botocore notices an error within a 200, but not an empty one."""
     if "ETag" not in answer:
         raise empty_answer()
     return answer
@@ -122,11 +122,13 @@ def _receipt(driver: Any, number: int, answer: dict[str, Any]) -> dict[str, Any]
 
 
 async def _note_body(http_response: Any, parsed: dict[str, Any], **event: Any) -> None:
-    """botocore drops the body of an answer that should have none."""
+    """Records whether an answer has a body, since botocore drops the body of one that should have none."""
     parsed["HasBody"] = bool((await http_response.content).strip())
 
 
 class S3Backend(ObjectStore):
+    """One bucket. An object's version is its ETag."""
+
     reuses_from = 5 << 20  # the smallest part that another may follow
 
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
@@ -157,7 +159,7 @@ class S3Backend(ObjectStore):
         return http_error(status, text.removeprefix(f"{status}: "), answer.get("HTTPHeaders"))
 
     async def refresh_credentials(self, driver: Any, error: OpError) -> bool:
-        """A new session reads the environment, the files and the credential process again."""
+        """After a token expires, starts a new session, which rereads the environment, files and credential process."""
         if may_help := isinstance(error, _ExpiredError) and not driver.key:
             driver.session = driver.storage_options.get("session")  # an older s3fs would keep its own
             await driver.set_session(refresh=True)
@@ -181,11 +183,13 @@ class S3Backend(ObjectStore):
         return {name: value for name, value in (source_key | given).items() if name in known} | {"Bucket": self.bucket}
 
     async def _call(self, driver: Any, method: str, **parameters: Any) -> Any:
-        settings = self._settings(driver, client := await self._client(driver), method)
+        client = await self._client(driver)
+        settings = self._settings(driver, client, method)
         return await getattr(client, method)(**_with_settings(parameters, settings))
 
     async def _call_directly(self, driver: Any, method: str, parameters: dict[str, Any], **bytes_: Any) -> Any:
-        settings = self._settings(driver, client := await self._client(driver), method)
+        client = await self._client(driver)
+        settings = self._settings(driver, client, method)
         own = {name: value for name, value in _with_settings(parameters, settings).items() if name in parameters}
         return await self._direct_calls[client].call(self.direct.get(), driver, client, method, settings, own, **bytes_)
 
@@ -290,9 +294,10 @@ class S3Backend(ObjectStore):
         await self._call(driver, "abort_multipart_upload", Key=put.key, UploadId=upload)
 
     def make_dir(self, path: str) -> None:
-        """rclone drops a marker's slash, and the file that it makes would keep out all that belongs below it.
+        """Writes the directory's marker, unless the store has shown that it cannot keep one.
 
-        So an imitation's first marker is looked at. Without markers, a directory exists only while it holds a file.
+        rclone drops a marker's slash, and the file that it makes would keep out all that belongs below it. So an
+        imitation's first marker is looked at. Without markers, a directory exists only while it holds a file.
         """
         if self._keeps_markers is False:
             return
@@ -343,7 +348,10 @@ class S3Backend(ObjectStore):
                 return
 
     def drop_unfinished(self, paths: Sequence[str]) -> None:
-        """MinIO lists the uploads of a whole key only, and a directory bucket those of a whole directory."""
+        """Cancels these files' multipart uploads.
+
+        MinIO lists the uploads of a whole key only, and a directory bucket those of a whole directory.
+        """
         keys = {path[1:] for path in paths}
         try:
             self.run_each(self._cancel_uploads, [(key, keys) for key in keys])
@@ -368,7 +376,10 @@ class S3Backend(ObjectStore):
     async def _copy_part(
         self, driver: Any, put: Put, upload: str, number: int, source: dict[str, Any], empty_answers: set[int]
     ) -> Any:
-        """`empty_answers` has the parts that have had one. S3 itself may fail so, but not time after time."""
+        """Copies a range of an object into a part.
+
+        `empty_answers` has the parts that have had an empty answer: S3 itself may fail so, but not time after time.
+        """
         answer = await self._call(driver, "upload_part_copy", Key=put.key, UploadId=upload, PartNumber=number, **source)
         result = answer.get("CopyPartResult", {})
         # A store that does not know the request takes it for the upload of a part with no bytes, as rclone does.
@@ -381,17 +392,14 @@ class S3Backend(ObjectStore):
 
     def _begin_with_copy(self, put: Put, key: str, found: FileStat) -> tuple[str, list[Any]]:
         """Begins an upload with that object, in parts as equal as can be, so that none is too small to be followed."""
-        size, origin = (
-            found.length,
-            {"CopySource": {"Bucket": self.bucket, "Key": key}, "CopySourceIfMatch": found.version},
-        )
+        size = found.length
+        origin = {"CopySource": {"Bucket": self.bucket, "Key": key}, "CopySourceIfMatch": found.version}
         step = math.ceil(size / math.ceil(size / _COPY_PART_BYTES))
         spans = [{"CopySourceRange": f"bytes={at}-{min(at + step, size) - 1}"} for at in range(0, size, step)]
         upload, empty_answers = self.run(self.begin_upload, put), set[int]()
-        # S3 refuses a range of a small object.
-        parts = [
-            (put, upload, n, origin | span, empty_answers) for n, span in enumerate(spans if spans[1:] else [{}], 1)
-        ]
+        if len(spans) == 1:  # S3 refuses a range of a small object
+            spans = [{}]
+        parts = [(put, upload, number, origin | span, empty_answers) for number, span in enumerate(spans, 1)]
         with self._copying_into(put, upload):
             return upload, self.run_each(self._copy_part, parts, size=step)
 

@@ -1,4 +1,4 @@
-"""S3's requests for objects' bytes, over the direct transport.
+"""Sends S3's requests for objects' bytes over the direct transport.
 
 botocore spends milliseconds on each request, most of it on finding out what is the same for all: the endpoint, the way
 to sign, and the headers that the user's settings make. So it builds one request of each kind, which is never sent. That
@@ -91,7 +91,10 @@ def _keep_back(**event: Any) -> None:
 
 
 class _Unsigned(AWSRequest):  # type: ignore[misc]
-    """For the signer, which hashes the body if the user's settings say so. It takes any size of read."""
+    """A request for botocore's signer, which reads and hashes the body if the user's settings say so.
+
+    The signer takes any size of read.
+    """
 
     def __init__(self, method: str, url: str, headers: Mapping[str, str], context: dict[str, Any], body: Views) -> None:
         super().__init__(method, url, headers)
@@ -112,6 +115,7 @@ class _Unsigned(AWSRequest):  # type: ignore[misc]
 
 
 def _route(driver: Any, client: Any, url: str) -> Route:
+    """Gives the direct transport's settings, or raises DeclinedError for one that only botocore can honour."""
     config = client.meta.config
     is_users_own = any(map(driver.config_kwargs.get, _TRANSPORT_SETTINGS)) or driver.storage_options.get("session")
     if is_users_own or has_proxy(url) or config.max_pool_connections < CONNECTIONS:
@@ -150,7 +154,7 @@ class _Pattern:
             self._signing |= {name: signing[name] for name in ("identity_cache", "cache_key")}
 
     def _take_checksum(self) -> None:
-        """The same checksums as botocore would send, but always as headers."""
+        """Arranges to send the same checksums as botocore would, but always as headers."""
         if trailer := self._headers.get("x-amz-trailer", "").lower():
             encoding = self._headers.pop("content-encoding").removesuffix("aws-chunked").rstrip(",")
             self._headers |= {trailer: ""} | ({"content-encoding": encoding} if encoding else {})
@@ -161,10 +165,11 @@ class _Pattern:
         self._headers = {name: value for name, value in self._headers.items() if name not in _OF_THE_SAMPLE}
         names = self._headers.keys() - {f"{_CHECKSUM}mode"}
         self._checksums = [name for name in names if name == "content-md5" or name.startswith(_CHECKSUM)]
-        if not _DIGESTS.keys() >= set(self._checksums):
+        if any(name not in _DIGESTS for name in self._checksums):  # only botocore can compute it
             raise DeclinedError
 
     async def request(self, parameters: dict[str, Any], body: Views | None) -> Request:
+        """Makes a request from the pattern. Its checksums and signature are computed later, in the sending thread."""
         own = self._serializer.serialize_to_request(parameters, self._operation)
         query = percent_encode_sequence(own["query_string"])
         url = self._root + percent_encode(parameters["Key"], safe="/~") + (query and f"?{query}")
@@ -175,13 +180,14 @@ class _Pattern:
             headers |= {name: _checksum(name, body or ()) for name in self._checksums}
             if auth is None:
                 return headers
-            auth.add_auth(request := _Unsigned(self._method, url, headers, dict(self._context), body or ()))
+            request = _Unsigned(self._method, url, headers, dict(self._context), body or ())
+            auth.add_auth(request)
             return dict(request.headers.items())
 
         return Request(self._method, url, signed_headers, body)
 
     def parsed(self, answer: Answer) -> dict[str, Any]:
-        """As botocore gives it, and raises it. Of an upload's, only its receipt."""
+        """Parses an answer, or raises its error, as botocore would. Of an upload's, it gives only the receipt."""
         is_late_error = answer.status == 200 and b"<Error>" in answer.body
         if answer.status == 200 and self._method == "PUT" and not is_late_error:  # a tenth of a small upload's time
             if answer.body.strip():  # S3's has none, and a gateway's own page may have an ETag too
@@ -196,21 +202,20 @@ class _Pattern:
         return result | {"Expires": email.utils.parsedate(answer.headers.get("expires"))}  # which may be any text
 
     def verify(self, answer: Answer, views: Views) -> None:
-        """A whole object comes with the checksum that it was stored with, if the settings ask for that."""
+        """Checks a whole object against the checksum that it was stored with, if the settings ask for that."""
         length = answer.headers.get("content-range", "").rpartition("/")[2]
         is_whole = not length or length == str(sum(map(len, views)))
-        for name in answer.headers.keys() & _DIGESTS.keys() if is_whole and f"{_CHECKSUM}mode" in self._headers else ():
-            # One with a dash is made of its parts' checksums.
-            if (
-                name.startswith(_CHECKSUM)
-                and "-" not in (sent := answer.headers[name])
-                and sent != _checksum(name, views)
-            ):
+        if not (is_whole and f"{_CHECKSUM}mode" in self._headers):
+            return
+        for name in answer.headers.keys() & _DIGESTS.keys():
+            sent = answer.headers[name]
+            is_of_parts = "-" in sent  # it is made of the parts' checksums, and not of the bytes
+            if name.startswith(_CHECKSUM) and not is_of_parts and sent != _checksum(name, views):
                 raise DataLossError(f"its bytes do not have the store's own checksum, {name}")
 
 
 class DirectCalls:
-    """For one of botocore's clients."""
+    """Makes the direct requests of one of botocore's clients, and keeps the pattern for each kind."""
 
     def __init__(self, client: Any) -> None:
         self._patterns: dict[str, _Pattern | None] = {}
@@ -242,14 +247,16 @@ class DirectCalls:
         body: Views | None = None,
         room: Callable[[dict[str, Any]], Views] | None = None,
     ) -> dict[str, Any]:
-        """`client.method(**settings, **parameters)`. A GET's body goes into the `room` for its parsed answer."""
+        """Does `client.method(**settings, **parameters)`. A GET's body goes into the `room` for its parsed answer."""
         pattern = await self._pattern(driver, client, method, settings)
         request = await pattern.request(parameters | {"Bucket": settings["Bucket"]}, body)
         taken: list[tuple[dict[str, Any], Views]] = []
 
         def take(answer: Answer) -> Views:
             assert room is not None
-            taken.append((result := pattern.parsed(answer), views := room(result)))
+            result = pattern.parsed(answer)
+            views = room(result)
+            taken.append((result, views))
             return views
 
         answer = await transport.send(request._replace(room=take if room else None), pattern.route)

@@ -1,7 +1,7 @@
-"""Presigned URLs, by botocore.
+"""Makes presigned URLs with botocore.
 
-Left alone, it would use version 2 of the signature, which newer buckets refuse, and the client's region in place of
-the bucket's. Nobody could correct that later, as a redirect does for our own requests.
+Left alone, it would use version 2 of the signature, which newer buckets refuse, and the client's region in place of the
+bucket's. Nobody could correct that later, as a redirect does for our own requests.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ logging.getLogger("botocore.auth").addFilter(lambda record: _signing_for.get() i
 
 
 def require_signable(client: Any, bucket: str, seconds: int) -> None:
-    """Refuses what needs no request to tell."""
+    """Refuses anonymous access, and a time that is longer than a signature can last. It makes no request."""
     if client.meta.config.signature_version is botocore.UNSIGNED:
         raise cannot_sign("anonymous access", "a key and a secret")
     if bucket.endswith("--x-s3"):
@@ -36,7 +36,10 @@ def require_signable(client: Any, bucket: str, seconds: int) -> None:
 
 
 async def region_of(client: Any, bucket: str) -> str | None:
-    """S3 tells it even with a refusal. Empty if the store names none; None if it may yet, as for a future bucket."""
+    """Asks for a bucket's region, which S3 tells even with a refusal.
+
+    Empty if the store names none; None if it may yet, as for a future bucket.
+    """
     try:
         answer = await client.head_bucket(Bucket=bucket)
     except ClientError as error:
@@ -48,7 +51,7 @@ async def region_of(client: Any, bucket: str) -> str | None:
 
 
 def _use_regional_address(builtins: dict[str, Any], **event: Any) -> None:
-    """The global one does not reach the regions that were opened after March 2019."""
+    """Makes botocore use the region's endpoint. The global one does not reach regions opened after March 2019."""
     if region := _signing_for.get():
         builtins |= {"AWS::Region": region, "AWS::S3::UseGlobalEndpoint": False}
 
@@ -76,7 +79,7 @@ def _complete(request: Any, signature_version: Any, **event: Any) -> None:
 
 
 async def presigned(client: Any, operation: str, parameters: dict[str, Any], seconds: int, region: str) -> str:
-    """A URL that works with no header beside it."""
+    """Gives a signed URL that works with no header beside it."""
     events = client.meta.events
     events.register_last("before-endpoint-resolution.s3", _use_regional_address, "tensorenv-address")
     events.register_first("choose-signer.s3", _keep_version_4, "tensorenv-version")

@@ -1,4 +1,4 @@
-"""Files and directories over the flat keys of an object store."""
+"""Builds files and directories over the flat keys of an object store."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class ObjectStore(Client):
         return self._has_keys_below(path) or (path != "/" and self.is_real_directory(path[1:]))
 
     def _find(self, path: str) -> Head | None:
-        """None also for the empty key that marks a directory."""
+        """Describes the object at a path. None if there is none, or only the empty key that marks a directory."""
         found = self.find_head(path[1:]) if path != "/" else None
         if found and not found.stat.length and not found.stat.is_directory:
             with contextlib.suppress(UnseenError):
@@ -107,6 +107,7 @@ class ObjectStore(Client):
         return stats, directories
 
     def _entries_from(self, base: str, prefix: str, is_flat: bool = False, most_pages: int | None = None) -> _Entries:
+        """Gives `_entries` that begin with `prefix`, or all of them where the store cannot list by that prefix."""
         # MinIO takes dots for a path segment, and refuses them.
         if not (self.lists_any_prefix and prefix.strip(". ")):
             return self._entries(base, "", is_flat, most_pages)
@@ -136,7 +137,8 @@ class ObjectStore(Client):
         return {f"{name}/": DIRECTORY for name in directories} | stats
 
     def unnamed_files(self, path: str) -> dict[str, FileStat]:
-        stats, directories = self._entries(base := _as_prefix(path))
+        base = _as_prefix(path)
+        stats, directories = self._entries(base)
         found = {name: stat for name, stat in stats.items() if name in UNNAMED and (name or stat.length)}
         for below in (f"{name}/" for name in UNNAMED if name in directories):
             found |= {below + name: stat for name, stat in self._entries(base + below, is_flat=True)[0].items()}
@@ -179,6 +181,7 @@ class ObjectStore(Client):
         Publication(self, _as_prefix(path), headers=self.marker_headers).send(self.put, b"")
 
     def remove_marker(self, path: str) -> None:
+        """Deletes the key `name/` that marks a directory."""
         self.delete_file(path + "/")
 
     def remove_dir(self, path: str) -> None:

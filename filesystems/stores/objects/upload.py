@@ -1,4 +1,4 @@
-"""One new object, sent in concurrent parts."""
+"""Uploads one new object, in concurrent parts."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ class _Pending:
     def __init__(self, spare: bytes = b"") -> None:
         self.copies = io.BytesIO(spare)
         self._lent: list[memoryview] = []
-        self._copied_before: list[int] = []  # each of those
+        self._copied_before: list[int] = []  # for each lent view, how many copied bytes precede it
         self._lent_bytes = 0
 
     def __len__(self) -> int:
         return self.copies.tell() + self._lent_bytes
 
     def lend(self, data: memoryview) -> int:
+        """Adds bytes without copying them, and gives their count."""
         self._lent.append(data)
         self._copied_before.append(self.copies.tell())
         self._lent_bytes += len(data)
@@ -99,14 +100,19 @@ class Upload:
         return self._sent_bytes + len(self._pending)
 
     def use_headers(self, headers: Headers) -> None:
+        """Sets the headers that the object will have."""
         self.publication.put = self.publication.put._replace(headers=headers)
 
     def expect(self, size: int) -> None:
+        """Chooses a size of part with which `size` bytes stay within the limit on the number of parts."""
         self._size_is_known = True
         self._part_bytes = PART_BYTES * max(1, -(-size // (_MOST_PARTS * PART_BYTES)))
 
     def prefer_any_order(self, size: int) -> None:
-        """For a file that is written in one go. It may take hidden objects, which a slow stream would keep."""
+        """Switches a large upload to the kind whose parts go in parallel, on a store whose usual kind is serial.
+
+        It is only for a file that is written in one go: it may take hidden objects, which a slow stream would keep.
+        """
         if not self._takes_any_order and size > 2 * self._part_bytes:
             self._upload = self._store.begin_unordered(self.publication.put)
             self._takes_any_order = self._upload is not None
@@ -124,14 +130,19 @@ class Upload:
         return self._hold_first
 
     def rewrite(self, offset: int, data: memoryview) -> None:
+        """Changes bytes of the first part, which `hold_start` has kept back."""
         (self._first or self._pending).copies.getbuffer()[offset : offset + len(data)] = data
 
     def write(self, data: memoryview) -> None:
+        """Takes all of `data`, sending parts as they fill."""
         while data:
             data = data[self.write_some(data) :]
 
     def write_some(self, data: memoryview, is_lent: bool = False) -> int:
-        """What `is_lent` is sent from where it lies, and must stay as it is until the end of the upload."""
+        """Takes as much of `data` as fits in one part, and gives the count.
+
+        What `is_lent` is sent from where it lies, and must stay as it is until the end of the upload.
+        """
         if data and len(self._pending) == self._part_bytes:
             was_copied = self._pending.copies.tell() > self._part_bytes // 2
             self._send_pending()
@@ -181,13 +192,16 @@ class Upload:
             for each in self._in_flight:
                 each.may_resend = True
             raise
-        if len(copied := self._in_flight.popleft().data.copied()) > self._part_bytes // 2:
+        copied = self._in_flight.popleft().data.copied()
+        if len(copied) > self._part_bytes // 2:
             self._spare = [copied]  # a BytesIO changes bytes in place only if nobody else has them
 
     def finish(self) -> None:
+        """Sends what is left, waits for every part, and makes the object appear."""
         self.is_sealed = True
         if not (self._part_count or self.must_have_parts):
-            self.publication.send_repeatable(self._store.put, data := self._pending.joined(), size=len(data))
+            data = self._pending.joined()
+            self.publication.send_repeatable(self._store.put, data, size=len(data))
             self.content = Content(self.publication.put.key, self.publication.answer, data)
             return
         if self._first is not None:
@@ -203,6 +217,7 @@ class Upload:
         self._store.after_upload(self.publication.put, self._upload, is_finished=True)
 
     def cancel(self) -> None:
+        """Drops the bytes, and asks the store once to discard the parts that it has."""
         self._pending, self._spare = _Pending(), []
         while self._in_flight:
             self._in_flight.pop().receipt.cancel()

@@ -1,4 +1,4 @@
-"""An object that is open for writing: one upload, and then appends that keep the old bytes and headers."""
+"""Writes an object: one upload, and then appends that keep the old bytes and headers."""
 
 from __future__ import annotations
 
@@ -98,6 +98,10 @@ class ObjectWriter(PiecewiseWriter):
         self._upload.rewrite(offset, data)
 
     def _replacing_any_kind(self, step: Callable[[], T]) -> T:
+        """Runs `step`.
+
+        If an object of another kind is in the way and need not be kept, deletes it and runs it again.
+        """
         try:
             return step()
         except OtherKindError:
@@ -179,7 +183,7 @@ class ObjectWriter(PiecewiseWriter):
         return _Append(upload, length, span, reuses)
 
     def _start_with(self, old: Head, upload: Upload, more: int) -> bool:
-        """True if the old bytes can stay on the store."""
+        """Begins the upload with the old object's headers and bytes. True if those bytes can stay on the store."""
         store, length = self._store, old.stat.length
         held = (each for each in (self._content, *store.closed_logs.copy()) if each)
         data = next((each.data for each in held if each[:2] == (self._key, old.stat.version)), b"")
@@ -195,7 +199,10 @@ class ObjectWriter(PiecewiseWriter):
         return False
 
     def _object_holds(self, append: _Append) -> bool:
-        """Another appender may have written since ours landed, and then only the bytes can tell."""
+        """Whether the object has the append's bytes at their offset.
+
+        Another appender may have written since ours landed, and then only the bytes can tell.
+        """
         if (found := self._store.find_head(self._key)) is None:
             return False
         reader, offset = ObjectReader(self._store, self._key, found), append.offset

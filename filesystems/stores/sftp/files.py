@@ -1,4 +1,4 @@
-"""Open files."""
+"""Reads and writes open files on an SFTP server, and opens them again after a dropped connection or a fork."""
 
 from __future__ import annotations
 
@@ -38,11 +38,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def stat_of(attributes: Any) -> FileStat:
+    """Converts asyncssh's attributes. SFTP has no versions, and its times are in whole seconds."""
     return FileStat(attributes.size or 0, (attributes.mtime or 0) * 10**9, stat.S_ISDIR(attributes.permissions or 0))
 
 
 class SftpReader(RemoteReader):
-    """After a reconnection or a fork it opens the file again, if that has the same size, time and bytes read."""
+    """Reads a file. After a reconnection or a fork it opens it again, if it has the same size, time and bytes read."""
 
     request_bytes = 4 << 20
     concurrency = 2
@@ -63,7 +64,10 @@ class SftpReader(RemoteReader):
         return stat_of(await self._file.stat())
 
     async def _open_again(self, sftp: Any) -> None:
-        """Other reads go on meanwhile, so they must not see the handle before it has passed."""
+        """Opens the file on a new connection.
+
+        Other reads go on meanwhile, and must not see the handle until it is checked.
+        """
         file = await sftp.open(self._path, "rb")
         is_same = stat_of(await file.stat()) == self.stat and await self._history.is_of(file)
         if is_same and sftp is not self._session:
@@ -98,7 +102,7 @@ class SftpReader(RemoteReader):
 
 
 class SftpWriter(Writer):
-    """Strictly front to back, which is all that some servers take.
+    """Writes a file strictly front to back, which is all that some servers take.
 
     A handle dies with its connection. A log then opens its file again, and goes on after the bytes that have arrived.
     It has `keeps_content`, which tells whether the server can open a file without emptying it. Any other file fails.
@@ -132,6 +136,7 @@ class SftpWriter(Writer):
         return int(found.size)
 
     def _notice_forks(self) -> None:
+        """Switches a log to appending if this process has forked, since the child may now write to it too."""
         if (forks := _forks) == self._forks_seen or self._progress.is_appending or self._keeps_content is None:
             return
         with contextlib.suppress(errors.NotFoundError):  # its directory has moved, where no child can follow
@@ -139,7 +144,10 @@ class SftpWriter(Writer):
         self._forks_seen = forks
 
     async def _change_to_appending_handle(self, sftp: Any) -> None:
-        """Only the server can keep two writers apart. If the name is no longer our file's, the old handle stays."""
+        """Opens the file again for appending.
+
+        Only the server can keep two writers apart. If the name is no longer our file's, the old handle stays.
+        """
         with contextlib.suppress(asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied):
             least = await self._length()
             async with await sftp.open(self._path, "rb") as named:
@@ -150,6 +158,7 @@ class SftpWriter(Writer):
                 await old.close()
 
     def _do(self, what: str, request: Callable[[Any], Awaitable[T]], size: int = 0) -> T:
+        """Runs a request, with retries only if the file can be opened again after a dropped connection."""
         self._notice_forks()
         if not self._may_reopen:  # finding that out takes requests, so it waits for the first drop
             try:
@@ -164,7 +173,7 @@ class SftpWriter(Writer):
         return self._server.run(f"{what} {self._path}", request, size=size)
 
     async def _catch_up(self, sftp: Any) -> None:
-        """On a new connection."""
+        """Finds out on a new connection what has arrived. Fails if the file may not be opened again."""
         if not self._may_reopen:
             raise UnavailableError("the connection dropped while the file was open")
         await self._progress.catch_up(sftp, self._path)
@@ -180,6 +189,7 @@ class SftpWriter(Writer):
         return await sftp.open(self._path, flags | asyncssh.FXF_CREAT, as_private, encoding=None)
 
     async def _handle_in(self, sftp: Any) -> Any:
+        """Gives the file's handle in this session, opening the file again if need be."""
         if sftp is not self._session:
             await self._catch_up(sftp)
             self._file, self._session = await self._open_again(sftp), sftp
@@ -257,7 +267,7 @@ class SftpWriter(Writer):
 
 
 class FlushingWriter(PiecewiseWriter):
-    """A server that takes only whole files shows one when it is closed. There a flush closes, and the rest is added.
+    """Makes a flush work on a server that shows a file only when it is closed: it closes, and adds the rest later.
 
     `ask_server` gives what opens the file for that, or None for any other server.
     """

@@ -54,7 +54,7 @@ class _Entries(NamedTuple):
 
 
 def _read(files: Sequence[str]) -> asyncssh.SSHKnownHosts:
-    """As ssh does, it passes over a file that is missing and a line that is malformed."""
+    """Loads known_hosts files. As ssh does, it passes over a file that is missing and a line that is malformed."""
     known = asyncssh.SSHKnownHosts()
     for file in files:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -65,7 +65,10 @@ def _read(files: Sequence[str]) -> asyncssh.SSHKnownHosts:
 
 
 def _user_files(configured: asyncssh.SSHClientConnectionOptions) -> tuple[str, ...]:
-    """With ssh's tokens (`%h`, `%d`) expanded. asyncssh does that for other keywords only, and lacks two tokens."""
+    """Gives the user's known_hosts files, with ssh's tokens (`%h`, `%d`) expanded.
+
+    asyncssh does that for other keywords only, and lacks two tokens.
+    """
     config = configured.config
     if (files := config.get("UserKnownHostsFile")) is None:
         return tuple(map(os.path.expanduser, _USER_FILES))
@@ -107,14 +110,18 @@ class _Policy:
         return cls(typed_host, _user_files(configured), system_files, configured.host_key_alias, strictness)
 
     def name(self, host: str, port: int | None) -> str:
+        """Gives the name under which known_hosts has the host."""
         return self.alias or (host if port in (None, 22) else f"[{host}]:{port}")
 
     def _entries(self, host: str, port: int | None) -> _Entries:
-        """By this port alone: asyncssh would fall back to the key of port 22, which is often another machine's."""
+        """Gives the entries for this port alone.
+
+        asyncssh would fall back to port 22, which is often another machine.
+        """
         return _Entries(*_read(self.user_files + self.system_files).match(self.name(host, port), "", None)[:3])
 
     def look_up(self, host: str, address: str, port: int | None) -> _Entries:
-        """As with ssh, the entries without a port count too, unless a key is recorded for this port.
+        """Gives the entries for asyncssh. As with ssh, those without a port count too, unless this port has a key.
 
         Their keys are left to `decide`, since asyncssh would ask the host for no other kind of key than theirs.
         """
@@ -195,7 +202,10 @@ class _Jump:
 
 
 def checking_host_key(options: dict[str, Any], *, without_password: bool = False) -> dict[str, Any]:
-    """asyncssh's options, with the check. The user's own `known_hosts` is left to asyncssh: None checks nothing."""
+    """Adds the check of the host's key to asyncssh's options.
+
+    A `known_hosts` option of the user's is left to asyncssh, to which None means no check.
+    """
     place = {"config": ()} | {name: options[name] for name in _PLACE if name in options}  # () is ~/.ssh/config
     configured = asyncssh.SSHClientConnectionOptions(client_keys=None, **place)
     if isinstance(configured.tunnel, str):

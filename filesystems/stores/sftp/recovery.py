@@ -28,7 +28,7 @@ def _unsure(cause: str) -> AbortedError:
 
 
 async def _read(file: Any, offset: int, count: int) -> bytes:
-    """Short only at the end of the file."""
+    """Reads `count` bytes, or fewer only at the end of the file."""
     data = b""
     while len(data) < count and (more := await file.read(count - len(data), offset + len(data))):
         data += more
@@ -60,6 +60,7 @@ class History:
         self._samples: list[Sample] = []  # both ends of the first fetch, and of the last
 
     def note(self, offset: int, data: memoryview) -> None:
+        """Remembers a fetch: by samples for an older file, and by its hash for a new one."""
         if self._is_settled:
             ends = 0, max(0, len(data) - _SAMPLE_BYTES)
             self._samples[2:] = [Sample(offset + at, bytes(data[at : at + _SAMPLE_BYTES])) for at in ends]
@@ -69,7 +70,7 @@ class History:
                 self._digests[offset, len(data)] = hashlib.sha256(data).digest()
 
     async def is_of(self, file: Any) -> bool:
-        """False, too, if there is too much to compare."""
+        """Whether the file still has what was fetched. False, too, if there is too much to compare."""
 
         async def has(offset: int, count: int, digest: bytes) -> bool:
             return hashlib.sha256(await _read(file, offset, count)).digest() == digest

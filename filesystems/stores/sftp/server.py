@@ -1,4 +1,4 @@
-"""The backend, and what it does where a server lacks part of the protocol."""
+"""Has the SFTP backend, which works around the parts of the protocol that a server lacks."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _beside(path: str, name: str) -> str:
 
 
 async def _access(sftp: Any, path: str) -> Access:
-    """A server that tells no mode hides nothing. None tells of an ACL."""
+    """Gives a path's mode and group. A server that tells no mode counts as hiding nothing, and none tells of an ACL."""
     found = await sftp.stat(path)
     return Access(0o777 if found.permissions is None else found.permissions, Group(found.gid or 0))
 
@@ -55,6 +55,8 @@ def _staging_path(path: str) -> str:
 
 
 class SftpBackend(Backend):
+    """One SFTP server. It starts with full guarantees, and withdraws each that the server turns out to lack."""
+
     guarantees = Guarantees(real_directories=True, atomic_rename=True, append=True, exclusive_create=True)
 
     def __init__(self, protocol: str, authority: str, options: dict[str, Any]) -> None:
@@ -105,7 +107,7 @@ class SftpBackend(Backend):
         return Listing(files, list(directories), [name for name in links if name in directories], stats)
 
     def _behind_link(self, path: str) -> FileStat | None:
-        """None if it leads nowhere."""
+        """Gives the stat of what a link leads to, or None if it leads nowhere."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return self.stat(path)
         return None
@@ -114,6 +116,8 @@ class SftpBackend(Backend):
         return SftpReader(self._session, path)
 
     def _try_modes(self, scratch: str) -> _Modes:
+        """Finds out on a scratch file whether the server obeys appending and exclusive creation."""
+
         def add_a_byte(mode: WriteMode) -> bool:
             with contextlib.suppress(*_REFUSALS):
                 write_and_close(SftpWriter(self._session, scratch, mode), b"x")
@@ -144,6 +148,7 @@ class SftpBackend(Backend):
         return self._modes or self._try_modes(_staging_path(path))
 
     def _rewriter(self, path: str) -> Callable[[], Writer] | None:
+        """Gives a function that opens the file to append by sending it whole, or None if the server can append."""
         if self._modes_beside(path).append:
             return None
         return lambda: WholeFileWriter(self, path, WriteMode.APPEND, self._publish)
@@ -153,7 +158,7 @@ class SftpBackend(Backend):
             return open_rewriter()
         if mode is WriteMode.EXCLUSIVE and not self._modes_beside(path).exclusive:
             self._require_absent(path)
-        is_log = not staged_for(path.rpartition("/")[2])
+        is_log = not staged_for(path.rpartition("/")[2])  # any file that is written under its own name
         try:
             stream = SftpWriter(
                 self._session, path, mode, (lambda: self._modes_beside(path).append) if is_log else None
@@ -208,7 +213,10 @@ class SftpBackend(Backend):
         return True
 
     def _replace_in_two_steps(self, source: str, target: str) -> None:
-        """A crash between them leaves the old file under a hidden name, which nothing clears up."""
+        """Renames the target aside, and then the source into its place.
+
+        A crash between them leaves the old file under a hidden name, which nothing clears up.
+        """
         _log.info("replacing %s in two steps, since the server has no posix-rename", target)
         self.guarantees = self.guarantees._replace(atomic_rename=False)
         aside = _beside(target, hidden_name(target.rpartition("/")[2], f".old-{new_token()}"))
@@ -220,7 +228,10 @@ class SftpBackend(Backend):
                 self.call("rename", aside, target, retry=False)
             raise
         with contextlib.suppress(OSError):
-            (self.remove_dir if self.is_directory(aside) else self.delete_file)(aside)
+            if self.is_directory(aside):
+                self.remove_dir(aside)
+            else:
+                self.delete_file(aside)
 
     def link(self, source: str, target: str) -> bool:
         try:

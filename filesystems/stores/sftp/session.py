@@ -1,4 +1,4 @@
-"""The connection to one server, and requests over it."""
+"""Keeps the connection to one server, and runs requests over it."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ class _Connection:
         self._client: Any = None
 
     async def client(self) -> Any:
+        """Gives asyncssh's SFTP client, connecting first if there is no live one."""
         async with self._connecting:
             if self._client is None or self._ssh.is_closed():
                 try:
@@ -83,6 +84,7 @@ class _Connection:
             return self._client
 
     async def use(self, request: Callable[[Any], Awaitable[T]]) -> T:
+        """Runs one attempt, and drops the connection if the failure shows that it is broken."""
         client = await self.client()
         try:
             return await request(client)
@@ -96,7 +98,7 @@ class _Connection:
 
 
 def _all_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
-    """With what the URL names, and fsspec's own settings."""
+    """Merges `options` with what the URL names and with fsspec's own settings."""
     url = urlsplit("//" + authority)
     named = {"host": url.hostname, "port": url.port, "username": url.username, "password": url.password}
     from_url = {name: unquote(value) if isinstance(value, str) else value for name, value in named.items() if value}
@@ -111,6 +113,8 @@ def host_key_options(authority: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Session:
+    """Runs requests on one server. A request is an async function that is given asyncssh's SFTP client."""
+
     def __init__(self, authority: str, options: dict[str, Any]) -> None:
         self._requests = Requests(options, _translate)
         options = {"keepalive_interval": 15} | _all_options(authority, options)
@@ -120,14 +124,17 @@ class Session:
         self._connection = PerProcess(lambda: _Connection(options))
 
     def run(self, what: str, request: Callable[[Any], Awaitable[T]], *, size: int = 0, retry: bool = True) -> T:
+        """Runs a request and waits for its result. Even without `retry`, connecting is retried."""
         connection = self._connection.get()
         if not retry:
             self._requests.run("connect", connection.client)  # connecting is always safe to repeat
         return self._requests.run(what, lambda: connection.use(request), size=size, retry=retry)
 
     def call(self, method: str, *arguments: str, retry: bool = True) -> Any:
+        """Runs one method of the SFTP client, by its name."""
         return self.run(" ".join([method, *arguments]), lambda sftp: getattr(sftp, method)(*arguments), retry=retry)
 
     def start(self, what: str, request: Callable[[Any], Awaitable[object]]) -> None:
+        """Starts a request without retries, and does not wait for it."""
         connection = self._connection.get()
         self._requests.start(what, lambda: connection.use(request), retry=False)

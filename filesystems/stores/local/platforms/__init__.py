@@ -1,4 +1,8 @@
-"""All that differs between Linux, macOS and Windows. The rest of the code sees only these names."""
+"""Holds all that differs between Linux, macOS and Windows. The rest of the code sees only these names.
+
+Start with `posix`, whose class `Posix` is the interface. `windows` overrides it with the calls in `kernel32`, and
+`windows_paths` has that system's syntax of paths.
+"""
 
 from __future__ import annotations
 
@@ -22,4 +26,5 @@ if os.name == "nt":
 
 
 def system() -> Posix:
+    """Gives this platform's file operations, or those for a fake disk if `os` has been replaced, as by pyfakefs."""
     return _real if isinstance(os, types.ModuleType) else _fake

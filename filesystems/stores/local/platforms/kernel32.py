@@ -1,4 +1,4 @@
-"""The calls of Windows that Python does not offer."""
+"""Wraps the calls of Windows that Python does not offer."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LOCKED_BYTE = 1 << 62  # these locks bar reads, so ours lies where nobody reads
 
 
 class Kernel32:
-    """A failure is an OSError."""
+    """Calls kernel32.dll on Python's file descriptors. A failure is an OSError."""
 
     def __init__(self) -> None:
         import ctypes
@@ -61,7 +61,7 @@ class Kernel32:
         self._require(function(self._runtime.get_osfhandle(descriptor), *arguments))
 
     def open(self, path: str, access: int, disposition: int = OPEN_EXISTING, flags: int = 0) -> int:
-        """A binary descriptor. Unlike Python's own, it lets others rename and delete the file meanwhile."""
+        """Opens a binary descriptor. Unlike Python's own, it lets others rename and delete the file meanwhile."""
         handle = self._dll.CreateFileW(path, access, _SHARE_ALL, None, disposition, flags, None)
         if handle == -1 and self._last_status() == _STATUS_DELETE_PENDING:  # which would pass for a denial
             raise self._c.WinError(DELETE_PENDING)
@@ -70,6 +70,7 @@ class Kernel32:
 
     @contextlib.contextmanager
     def opened(self, path: str, access: int, flags: int = 0) -> Iterator[int]:
+        """Opens an existing file for the length of a `with` block."""
         descriptor = self.open(path, access, flags=flags)
         try:
             yield descriptor
@@ -77,22 +78,27 @@ class Kernel32:
             os.close(descriptor)
 
     def read(self, descriptor: int, buffer: memoryview, offset: int) -> int:
+        """Reads at an offset, and gives the count."""
         c, count = self._c, self._c.c_uint32()
         start, place = c.byref(c.c_char.from_buffer(buffer)), c.byref(self._overlapped(offset=offset))
         self._call(self._dll.ReadFile, descriptor, start, len(buffer), c.byref(count), place)
         return int(count.value)
 
     def lock(self, descriptor: int) -> None:
+        """Takes an exclusive lock, or fails at once."""
         place = self._c.byref(self._overlapped(offset=_LOCKED_BYTE))
         self._call(self._dll.LockFileEx, descriptor, _EXCLUSIVE_AT_ONCE, 0, 1, 0, place)
 
     def flush(self, descriptor: int) -> None:
+        """Writes the file's buffers to the disk, as fsync does."""
         self._call(self._dll.FlushFileBuffers, descriptor)
 
     def delete_as_posix(self, descriptor: int) -> None:
+        """Deletes the file so that its name is freed although others have it open."""
         self._set(descriptor, _DISPOSITION_INFO_EX, _AS_POSIX.to_bytes(4, "little"))
 
     def rename(self, descriptor: int, target: str, *, as_posix: bool) -> None:
+        """Renames the open file. With `as_posix` it replaces a target, even one that is open."""
         name = ntpath.abspath(target).encode("utf-16-le", "surrogatepass")
         header = self._rename_info(flags=_AS_POSIX if as_posix else 0, name_bytes=len(name))
         information = bytes(header)[: self._rename_info.name.offset] + name + bytes(2)

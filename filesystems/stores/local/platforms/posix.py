@@ -1,4 +1,4 @@
-"""Linux and macOS: the local disk as the backend expects it."""
+"""Gives the local backend its system calls on Linux and macOS."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def has_descriptor(file: object) -> bool:
 
 
 def has_vectored_calls() -> bool:
+    """Whether `os` can read and write several buffers in one call."""
     return hasattr(os, "preadv") and hasattr(os, "writev")
 
 
@@ -39,7 +40,7 @@ def _linux_libc() -> Any:
 
 
 def preallocate(descriptor: int, size: int) -> None:
-    """A hint, on Linux alone: if space is short, the writes say so.
+    """Reserves space for a file, on Linux alone. It is a hint: if space is short, the writes say so.
 
     `posix_fallocate`, which macOS lacks, would emulate it by writing the file twice.
     """
@@ -48,7 +49,10 @@ def preallocate(descriptor: int, size: int) -> None:
 
 
 def start_write_back(descriptor: int, offset: int, size: int) -> None:
-    """A hint that shortens the next sync. It does not wait, so it consumes no error that the sync must report."""
+    """Starts writing a range to the disk, on Linux alone, to shorten the next sync.
+
+    It does not wait, so it consumes no error that the sync must report.
+    """
     if libc := _linux_libc():
         libc.sync_file_range(descriptor, offset, size, _START_WRITING)
 
@@ -80,6 +84,8 @@ def _read_within_file(descriptor: int, buffer: memoryview, offset: int) -> int:
 
 
 class Posix:
+    """The file operations that differ between platforms. Those without a docstring do as their namesakes in `os` do."""
+
     has_modes = True  # an owner, a group and permission bits
     has_locks = True
     renames_exclusively = False  # `rename` refuses a target that exists
@@ -88,6 +94,7 @@ class Posix:
         return os.stat(path)
 
     def scan(self, path: str) -> Any:
+        """Gives a context manager for the directory's entries, as `os.scandir` does."""
         return os.scandir(path)
 
     def real_path(self, path: str) -> str:
@@ -97,12 +104,15 @@ class Posix:
         return os.path.islink(path) if isinstance(path, str) else path.is_symlink()
 
     def open(self, path: str, mode: str) -> Any:
+        """Opens an unbuffered file."""
         return open(path, mode, buffering=0)
 
     def open_descriptor(self, path: str, flags: int) -> int:
+        """Opens a descriptor, with the flags of `os.open`."""
         return os.open(path, flags, 0o666)
 
     def can_read_at(self) -> bool:
+        """Whether `read_at` works here."""
         return has_vectored_calls()
 
     def read_at(self, descriptor: int, buffer: memoryview, offset: int, length: int) -> int:
@@ -112,12 +122,13 @@ class Posix:
         return os.preadv(descriptor, [buffer[: 1 << 30]], offset)
 
     def lock(self, descriptor: int) -> None:
-        """Until the descriptor is closed. BlockingIOError if another has the lock."""
+        """Locks the file until the descriptor is closed. Raises BlockingIOError if another has the lock."""
         import fcntl
 
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def sync(self, descriptor: int) -> None:
+        """Waits until the file's bytes are on the disk."""
         if sys.platform == "darwin":  # where fsync stops at the drive's cache
             import fcntl
 
@@ -130,6 +141,7 @@ class Posix:
         os.fsync(descriptor)
 
     def sync_directory(self, path: str) -> None:
+        """Waits until the directory's entries are on the disk, where the mount has a way to."""
         descriptor = os.open(path, os.O_RDONLY)
         try:
             self.sync(descriptor)
@@ -152,4 +164,5 @@ class Posix:
         os.link(source, target)
 
     def rename(self, source: str, target: str, overwrite: bool) -> None:
+        """Renames a file or a directory. `overwrite=False` is obeyed only where `renames_exclusively`."""
         os.replace(source, target)

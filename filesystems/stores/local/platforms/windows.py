@@ -1,4 +1,4 @@
-"""The behaviour and the error numbers of `Posix`, by Windows' own means."""
+"""Gives the behaviour and the error numbers of `Posix`, by Windows' own means."""
 
 from __future__ import annotations
 
@@ -79,6 +79,7 @@ def _as_posix_fails(call: Callable[[], T], *paths: str) -> T:
 
 
 def _posix_error(error: OSError, paths: tuple[str, ...]) -> OSError | None:
+    """Gives the error to raise in place of Windows' own, or None if that will do."""
     if _code(error) in _OUT_OF_REACH:  # some of which Python takes for a missing file
         return UnavailableError(error.strerror or "the drive or share does not answer")
     if _code(error) in (*_IN_USE, _FILE_IS_MAPPED):
@@ -99,7 +100,7 @@ def _posix_error(error: OSError, paths: tuple[str, ...]) -> OSError | None:
 
 
 def _create(call: Callable[[], T], *paths: str) -> T:
-    """For a call that makes the last of `paths`."""
+    """Runs a call that makes the last of `paths`, and explains a name that is forbidden or too long."""
     directory, name = ntpath.split(paths[-1])
     if any(character in WindowsSyntax.forbidden or character < " " for character in name):
         cause = f"a name on Windows cannot hold any of {' '.join(WindowsSyntax.forbidden)} or a control character"
@@ -128,6 +129,7 @@ def _is_read_only(path: str) -> bool:
 
 
 def _aside(path: str) -> str:
+    """Gives the hidden name under which the old file waits during a replacement in two steps."""
     directory, name = ntpath.split(path)
     return ntpath.join(directory, f".{name}{_ASIDE}")
 
@@ -146,6 +148,7 @@ def _await_replacement(path: str) -> bool:
 
 
 def _look_up(call: Callable[[], T], path: str) -> T:
+    """Runs a call on an existing file, and tries again if the file is missing only because it is being replaced."""
     for _ in range(_MOST_LOOKS):
         try:
             return _as_posix_fails(call, path)
@@ -157,6 +160,8 @@ def _look_up(call: Callable[[], T], path: str) -> T:
 
 
 class Windows(Posix):
+    """The file operations on Windows, where a file that is in use cannot always be replaced or deleted."""
+
     has_modes = False
     renames_exclusively = True
 
@@ -178,12 +183,12 @@ class Windows(Posix):
         return contextlib.nullcontext(entries.values())
 
     def real_path(self, path: str) -> str:
-        """Python leaves the extended prefix on if the file is replaced between its two looks."""
+        """Resolves links. Python leaves the extended prefix on if the file is replaced between its two looks."""
         real = os.path.realpath(path)
         return real if path.startswith("\\\\?\\") else real.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
 
     def is_link(self, path: str | os.DirEntry[str]) -> bool:
-        """Python takes a junction for a plain directory, which removing a tree would then empty."""
+        """Counts a junction too. Python takes one for a plain directory, which removing a tree would then empty."""
         try:
             found: Any = os.lstat(path) if isinstance(path, str) else path.stat(follow_symlinks=False)
         except OSError:
@@ -237,7 +242,7 @@ class Windows(Posix):
             raise
 
     def sync_directory(self, path: str) -> None:
-        """It takes a right to add to the directory. At the top of C: a user may add only directories."""
+        """Flushes a directory, which takes a right to add to it. At the top of C: a user may add only directories."""
         try:
             descriptor = _as_posix_fails(lambda: _kernel().open(path, ADD_FILE, flags=ALSO_DIRECTORIES), path)
         except PermissionError:
@@ -265,7 +270,7 @@ class Windows(Posix):
         _as_posix_fails(lambda: self._unlink(path), path)
 
     def _drop_aside(self, path: str) -> None:
-        """Or it would come back once the file has gone."""
+        """Deletes the old file that a replacement has set aside, or it would come back once the new one has gone."""
         if os.path.exists(aside := _aside(path)) and os.path.exists(path):
             with contextlib.suppress(FileNotFoundError):
                 _as_posix_fails(lambda: self._unlink(aside), aside)

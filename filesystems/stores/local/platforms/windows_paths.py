@@ -1,4 +1,4 @@
-"""Drives, shares and backslashes."""
+"""Handles the syntax of paths on Windows: drives, shares and backslashes."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from ....errors import InvalidArgumentError
 
 
 def is_device(path: str) -> bool:
-    """`nul` and `aux` are devices in every directory, and before Windows 11 so is `aux.index`."""
+    """Whether a plain path names a device, as `nul` and `aux` do anywhere, and before Windows 11 `aux.index`."""
     return ntpath.abspath(path).startswith("\\\\.\\") and not path.startswith("\\\\.\\")
 
 
 class WindowsSyntax(Syntax):
+    """Paths with either separator, a drive or a share, and names that ignore case."""
+
     module = ntpath
     separators = ("/", "\\")
     ignores_case = True
