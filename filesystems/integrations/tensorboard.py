@@ -1,4 +1,4 @@
-"""TensorBoard's writer and reader on any store, without TensorFlow. Run this module in place of `tensorboard`."""
+"""Lets TensorBoard write and read on any store, without TensorFlow. Run this module in place of `tensorboard`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ __all__ = ["register"]
 
 @contextlib.contextmanager
 def _with_its_errors() -> Iterator[None]:
-    """TensorBoard goes on after its own classes, as when a run's directory is deleted, and stops at any other."""
+    """Raises our errors as TensorBoard's.
+
+    TensorBoard goes on after its own classes, as when a run's directory is deleted, and stops at any other.
+    """
     from tensorboard.compat import tf
 
     try:
@@ -27,7 +30,10 @@ def _with_its_errors() -> Iterator[None]:
 
 
 class _Files:
-    """Without `append`, TensorBoard gathers a file on local disk and writes it at each flush, not at each event."""
+    """The filesystem that TensorBoard calls.
+
+    It has no `append`, so that TensorBoard gathers a file on local disk and writes it at each flush, not each event.
+    """
 
     exists = staticmethod(_with_its_errors()(gfile.exists))
     glob = staticmethod(_with_its_errors()(gfile.glob))
@@ -44,7 +50,10 @@ class _Files:
     def read(
         self, filename: PathArg, binary_mode: bool = False, size: int | None = None, continue_from: int | None = None
     ) -> tuple[Any, int]:
-        """Each call opens the file anew, and so sees what a live run has added."""
+        """Gives the content, and the position to go on from.
+
+        Each call opens the file anew, and so sees what a live run has added.
+        """
         with GFile(filename, "rb" if binary_mode else "r") as file:
             file.seek(continue_from or 0)
             return file.read(-1 if size is None else size), file.tell()

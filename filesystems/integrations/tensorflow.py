@@ -1,4 +1,4 @@
-"""A filesystem plugin, through which TensorFlow's own C++ code reads and writes on any store."""
+"""Provides a filesystem plugin, through which TensorFlow's own C++ code reads and writes on any store."""
 
 from __future__ import annotations
 
@@ -76,6 +76,7 @@ def _checked(schemes: Iterable[str], known: set[str], theirs: set[str]) -> set[s
 
 
 def _load(tf: Any, schemes: list[str]) -> None:
+    """Builds the plugin, tells it its schemes, and registers it with TensorFlow."""
     library = str(building.build("plugin.so", [Path(__file__).with_name("tensorflow_plugin.c")]))
     plugin = ctypes.CDLL(library)
     host = ctypes.CDLL(str(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"))))
@@ -87,7 +88,7 @@ def _load(tf: Any, schemes: list[str]) -> None:
 
 
 class _Reader:
-    """TensorFlow may read one file from many threads. The one that comes first has the read-ahead."""
+    """An open file. TensorFlow may read one file from many threads. The one that comes first has the read-ahead."""
 
     def __init__(self, location: Location) -> None:
         self._location = location
@@ -106,6 +107,7 @@ class _Reader:
             self._using_ahead.release()
 
     def read(self, offset: int, buffer: memoryview) -> int:
+        """Fills `buffer`. A short read fails with OUT_OF_RANGE, and still reports its count."""
         if (count := self._read_into(offset, buffer)) < len(buffer):
             raise FailsWith(count) from OutOfRangeError(f"read {self._location}: it ends at {offset + count}")
         return count
@@ -146,7 +148,7 @@ class _FollowingReader(_Reader):
         return super()._read_into(offset, buffer)
 
     def _move_on(self, least_length: int) -> bool:
-        """False if the file is shorter than that, or is another now."""
+        """Switches to the file's newest version. False if that is shorter than `least_length`, or is another file."""
         if (found := basic.find(self._location)) is None or found.length < least_length:
             return False
         with contextlib.ExitStack() as unless_taken:
@@ -159,7 +161,10 @@ class _FollowingReader(_Reader):
 
 
 def _open_reader(location: Location) -> _Reader:
-    """Only an event file is followed, by TensorBoard's own test for one. Any other may be replaced by a longer one."""
+    """Opens a file for reading.
+
+    Only an event file is followed, by TensorBoard's own test for one. Any other may be replaced by a longer one.
+    """
     return _FollowingReader(location) if "tfevents" in location.name else _Reader(location)
 
 
@@ -183,5 +188,5 @@ _CALLS: dict[str, Callable[..., Any]] = {
 
 
 def attach(flush: int, shut_gate: int, is_embedded: int) -> Server:
-    """Called by the plugin, at its first use."""
+    """Makes the server that answers the plugin's calls. The plugin calls this at its first use."""
     return Server(_CALLS.__getitem__, flush, shut_gate, is_embedded)

@@ -1,4 +1,9 @@
-"""Our stores as fsspec filesystems, for pandas, pyarrow, zarr, xarray, datasets, Lightning and the like."""
+"""Offers our stores as fsspec filesystems, for pandas, pyarrow, zarr, xarray, datasets, Lightning and the like.
+
+The filesystem is built in three layers, best read in this order: `single` (one path), `listing` (trees and patterns)
+and `bulk` (many files). `files` has its open files and `transactions` its transactions. `arrow` and `spawning` carry a
+registration into pyarrow and into worker processes.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ _registered: set[str] = set()
 
 
 def _spellings(scheme: str) -> list[str]:
-    """Its usual name, and then the others: `s3` and `s3a`."""
+    """Gives a scheme's usual name, and then its others: `s3` and `s3a`."""
     protocol = protocol_of(scheme)
     others = (each for each in gfile.get_registered_schemes() if protocol_of(each) == protocol and each != protocol)
     return [protocol, *others]
@@ -33,7 +38,7 @@ def _spellings(scheme: str) -> list[str]:
 
 @functools.cache
 def _class_for(protocol: str) -> type[FileSystem]:
-    """fsspec asks a class, and no instance, what a URL's path is, so each protocol needs its own."""
+    """Gives the protocol's own filesystem class. fsspec asks a class, and no instance, what a URL's path is."""
     if protocol in ("", *LOCAL_SCHEMES):
         return FileSystem
     members = {"protocol": tuple(_spellings(protocol)), "root_marker": "/" if protocol == "memory" else ""}
@@ -42,7 +47,7 @@ def _class_for(protocol: str) -> type[FileSystem]:
 
 
 def __getattr__(name: str) -> type[FileSystem]:
-    """Pickles and fsspec's JSON name a class, which the process that reads them may not have made yet."""
+    """Makes a protocol's class on demand, since a pickle or fsspec's JSON may name one that this process lacks."""
     if not name.startswith(_CLASS_PREFIX):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _class_for(unquote(name.removeprefix(_CLASS_PREFIX)))

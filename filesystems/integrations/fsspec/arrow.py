@@ -94,10 +94,11 @@ def share_transactions() -> None:
 
 
 def redirect() -> None:
-    """Does nothing where pyarrow is not installed."""
+    """Makes pyarrow resolve the registered schemes through fsspec. Does nothing where pyarrow is not installed."""
     module = _pyarrow_fs()
-    if module is None or _is_ours(native := module.FileSystem):
+    if module is None or _is_ours(module.FileSystem):
         return
+    native = module.FileSystem
 
     def from_uri(uri: Any) -> Any:
         if not (isinstance(uri, str) and has_stand_in(scheme := split_scheme(uri)[0])):
@@ -110,6 +111,7 @@ def redirect() -> None:
 
 
 def restore() -> None:
+    """Undoes `redirect`."""
     module: Any = sys.modules.get("pyarrow.fs")
     if module and _is_ours(module.FileSystem):
         module.FileSystem = module.FileSystem.__mro__[1]

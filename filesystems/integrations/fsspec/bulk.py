@@ -1,4 +1,4 @@
-"""The part of our fsspec filesystem that reads, writes, copies, moves and removes many files in a call."""
+"""Has the part of our fsspec filesystem that reads, writes, copies, moves and removes many files in a call."""
 
 from __future__ import annotations
 
@@ -82,6 +82,7 @@ def _placed(here: Listings, sources: Any, there: Listings, target: Any, chosen: 
 
 
 def _without_clashes(there: Listings, pairs: list[_Pair]) -> list[_Pair]:
+    """Drops repeated pairs, and refuses two files with one target."""
     sources: dict[str, str] = {}
     for source, target, is_a_directory in pairs:
         if not is_a_directory and sources.setdefault(there._tidy(target), source) != source:
@@ -95,7 +96,7 @@ def _above(name: str) -> list[str]:
 
 
 def _require_independent(moves: list[tuple[str, str]]) -> None:
-    """Moves run at once, so none may touch another's source or target, nor a directory that holds one."""
+    """Refuses moves that touch another's source or target, or a directory that holds one, since they run at once."""
     counts = collections.Counter(name for move in moves for name in move)
     for name, count in counts.items():
         if count > 1 or any(directory in counts for directory in _above(name)):
@@ -103,7 +104,7 @@ def _require_independent(moves: list[tuple[str, str]]) -> None:
             raise described(InvalidArgumentError(cause), "rename", without_credentials(name))
 
 
-def _pour(source: RandomAccessFile, target: Any, callback: Any) -> None:
+def _copy_with_progress(source: RandomAccessFile, target: Any, callback: Any) -> None:
     callback.set_size(source.size)
     for chunk in source.chunks():
         target.write(chunk)
@@ -114,7 +115,10 @@ class FileSystem(Listings):
     """Our stores as an fsspec filesystem. This class is the local disk's, and each other protocol has a subclass."""
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any) -> Any:
-        """Only a missing file is omitted or returned: fsspec's mappers take every returned error for a missing key."""
+        """Reads one file, or several into a dict by path.
+
+        Only a missing file is omitted or returned: fsspec's mappers take every returned error for a missing key.
+        """
         if is_path(path) and not recursive and not self._pattern_in(self._strip_protocol(path), ONLY_STAR):
             return self.cat_file(path, **options)
         maxdepth = options.pop("maxdepth", None)
@@ -136,7 +140,7 @@ class FileSystem(Listings):
     def cat_ranges(
         self, paths: list[Any], starts: Any, ends: Any, max_gap: None = None, on_error: str = "return", **options: Any
     ) -> list[Any]:
-        """The ranges of one file are of one version."""
+        """Reads a range from each path. All the ranges of one file are of one version."""
         require_only_hints(options)
         if max_gap is not None:
             raise UnimplementedError("cat_ranges takes no max_gap")
@@ -190,9 +194,9 @@ class FileSystem(Listings):
             return FileSystem().makedirs(lpath, exist_ok=True)
         with source:
             if outfile is not None:
-                return _pour(source, outfile, callback)
+                return _copy_with_progress(source, outfile, callback)
             with FileSystem().open(lpath, "wb", autocommit=True) as target:
-                _pour(source, target, callback)
+                _copy_with_progress(source, target, callback)
 
     def put_file(
         self, lpath: Any, rpath: Any, callback: Any = DEFAULT_CALLBACK, mode: str = "overwrite", **options: Any
@@ -204,7 +208,7 @@ class FileSystem(Listings):
         if basic.is_directory(location):
             return self.makedirs(rpath, exist_ok=True)
         with RandomAccessFile(location) as source, self.open(rpath, "wb" if may_overwrite(mode) else "xb") as target:
-            _pour(source, target, callback)
+            _copy_with_progress(source, target, callback)
 
     def _unheld(self, pairs: list[_Pair]) -> list[_Pair]:
         """Refuses a source that the transaction holds back. It does so before any file is sent."""
@@ -273,7 +277,10 @@ class FileSystem(Listings):
         callback: Any = DEFAULT_CALLBACK,
         **options: Any,
     ) -> None:
-        """A source that is missing raises, also with `recursive`, unless `on_error` is "ignore"."""
+        """Copies within the store.
+
+        A source that is missing raises, also with `recursive`, unless `on_error` is "ignore".
+        """
         require_only_hints(options)
         may_lack = on_error == "ignore"
 
@@ -304,7 +311,10 @@ class FileSystem(Listings):
         return _pairs(self, sources, self, targets, recursive, maxdepth, walking.never, wildcards=ONLY_STAR)
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
-        """Removes only what it has moved. A directory that is named moves with all that it holds."""
+        """Moves files and directories.
+
+        Removes only what it has moved. A directory that is named moves with all that it holds.
+        """
         require_only_hints(options)
         if is_path(path1) and is_path(path2) and not self._pattern_in(self._strip_protocol(path1), ONLY_STAR):
             self._require_not_held(path1)
@@ -335,7 +345,10 @@ class FileSystem(Listings):
                     basic.delete_dir(location)
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
-        """Removes links, and never what they lead to. It gives NOT_FOUND only if none of its paths is there."""
+        """Removes files and directories.
+
+        Removes links, and never what they lead to. It gives NOT_FOUND only if none of its paths is there.
+        """
         require_only_hints(options)
         names = as_list(path)
         whole_trees = recursive and maxdepth is None
@@ -349,10 +362,12 @@ class FileSystem(Listings):
         directories = sorted(name for name, info in found.items() if is_directory(info))
         for name in directories:  # a held file may be waiting in it
             self._require_none_held(name)
-        for name in [] if recursive else directories:
-            if not found.keys() >= set(self.ls(name)):
-                cause = "it is a directory that is not empty: give recursive=True"
-                raise described(IsDirectoryError(cause), "delete", self._locate(name))
+        if not recursive:
+            for name in directories:
+                would_keep_entries = any(entry not in found for entry in self.ls(name))
+                if would_keep_entries:
+                    cause = "it is a directory that is not empty: give recursive=True"
+                    raise described(IsDirectoryError(cause), "delete", self._locate(name))
         files = [name for name, info in found.items() if not is_directory(info)]
         if whole_trees:
             self._for_paths(self._remove_tree, files)  # in a bucket, each may be a directory too

@@ -1,4 +1,4 @@
-"""Our open files, with what fsspec asks of its own."""
+"""Wraps our open files in what fsspec asks of its own."""
 
 from __future__ import annotations
 
@@ -53,7 +53,8 @@ class ReadFile(AbstractBufferedFile):  # type: ignore[misc]
             if version is None:
                 raise
         else:
-            if version in (None, found := _Version.of(source)):
+            found = _Version.of(source)
+            if version in (None, found):
                 self._file = io.BufferedReader(Source(source))
                 return found
             source.close()
@@ -73,7 +74,7 @@ class ReadFile(AbstractBufferedFile):  # type: ignore[misc]
             return self._at(start).read(max(min(end, self.size) - start, 0))
 
     def readline(self, size: int | None = -1) -> bytes:
-        """The inherited one reads a whole block for each line."""
+        """Reads a line from our own buffer. The inherited method reads a whole block for each line."""
         with self._seeking:
             line = self._at(self.tell()).readline(size)
         self.seek(len(line), os.SEEK_CUR)
@@ -130,8 +131,10 @@ class _Upload:
             self._writing.__exit__(type(error) if error else None, error, None)
 
     def settle(self, last_round: bool) -> None:
+        """Drops a file that is still unfinished in the last round at exit, and raises to report it."""
         if last_round and self in _unfinished:
-            self.end(error := FailedPreconditionError("the file was never closed or committed, so it was not written"))
+            error = FailedPreconditionError("the file was never closed or committed, so it was not written")
+            self.end(error)
             raise described(error, "write", self._shown)
 
 
@@ -140,7 +143,10 @@ _unfinished: set[_Upload] = set()
 
 
 class WriteFile(io.BufferedIOBase):
-    """Appears whole when it is closed, or without `autocommit`, at `commit`. An exception in its block drops it."""
+    """A new file, which appears whole when it is closed, or without `autocommit`, at `commit`.
+
+    An exception in its block drops it.
+    """
 
     def __init__(
         self,
@@ -225,10 +231,12 @@ class WriteFile(io.BufferedIOBase):
             self._upload.end()
 
     def commit(self) -> None:
+        """Closes the file and publishes it."""
         self.close()
         self._upload.end()
 
     def discard(self) -> None:
+        """Closes the file and drops it, unless it has been published already."""
         self._is_closed = True
         if self._compressor is not None:  # or it would write its end once it is collected
             with contextlib.suppress(Exception):
@@ -242,7 +250,10 @@ class WriteFile(io.BufferedIOBase):
             self.discard()
 
     def __del__(self) -> None:
-        """Programs rely on fsspec's files being written once nothing refers to them."""
+        """Publishes an `autocommit` file, and drops any other.
+
+        Programs rely on fsspec's files being written once nothing refers to them.
+        """
         if self.autocommit and not self._is_closed:
             lifecycle.finalize(self._pid, self.close)
         elif not self.autocommit and hasattr(self, "_upload"):
@@ -257,9 +268,11 @@ class WriteText(io.TextIOWrapper):
         self._file = file
 
     def commit(self) -> None:
+        """Publishes the file beneath."""
         self._file.commit()
 
     def discard(self) -> None:
+        """Drops the file beneath."""
         self._file.discard()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -1,4 +1,4 @@
-"""The part of our fsspec filesystem that finds many paths: trees and patterns."""
+"""Has the part of our fsspec filesystem that finds many paths: trees and patterns."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _raise(error: OpError) -> None:
 
 
 def _refuse_unnamed(directory: walking.Directory, listing: Listing, maxdepth: int | None, prefix: str) -> None:
-    """For keys such as `d//a`, if they would have been among the results."""
+    """Raises for keys that no path can name, such as `d//a`, if they would have been among the results."""
     keys = walking.unnamed_in(directory.location, listing)
     in_reach = (key for key in keys if maxdepth is None or directory.level + key.count("/") <= maxdepth)
     with reporting("list", directory.location):
@@ -61,15 +61,20 @@ def _refuse_unnamed(directory: walking.Directory, listing: Listing, maxdepth: in
 
 
 def is_directory(info: Info) -> bool:
+    """Whether an `info` dict describes a directory."""
     return bool(info["type"] == "directory")
 
 
 def as_list(paths: Any) -> list[Any]:
+    """Gives one path, or a list, tuple or set of them, as a list."""
     return list(paths) if isinstance(paths, list | tuple | set) else [paths]
 
 
 class Listings(SinglePaths):
-    """fsspec's own walk takes a directory that it cannot list for an empty one, and `find` and `glob` rest on it."""
+    """Adds `walk`, `find`, `glob` and the expansion of patterns.
+
+    It does not use fsspec's own walk, which takes a directory that it cannot list for an empty one.
+    """
 
     def _levels(
         self, name: str, maxdepth: int | None, on_error: Callable[[OpError], object], prefix: str = "", **how: Any
@@ -106,7 +111,10 @@ class Listings(SinglePaths):
         detail: bool = False,
         **options: Any,
     ) -> Iterator[tuple[str, Any, Any]]:
-        """With "omit" it passes over only what is missing: an outage or a denial raises."""
+        """Walks a tree as `os.walk` does.
+
+        With "omit" it passes over only what is missing: an outage or a denial raises.
+        """
         require_only_hints(options)
         handle = on_error if callable(on_error) else _raise if on_error == "raise" else _raise_unless_missing
         rows = []
@@ -132,7 +140,10 @@ class Listings(SinglePaths):
         _for_glob: bool = False,
         **options: Any,
     ) -> Any:
-        """With a `prefix`, it gives only paths that begin with `path/prefix`, as s3fs does."""
+        """Lists the files at or below a path.
+
+        With a `prefix`, it gives only paths that begin with `path/prefix`, as s3fs does.
+        """
         require_only_hints(options)
         name, start = self._strip_protocol(path), prefix or ""
         if not _for_glob:  # which has checked by its pattern
@@ -171,7 +182,7 @@ class Listings(SinglePaths):
         return sum(sizes.values()) if total else sizes
 
     def _mapped(self, work: Callable[[Any], Any], items: list[Any], example: Any) -> list[Any]:
-        """Several at a time, if the path `example` is on a remote store, and all within the caller's transaction."""
+        """Maps `work` over `items` in the caller's transaction, several at a time if the path `example` is remote."""
         work = self.transaction.shared_with(work)
         return parallel.mapped(work, items, parallel.for_requests(self._locate(example))) if items else []
 
@@ -182,7 +193,10 @@ class Listings(SinglePaths):
         return self._for_paths(self.size, list(paths))
 
     def _pattern_in(self, name: str, wildcards: str) -> _Pattern | None:
-        """None for a literal path. A name that exists means itself, and so does each leading directory that exists."""
+        """Splits a name into its literal top and its pattern, or gives None if it is all literal.
+
+        A name that exists means itself, and so does each leading directory that exists.
+        """
         if set(wildcards).isdisjoint(name) or self.lexists(name):
             return None
         top, rest = "", name
@@ -246,15 +260,20 @@ class Listings(SinglePaths):
         assume_literal: bool = False,
         **options: Any,
     ) -> list[str]:
-        """Without `recursive`, a path that is no pattern is given back unseen."""
+        """Gives the paths that paths or patterns stand for.
+
+        Without `recursive`, a path that is no pattern is given back unseen.
+        """
         require_only_hints(options)
         return self._expanded(path, recursive, maxdepth, "" if assume_literal else ALL_WILDCARDS)
 
     def _expanded(self, paths: Any, recursive: bool, maxdepth: int | None, wildcards: str) -> list[str]:
         _require_depth(maxdepth)
         names: set[str] = set()
-        for path in (given := as_list(paths)):
-            if self._pattern_in(name := self._strip_protocol(path), wildcards):
+        given = as_list(paths)
+        for path in given:
+            name = self._strip_protocol(path)
+            if self._pattern_in(name, wildcards):
                 names.update(self._matches(path, recursive, maxdepth, wildcards))
             else:
                 names.update(self.find(name, maxdepth, withdirs=True) if recursive else [name])

@@ -1,4 +1,4 @@
-"""The half of our fsspec filesystem that takes one literal path: what a path means, and what can be done to it."""
+"""Has the part of our fsspec filesystem that takes one literal path: what a path means, and what can be done to it."""
 
 from __future__ import annotations
 
@@ -63,6 +63,7 @@ _HINTS = (
 
 
 def require_only_hints(options: Mapping[str, Any]) -> None:
+    """Refuses a call's options, except those that are None or that only tune a driver."""
     require_options((name for name, value in options.items() if value is not None), _HINTS)
 
 
@@ -79,11 +80,12 @@ def info_of(name: str, found: FileStat) -> Info:
 
 
 def joined(directory: str, name: str) -> str:
+    """Joins two parts of a path with a slash. Either may be empty."""
     return f"{directory}/{name}" if directory and name and not directory.endswith("/") else directory + name
 
 
 def read_range(file: RandomAccessFile, start: int | None, end: int | None) -> bytes:
-    """The bytes that a slice of the file would have."""
+    """Reads the bytes that a slice of the file would have."""
     first, last, _ = slice(start, end).indices(file.size)
     if end is None:
         return file.read_rest(first)
@@ -92,12 +94,18 @@ def read_range(file: RandomAccessFile, start: int | None, end: int | None) -> by
 
 
 def _refuse_seek(location: Location, *position: int) -> NoReturn:
-    """As fsspec's drivers do. zipfile would take an archive that it can seek in but not read for none, and hide it."""
+    """Refuses to seek in an append, as fsspec's drivers do.
+
+    zipfile would take an archive that it can seek in but not read for none, and hide it.
+    """
     raise described(UnimplementedError("a file in mode 'a' cannot seek: open it with 'a+' or 'r+'"), "seek", location)
 
 
 def _may_be_same(first: Location, second: Location) -> bool:
-    """One URL may be on two endpoints, and one endpoint may have two addresses. Only a file that exists can tell."""
+    """Whether two locations with one URL are the same file, or neither exists.
+
+    One URL may be on two endpoints, and one endpoint may have two addresses. Only a file that exists can tell.
+    """
     return identity.is_same(first, second) or not (basic.find(first) or basic.find(second))
 
 
@@ -115,10 +123,12 @@ class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
 
 
 class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: ignore[misc]
-    """A path is a URL without its `scheme://`. An instance holds only the storage options that it was made with.
+    """fsspec's calls on one path, which is a URL without its `scheme://`.
 
-    It finds its store, and the options of `configure`, anew at each call. So a cached instance is never out of
-    date, and a pickled one has nothing from `configure`.
+    An instance holds only the storage options that it was made with.
+
+    It finds its store, and the options of `configure`, anew at each call. So a cached instance is never out of date,
+    and a pickled one has nothing from `configure`.
     """
 
     protocol: tuple[str, ...] = LOCAL_SCHEMES
@@ -152,7 +162,8 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
     def _strip_protocol(cls, path: Any) -> Any:
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
-        scheme, rest = split_scheme(text := as_text(path))
+        text = as_text(path)
+        scheme, rest = split_scheme(text)
         if scheme and scheme not in cls.protocol:
             cause = f"this is a filesystem for {cls.protocol[0]}://"
             raise described(InvalidArgumentError(cause), "open", without_credentials(text))
@@ -210,7 +221,8 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
 
     def _stat(self, path: Any) -> FileStat:
         """Gives NOT_FOUND also below a file, since fsspec's callers expect no other word for what is not there."""
-        if (found := basic.find(location := self._locate(path))) is None:
+        location = self._locate(path)
+        if (found := basic.find(location)) is None:
             raise described(NotFoundError("no such file or directory"), "stat", location)
         return found
 
@@ -287,7 +299,10 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
         compression: str | None = None,
         **options: Any,
     ) -> Any:
-        """For a new file, text and compression go where they can see how its `with` block ends."""
+        """Opens a file.
+
+        We add a new file's text and compression layers ourselves, so that an exception in its `with` block drops it.
+        """
         autocommit = options.pop("autocommit", not self.transaction.is_open)
         compress = compr[codec] if (codec := get_compression(self._strip_protocol(path), compression)) else None
         is_text = "b" not in mode
@@ -333,7 +348,10 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
         return open_file.open(url, mode)
 
     def _require_not_held(self, path: Any) -> None:
-        """A library that reads back what it has written would get the old file, and go on with that."""
+        """Refuses a path whose new file waits for the transaction's commit.
+
+        A library that reads back what it has written would get the old file, and go on with that.
+        """
         if held := self.transaction.held:
             location, wanted = self._locate(path), self._tidy(path)
             namesakes = (file for file in held if file.path.endswith(location.name) and self._tidy(file.path) == wanted)
@@ -342,7 +360,10 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
                 raise described(FailedPreconditionError(cause), "open", location)
 
     def _require_none_held(self, directory: Any, is_wanted: Callable[[str], object] = bool) -> None:
-        """No listing has the new files of a transaction. `is_wanted` is asked of each one's name in the directory."""
+        """Refuses a directory in which a new file waits for the commit, since no listing would show it.
+
+        Only those count for which `is_wanted` is true of the name within the directory.
+        """
         if held := self.transaction.held:
             start = self._tidy(directory).rstrip("/") + "/"
             for file in held:
@@ -350,9 +371,13 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
                     self._require_not_held(file.path)
 
     def _reader(self, path: Any, from_start: bool) -> RandomAccessFile:
-        """On an object store a missing key costs one request, and a part of an object comes without its start."""
+        """Opens a file to read ranges of it.
+
+        On an object store a missing key costs one request, and a part of an object comes without its start.
+        """
         location = self._locate(path)
-        if not isinstance(store := location.backend, ObjectStore):
+        store = location.backend
+        if not isinstance(store, ObjectStore):
             return RandomAccessFile(location)
         with reporting("open", location):
             reader = None if from_start else store.open_unread(location.path, None)
@@ -365,10 +390,12 @@ class SinglePaths(StandIn, AbstractFileSystem, metaclass=_Instances):  # type: i
             return read_range(file, start, end)
 
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
-        """On an object store it puts a key, and does not look for a directory of that name or a file above it.
+        """Writes a whole file.
 
-        zarr writes each chunk so, and those looks would take several times the requests of the write itself.
-        It never waits for a transaction, since zarr reads a chunk back to change another part of it.
+        On an object store it puts a key, and does not look for a directory of that name or a file above it.
+
+        zarr writes each chunk so, and those looks would take several times the requests of the write itself. It never
+        waits for a transaction, since zarr reads a chunk back to change another part of it.
         """
         require_only_hints(options)
         location, data, overwrite = self._locate(path), as_bytes(value), may_overwrite(mode)
@@ -385,7 +412,7 @@ def _in_worker(cls: type[SinglePaths], sent: Options) -> SinglePaths:
 
 
 def may_overwrite(mode: str) -> bool:
-    """What fsspec's `mode` for a whole file says."""
+    """Whether fsspec's `mode` for a whole file allows replacing one. It must be "overwrite" or "create"."""
     if mode not in ("overwrite", "create"):
         raise InvalidArgumentError(f"mode must be 'overwrite' or 'create', not {mode!r}")
     return mode == "overwrite"

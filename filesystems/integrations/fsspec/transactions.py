@@ -1,4 +1,4 @@
-"""fsspec's transactions, each of which belongs to the thread that began it."""
+"""Implements fsspec's transactions, so that each belongs to the thread that began it."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ class Transaction(threading.local):
         return files
 
     def start(self) -> None:
+        """Begins a transaction on this thread, inside any that is already open."""
         arrow.share_transactions()
         self._levels.append(_Level(self._levels[-1] if self._levels else None))
 
@@ -66,7 +67,10 @@ class Transaction(threading.local):
         self.files.append(file)
 
     def complete(self, commit: bool = True) -> None:
-        """Publishes the files in the order of their opening. After a failure, the rest are dropped."""
+        """Ends the innermost transaction, and drops its files unless `commit`.
+
+        The outermost publishes them in the order of their opening, and after a failure drops the rest.
+        """
         if not self.is_open:
             return
         level = self._levels.pop()
@@ -78,11 +82,12 @@ class Transaction(threading.local):
         with contextlib.ExitStack() as unpublished:
             for file in files:
                 unpublished.callback(file.discard)  # which does nothing after a commit
-            for file in files if commit else []:
-                file.commit()
+            if commit:
+                for file in files:
+                    file.commit()
 
     def shared_with(self, work: Callable[..., object]) -> Callable[..., object]:
-        """`work`, as part of the calling thread's transaction on whichever thread it runs.
+        """Wraps `work` so that it is part of the calling thread's transaction on whichever thread it runs.
 
         Once that has failed, another thread's `work` stays part of it, or a straggler would publish a part of a file.
         """
