@@ -5,7 +5,8 @@ of both tiers have one order. A step is *owed* while the mirror should have it a
 
 | module | answers |
 |---|---|
-| `saver` | what a save, a pruning and an upload do to the two runs |
+| `saver` | how a save, a pruning and a `wait` differ in a mirrored run |
+| `tier` | what is known of the mirror, and which step goes next |
 | `owed` | which steps are owed |
 | `upload` | how one step's files get there, from one process or from a group |
 | `uploader` | when the background thread works, and what becomes of its errors |
