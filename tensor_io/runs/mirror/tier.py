@@ -99,7 +99,7 @@ class Mirror:
             if (chosen := rereading(lambda: self._choose(newest))) is None:
                 return None
             step, sequence = chosen
-            upload = Upload(files.enter_context(open_step(step.location, sequence)), self.mirror, files)
+            upload = Upload(files.enter_context(open_step(step.location, sequence)), self.saver, files)
             return upload.begin()
 
         def finish(shared_by_rank: list[list[int]]) -> None:
