@@ -63,7 +63,10 @@ def owed(first_tier: Run, mirror: MirrorState, rollback_since: int, damaged: Con
     if mirror.rollback and not (has_saved or tiers.has_ended(mirror.rollback, first_tier)):
         return []
     retention = Retention.of(mirror.options)
-    numbers = {*(step.number for step in list(sound)[-1:]), *first_tier.pinned, *mirror.sequences}
+    numbers = {*first_tier.pinned, *mirror.sequences}
+    # On a disk that has been away, the newest step may be one that another machine has long overtaken.
+    if sound and (has_saved or max(sound.values()) > max(mirror.sequences.values(), default=0)):
+        numbers.add(list(sound)[-1].number)
     if retention.keep_best:
         unsent = [
             step

@@ -99,6 +99,7 @@ class MirroringSaver(Saver):
     def _write(self, plan: Plan, meeting: Meeting | None) -> None:
         super()._write(plan, meeting)
         self._last_saved = self._placed
+        self._answer_at_exit()  # again, since another thread may have waited, or ended, during this save
         self._uploader.request()
 
     def place_in_run(
@@ -239,13 +240,15 @@ class MirroringSaver(Saver):
 
     def settle(self, last_round: bool) -> None:
         """At exit, it does as `close`."""
-        if self.job:
-            self.job.settle(last_round)
         try:
-            if self._may_owe:
-                self.wait_for_mirror()
-        finally:
-            self._uploader.stop()
+            if self.job:
+                self.job.settle(last_round)
+        finally:  # the steps before a failed save are still owed
+            try:
+                if self._may_owe:
+                    self.wait_for_mirror()
+            finally:
+                self._uploader.stop()
 
 
 def _newest_sequence(run: Run) -> int:

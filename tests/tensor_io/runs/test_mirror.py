@@ -535,6 +535,36 @@ def test_an_exit_waits_for_the_upload_and_tells_of_its_failure():
     assert failed.returncode == 120 and "file" in failed.stderr
 
 
+@pytest.mark.slow
+def test_an_exit_waits_for_the_upload_of_a_save_that_outlasts_the_main_thread():
+    python("""if True:
+        import threading, time, tensor_io
+        from filesystems import internal
+
+        class Slow:
+            def state_dict(self):
+                has_begun.set()
+                threading.main_thread().join()
+                return {}
+
+            def load_state_dict(self, state): ...
+
+        internal.duplicate = lambda *a, send=internal.duplicate, **k: time.sleep(4) or send(*a, **k)
+        run, has_begun = tensor_io.CheckpointManager("near", mirror="far"), threading.Event()
+        threading.Thread(target=run.save, args=(1, {"slow": Slow()})).start()
+        has_begun.wait()
+    """)
+    assert CheckpointManager("far").steps() == [1]
+
+
+def test_a_disk_that_comes_back_does_not_upload_what_has_been_overtaken():
+    save_all(CheckpointManager("near"), [2])
+    with CheckpointManager("other", mirror="far") as run:
+        save_all(run, [3])
+    CheckpointManager("near", mirror="far").close()
+    assert run.mirror.steps() == [3]
+
+
 def _save_and_close(run):
     with run:
         save_all(run, [2])
