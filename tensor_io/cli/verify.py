@@ -37,7 +37,7 @@ def _print_report(report: verifying.VerifyReport) -> None:
 
 def _losses(directory: Location, run: Run) -> Iterator[tuple[Location, str]]:
     """What is wrong with a run beyond the bytes of the steps that it still has."""
-    for name in sorted(run.orphans.intersection(run.pointed)):
+    for name in sorted(run.orphans.intersection(run.in_state_file)):
         yield directory.child(name), f"open {directory.child(name)}: its index is missing"
     for pinned in sorted(run.pinned.difference(step.number for step in run.steps)):
         yield directory, f"step {pinned} is gone, though it is pinned"
@@ -45,7 +45,7 @@ def _losses(directory: Location, run: Run) -> Iterator[tuple[Location, str]]:
         yield directory, sign
     if run.notes_fault:
         yield directory, str(run.notes_fault)
-    if not run.orphans.isdisjoint(run.pointed[-1:]):
+    if not run.orphans.isdisjoint(run.in_state_file[-1:]):
         return  # the loss of its latest has been named
     try:
         latest.require_latest(run, latest.resumable(directory, run)[-1])

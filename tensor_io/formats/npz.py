@@ -135,8 +135,8 @@ class _NpzReader(Reader):
         if not spec.dtype.has_values:
             self._opaque_members[name] = member
             url = member_url("zip", member.info.filename, self.location)
-            way_on = f"`names=` can select the others, and {url} gives any arrays in it"
-            cause = f"tensor {name!r} is of type {spec.dtype}, which has no array form; {way_on}"
+            advice = f"`names=` can select the others, and {url} gives any arrays in it"
+            cause = f"tensor {name!r} is of type {spec.dtype}, which has no array form; {advice}"
             self.unreadable[name] = described(UnimplementedError(cause), "read", self.location)
             return
         piece = parsed.piece()

@@ -69,8 +69,8 @@ class LoadOptions:
         require_progress(self.progress)
         cast_to = self.cast_to
         if self.into is None and self.device is not None and self.framework in ("numpy", "dask"):
-            way_on = "give framework='torch', 'jax' or 'tensorflow'"
-            raise InvalidArgumentError(f"{self.framework} has no devices: {way_on}")
+            advice = "give framework='torch', 'jax' or 'tensorflow'"
+            raise InvalidArgumentError(f"{self.framework} has no devices: {advice}")
         if cast_to and self.framework == "dask":
             raise InvalidArgumentError("cast cannot apply to lazy arrays: call their astype")
         adapters.named(self.framework)

@@ -41,7 +41,7 @@ def _edit_notes(index: RunIndex, numbers: Collection[int], change: Callable[[Run
         metrics = {key: values for key, values in run.notes.metrics.items() if key in commits or key[0] in unknown}
         with StagedFile(run.directory.child(run_metadata.NAME), checked=False) as file:
             file.before_commit = lock.check
-            file.append(run_metadata.encode(run_metadata.Notes(run.pinned, metrics)))
+            file.append(run_metadata.encode(run_metadata.RunMetadata(run.pinned, metrics)))
         fs.sync_dir(run.directory)
 
     _edit(index, numbers, work)
@@ -82,7 +82,7 @@ def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
     """
     noted = source.pinned.union(number for number, _ in source.notes.metrics)
 
-    def commits_in(run: Run) -> set[run_metadata.Commit]:
+    def commits_in(run: Run) -> set[run_metadata.StepCommit]:
         steps = [step for step in run.steps if step.number in noted]
         return {(step.number, details.sequence) for step, details in run.details(steps).items()}
 

@@ -27,7 +27,7 @@ def resumable(run: Run) -> list[Step]:
     if steps := latest.resumable(run.directory, run):
         newest, outcome = steps[-1], f"the latest that is left is step {steps[-1].number}"
         signs = latest.lost_after(run, newest) + latest.unfinished_after(run, newest)
-        signs += latest.strangers_after(run, newest)
+        signs += latest.foreign_checkpoints_after(run, newest)
     else:
         if run.state and (elsewhere := state_file.latest_elsewhere(run.directory, run.state)):
             raise NotFoundError(f"its latest checkpoint is in another directory: {elsewhere}")
@@ -36,7 +36,7 @@ def resumable(run: Run) -> list[Step]:
         if is_unlisted and fs.find(pointer := run.directory.child(state_file.NAME)):
             raise FailedPreconditionError(f"its server lists no files, so no step can be found: load {pointer} instead")
         outcome = "there is no step to restore"
-        signs = latest.strangers_after(run, None) + latest.checkpoint_at(run.directory)
+        signs = latest.foreign_checkpoints_after(run, None) + latest.checkpoint_at(run.directory)
     for sign in signs:
         warn(f"{run.directory}: {sign}; {outcome}")
     return steps

@@ -29,8 +29,8 @@ def next_tree(reader: TreeReader, number: int, region: Region, unpickling: Unpic
     try:
         pickled = unpickling.load(region)
     except OutsideReferenceError as error:
-        way_on = "load it with its own library, and give the result to tensor_io.save"
-        raise UnimplementedError(f"it is a Python pickle whose values are kept elsewhere: {way_on}") from error
+        advice = "load it with its own library, and give the result to tensor_io.save"
+        raise UnimplementedError(f"it is a Python pickle whose values are kept elsewhere: {advice}") from error
     except DataLossError as error:
         raise DataLossError(f"it begins as a Python pickle, but {error.message}") from error
     return tree_of(reader, number, unpickling, pickled, region.position - start)

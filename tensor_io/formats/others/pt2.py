@@ -115,9 +115,9 @@ class _Parser:
 
     def tree(self) -> Tree:
         if not (programs := self._programs()):
-            way_on = "save the exported program with torch.export.save"
+            advice = "save the exported program with torch.export.save"
             raise UnimplementedError(
-                f"it is a PT2 archive of compiled models, with the weights in their code: {way_on}"
+                f"it is a PT2 archive of compiled models, with the weights in their code: {advice}"
             )
         for name in sorted(self._unread):
             self._reader.other_members[name] = OtherMember(self._number, 0, self._entries[name], _role_of(name))

@@ -242,21 +242,21 @@ class Reader(Closing):
         kinds = {dtype for dtype in set(map(itemgetter(0), self.specs.values())) if not dtype.has_values}
         if not (kinds := kinds.difference(MAY_BE_LEFT_OUT)):
             return
-        way_on = "; `names=` can select the others" if len(self.names()) > 1 else ""
+        advice = "; `names=` can select the others" if len(self.names()) > 1 else ""
         for name, (dtype, _, _) in self.specs.items():
             if dtype in kinds and name not in self.unreadable and name not in self.broken:
-                cause = UnimplementedError(f"tensor {name!r} is of type {dtype}, which has no array form{way_on}")
+                cause = UnimplementedError(f"tensor {name!r} is of type {dtype}, which has no array form{advice}")
                 self.unreadable[name] = described(cause, "read", self.location)
 
     def note_one_shard(self, whole: str, count: int | None = None) -> None:
-        """Notes, with a warning, that this is only one shard of the set `whole`, and so lacks the others' tensors."""
+        """RunMetadata, with a warning, that this is only one shard of the set `whole`, and so lacks the others' tensors."""
         self.part_of = whole
         self.notes.append(f"it is one of {count or 'several'} shards; their index or directory gives all of {whole}")
 
     def note_unlisted(self, name: str, file: str) -> None:
         """Notes the error for a tensor that the shard `file` holds and the index omits."""
-        way_on = "add it to the index's weight_map, or select the others with `names=`"
-        cause = DataLossError(f"its index omits tensor {name!r}, which {file} holds: {way_on}")
+        advice = "add it to the index's weight_map, or select the others with `names=`"
+        cause = DataLossError(f"its index omits tensor {name!r}, which {file} holds: {advice}")
         self.unlisted[name] = described(cause, "read", self.location)
 
     def add_unlisted_shard(self, file: str) -> None:
@@ -264,8 +264,8 @@ class Reader(Closing):
 
         It stands in for the shard's tensors, whose names are unknown.
         """
-        way_on = "restore the index, or give `names=` the very names of the tensors that you want"
-        cause = DataLossError(f"its index omits the shard {file}, and so some tensors: {way_on}")
+        advice = "restore the index, or give `names=` the very names of the tensors that you want"
+        cause = DataLossError(f"its index omits the shard {file}, and so some tensors: {advice}")
         self.specs[file] = Spec(UNLISTED_SHARD, (), 0)
         self.unlisted[file] = self.unreadable[file] = described(cause, "read", self.location)
 

@@ -168,9 +168,9 @@ def _paired(own: list[_Parameter], stored: list[_Parameter]) -> list[_Parameter]
     if len(lacking) != len(spare) or not all(map(_may_be_one, lacking, spare)):
         sides = {"it has none for": lacking, "into lacks": spare}
         details = "; ".join(f"{what} {some(list(map(str, which)), 3)}" for what, which in sides.items() if which)
-        way_on = "tie and freeze as before, and give a rename= for a layer whose name has changed"
+        advice = "tie and freeze as before, and give a rename= for a layer whose name has changed"
         raise UnfitError(
-            f"is stored for other parameters ({len(stored)}, and into has {len(own)}): {details}; {way_on}"
+            f"is stored for other parameters ({len(stored)}, and into has {len(own)}): {details}; {advice}"
         )
     pairs.update(zip(lacking, spare, strict=True))
     return [pairs[each] for each in own]

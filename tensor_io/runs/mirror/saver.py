@@ -217,10 +217,10 @@ class MirroringSaver(Saver):
         step = steps[-1]
         cause = f"{step.name} was not saved into the run by a manager, and so is not uploaded"
         if step == latest.up_to_chosen(run)[-1]:
-            way_on = f"copy it with tensor_io.copy({str(step.location)!r}, {f'{self._mirror.directory}/'!r})"
+            advice = f"copy it with tensor_io.copy({str(step.location)!r}, {f'{self._mirror.directory}/'!r})"
         else:  # in the mirror, a copy could pass for the latest step
-            way_on = "keep a copy of it outside the run, and unpin it"
-        raise described(FailedPreconditionError(f"{cause}: {way_on}"), "upload to", self._mirror.directory)
+            advice = "keep a copy of it outside the run, and unpin it"
+        raise described(FailedPreconditionError(f"{cause}: {advice}"), "upload to", self._mirror.directory)
 
     def _require_last_saved(self) -> None:
         """Gives DATA_LOSS, once, if the last step was lost here before its upload. A deleted one is named no more."""

@@ -92,7 +92,10 @@ def resumable(directory: Location, run: Run) -> list[Step]:
         raise FailedPreconditionError(f"{cause}; name one of them")
     standing = up_to_chosen(run)
     # Another format of a step that is listed, or that knows its place, is a copy of it.
-    placed = {*map(number_in, run.pointed), *(s.number for s, its in run.recent.items() if its.sequence is not None)}
+    placed = {
+        *map(number_in, run.in_state_file),
+        *(s.number for s, its in run.recent.items() if its.sequence is not None),
+    }
     rejected = run.steps[len(standing) :]
     if unknown := [step.name for step in rejected if step.number not in placed and not run.recent[step].damage]:
         cause = f"its {_FILE} was edited to name {run.named}, but {some(unknown, 3)} may have been saved since"
@@ -116,7 +119,7 @@ def lost_after(run: Run, step: Step | None) -> list[str]:
     """Describes each step that is gone, but may have been committed after `step`; or at all, if that is None."""
     if step and is_edited(run):  # a person has chosen it
         return []
-    later = _listed_after(run, step) if step else run.pointed
+    later = _listed_after(run, step) if step else run.in_state_file
     if step is None:
         without_index = run.orphans
     elif run.state:
@@ -133,10 +136,10 @@ def lost_after(run: Run, step: Step | None) -> list[str]:
 
 def _listed_after(run: Run, step: Step) -> list[str]:
     """The names in the `checkpoint` file that are later than this step."""
-    if step.name in run.pointed:
-        return run.pointed[len(run.pointed) - run.pointed[::-1].index(step.name) :]
+    if step.name in run.in_state_file:
+        return run.in_state_file[len(run.in_state_file) - run.in_state_file[::-1].index(step.name) :]
     # Either the file is behind this step, or this is what a mirror or a backup has kept from long before.
-    return run.pointed if run.named and number_in(run.named) > step.number else []
+    return run.in_state_file if run.named and number_in(run.named) > step.number else []
 
 
 def require_latest(run: Run, step: Step | None) -> None:
@@ -152,7 +155,7 @@ def require_latest(run: Run, step: Step | None) -> None:
 
 def unfinished_after(run: Run, step: Step) -> list[str]:
     """Describes the higher steps that have only shards, and were never listed, as while a run is being copied."""
-    unlisted = run.orphans.difference(run.pointed) if run.state else ()
+    unlisted = run.orphans.difference(run.in_state_file) if run.state else ()
     higher = (name for name in unlisted if is_step_name(name) and number_in(name) > step.number)
     return [f"the index of {name} is missing" for name in sorted(higher)]
 
@@ -161,7 +164,7 @@ def _is_checkpoint_file(name: str) -> bool:
     return name.lower().endswith(file_types.CHECKPOINTS) or bool(formats.by_suffix(records.checkpoint_name(name)))
 
 
-def strangers_after(run: Run, step: Step | None) -> list[str]:
+def foreign_checkpoints_after(run: Run, step: Step | None) -> list[str]:
     """Describes another trainer's checkpoints in the directory. With a `step`, only higher numbers count."""
     own = {*run.names, *run.orphans}
     own.update(filter(None, map(fs.claimed_name, run.listing.files)))

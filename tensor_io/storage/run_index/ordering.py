@@ -70,7 +70,9 @@ def _places_by_file(run: Run, others: list[Step], sequences: dict[Step, int]) ->
     # Suppose the file ends with a step of TensorFlow's. If our newest step saw that as the latest, the file is only
     # behind. If not, TensorFlow has gone on since.
     has_gone_on = last_listed is not None and not (newest and found[newest].follows == last_listed.name)
-    follows = _sequences_before(run.pointed[:-1], by_name, _LAST if has_gone_on or not newest else sequences[newest])
+    follows = _sequences_before(
+        run.in_state_file[:-1], by_name, _LAST if has_gone_on or not newest else sequences[newest]
+    )
     numbers = {step.number for step in sequences}
     is_our_file = not by_name.keys().isdisjoint(ranks)
 

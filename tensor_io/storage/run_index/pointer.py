@@ -78,7 +78,7 @@ def announce(run: Run, lock: Lock, just_saved: str, expired: Collection[Step], d
     # The scan may have come before the lock. The condition on the file shows every change since, but for these two.
     def require_same_metadata() -> None:
         is_there = run_metadata.NAME in fs.list_if_present(run.directory, run_metadata.NAME).files
-        now = read_notes(run.directory) if is_there else run_metadata.Notes()
+        now = read_notes(run.directory) if is_there else run_metadata.RunMetadata()
         if isinstance(now, OpError) or run_metadata.encode(now) != run_metadata.encode(run.notes):  # NaN is not NaN
             raise described(ReplacedError("its pins or metrics changed meanwhile"), "prune", run.directory)
 
@@ -113,8 +113,8 @@ def unlist(run: Run, name: str, durable: bool) -> None:
 
     A scan reads only the last steps of the list. So after a crash, the old place would hide that it is the latest.
     """
-    if run.state and not latest.is_edited(run) and name in run.pointed[:-RECENT_STEPS]:
-        names = [each for each in dict.fromkeys(run.pointed) if each != name]
+    if run.state and not latest.is_edited(run) and name in run.in_state_file[:-RECENT_STEPS]:
+        names = [each for each in dict.fromkeys(run.in_state_file) if each != name]
         _replace(run, _keeping_latest(run, names), lambda: None, durable)  # no lock, as the saver has the step's own
         if durable:
             fs.sync_dir(run.directory)
@@ -134,7 +134,7 @@ def is_someone_elses(run: Run) -> bool:
 
 def _keeping_latest(run: Run, names: list[str]) -> bytes:
     """The file's content for `names`, when no step has been saved. A rollback and the sign of a lost step stay."""
-    listed, staying = set(run.pointed), set(names)
+    listed, staying = set(run.in_state_file), set(names)
     if latest.is_edited(run) and run.named in run.names:
         earlier = [step.name for step in latest.up_to_chosen(run) if step.name in staying]
         if not earlier:

@@ -16,18 +16,18 @@ from ...formats.shared.reader import read_whole
 NAME = "tensorenv-run.json"
 _VERSION = 1
 
-Commit = tuple[int, int | None]  # a step's number and its sequence, so that one which is saved again starts afresh
+StepCommit = tuple[int, int | None]  # a step's number and its sequence, so that one which is saved again starts afresh
 
 
 @dataclasses.dataclass
-class Notes:
+class RunMetadata:
     """The numbers of a run's pinned steps, and the metrics that were added to steps after their commit."""
 
     pinned: set[int] = dataclasses.field(default_factory=set)
-    metrics: dict[Commit, dict[str, float]] = dataclasses.field(default_factory=dict)
+    metrics: dict[StepCommit, dict[str, float]] = dataclasses.field(default_factory=dict)
 
 
-def encode(notes: Notes) -> bytes:
+def encode(notes: RunMetadata) -> bytes:
     """The content of the file for these notes."""
     metrics = [
         {
@@ -40,7 +40,7 @@ def encode(notes: Notes) -> bytes:
     return json.dumps({"version": _VERSION, "pinned": sorted(notes.pinned), "metrics": metrics}).encode() + b"\n"
 
 
-def _parse(data: bytes) -> Notes:
+def _parse(data: bytes) -> RunMetadata:
     try:
         content = parse_json(data, "it")
         if content["version"] > _VERSION:
@@ -51,19 +51,19 @@ def _parse(data: bytes) -> Notes:
         }
         if not all(type(number) is int for number in content["pinned"]):
             raise TypeError("a pinned step is no integer")
-        return Notes(set(content["pinned"]), metrics)
+        return RunMetadata(set(content["pinned"]), metrics)
     except (DataLossError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataLossError(
             f"it is malformed ({error}): mend it, or remove it and lose the pins and added metrics"
         ) from error
 
 
-def read(directory: Location) -> Notes:
+def read(directory: Location) -> RunMetadata:
     """Reads a run's notes. They are empty if there is no such file, and a damaged one gives DATA_LOSS."""
 
-    def attempt() -> Notes:
+    def attempt() -> RunMetadata:
         if (file := fs.open_if_file(directory.child(NAME))) is None:
-            return Notes()
+            return RunMetadata()
         with file, reporting("read", file.location):
             return _parse(read_whole(file, limits.HEADER_BYTES))
 

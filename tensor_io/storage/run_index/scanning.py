@@ -124,7 +124,7 @@ def _look(last: Run, coming: str | None) -> tuple[Run, Details | None]:
     return run, early
 
 
-def read_notes(directory: Location) -> run_metadata.Notes | OpError:
+def read_notes(directory: Location) -> run_metadata.RunMetadata | OpError:
     """The notes, or what is wrong with them. An outage or a denial raises."""
     try:
         return run_metadata.read(directory)
@@ -135,7 +135,7 @@ def read_notes(directory: Location) -> run_metadata.Notes | OpError:
 def _absent(run: Run) -> set[tuple[str, str]]:
     """The names that are no step's, each with the reason to expect that it would be."""
     present = {step.name for step in (*run.steps, *run.known)}
-    expected = {"record": list(run.candidates), "shards": list(run.orphans), "latest": run.pointed[-1:]}
+    expected = {"record": list(run.candidates), "shards": list(run.orphans), "latest": run.in_state_file[-1:]}
     return {(reason, name) for reason, names in expected.items() for name in names if name not in present}
 
 
@@ -143,8 +143,8 @@ def _steps_in(run: Run) -> dict[str, Step]:
     """The checkpoints in the listing that count as steps, by name."""
     files = set(run.listing.files)
     names = {records.checkpoint_name(name) for name in files}
-    stems = {STEM, "model.ckpt", *map(stem_of, run.pointed)} - {None}
-    chosen = {name for name in names if stem_of(name) in stems} | set(run.pointed)
+    stems = {STEM, "model.ckpt", *map(stem_of, run.in_state_file)} - {None}
+    chosen = {name for name in names if stem_of(name) in stems} | set(run.in_state_file)
     if not chosen:  # TensorFlow's run under a name of its own, without its state file
         chosen = {name for name in names if stem_of(name) and f"{name}{formats.DEFAULT.record_suffix}" in files}
         chosen = chosen if len(set(map(stem_of, chosen))) == 1 else set()

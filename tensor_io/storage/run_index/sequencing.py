@@ -46,7 +46,7 @@ def _others_before(run: Run, number: int) -> dict[str, Any]:
         return {}
     readable = [step.name for step in others if step in run.known and not run.known[step].damage]
     follows = [name for name in run.listed[-1:] if name in readable] or readable
-    listed = set(run.pointed)
+    listed = set(run.in_state_file)
     return {
         "follows": follows[-1] if follows else None,
         "highest_other": max(step.number for step in others),
@@ -72,7 +72,7 @@ def remembered_options(run: Run) -> dict[str, Any]:
 def _policy_holder(run: Run) -> Step | None:
     """The newest step that stores the run's retention options. A copy from another run does not count."""
     holders = {step: details for step, details in run.recent.items() if details.policy is not None}
-    names = set(run.pointed)
+    names = set(run.in_state_file)
     if listed := next((step for step in reversed(holders) if step.name in names), None):
         origin = holders[listed].origin or holders[listed].sequence
         return next(step for step in reversed(holders) if step is listed or holders[step].origin == origin)

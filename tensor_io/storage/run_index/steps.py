@@ -28,7 +28,7 @@ from ...formats.bundle.patch import Link, chain_in
 from ...formats.shared.reader import Reader
 from .. import records
 from . import state_file
-from .run_metadata import Notes
+from .run_metadata import RunMetadata
 
 STEM = "ckpt"
 _ENDINGS = "|".join(each.ending for each in formats.FORMATS if each.is_native)
@@ -161,7 +161,7 @@ class Run:
     listing: Listing
     state: state_file.State | None = None  # the `checkpoint` file
     unreadable: state_file.Unreadable | None = None  # in place of `state`
-    notes: Notes = dataclasses.field(default_factory=Notes)
+    notes: RunMetadata = dataclasses.field(default_factory=RunMetadata)
     notes_fault: OpError | None = None  # why `notes` is empty
     candidates: dict[str, Step] = dataclasses.field(default_factory=dict)  # by name; some may be gone, or foreign
     steps: list[Step] = dataclasses.field(default_factory=list)  # oldest first; two formats may share a number
@@ -210,19 +210,19 @@ class Run:
         return all(a <= b for a, b in itertools.pairwise(sequences)) and not any(each.is_foreign for each in known)
 
     @functools.cached_property
-    def pointed(self) -> list[str]:
+    def in_state_file(self) -> list[str]:
         """The names in the `checkpoint` file: its list, and then the one that it calls the latest."""
         return list(map(state_file.name_in, [*self.state.paths, self.state.latest])) if self.state else []
 
     @property
     def listed(self) -> list[str]:
         """The order that the file gives. A rollback chooses a step, and changes no order."""
-        return self.pointed[:-1] or self.pointed
+        return self.in_state_file[:-1] or self.in_state_file
 
     @property
     def named(self) -> str | None:
         """What the file calls the latest."""
-        return self.pointed[-1] if self.pointed else None
+        return self.in_state_file[-1] if self.in_state_file else None
 
     @functools.cached_property
     def orphans(self) -> set[str]:
@@ -230,7 +230,9 @@ class Run:
         files = set(self.listing.files)
         wholes = {formats.whole_of(file) for file in files if "-of-" in file}
         unrecorded = {name for name in wholes if name and not record_of(name, files)}
-        return {name for name in unrecorded if stem_of(name) or name in self.pointed} - set(map(fs.claimed_name, files))
+        return {name for name in unrecorded if stem_of(name) or name in self.in_state_file} - set(
+            map(fs.claimed_name, files)
+        )
 
     @property
     def names(self) -> list[str]:
@@ -291,7 +293,7 @@ class Run:
 
     def gone_after(self, step: Step) -> list[str]:
         """The names that the `checkpoint` file lists after that step's, and that no step has."""
-        names, listed = set(self.names), list(dict.fromkeys(self.pointed))
+        names, listed = set(self.names), list(dict.fromkeys(self.in_state_file))
         later = listed[listed.index(step.name) :] if step.name in listed else []
         return [name for name in later if name not in names]
 

@@ -68,7 +68,7 @@ def _best_step(manager: CheckpointManager, directory: Location) -> int | None:
         raise DataLossError(f"{run.notes_fault}, and that may hide the best step: give a step's number")
     # Shards beyond the step that the run names as its latest are on their way, as in a mirror.
     reached = number_in(run.named) if run.named else math.inf
-    lost = {name for name in run.orphans if name in run.pointed or number_in(name) < reached}
+    lost = {name for name in run.orphans if name in run.in_state_file or number_in(name) < reached}
     if unreadable := {*run.names, *lost} - {each.name for each in run.readable(run.steps)}:
         cause = f"the index of {some(sorted(unreadable))} is damaged or missing, and that may be the best step"
         raise DataLossError(f"{cause}: give a step's number, or remove what is left of that one")

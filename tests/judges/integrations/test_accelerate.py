@@ -142,17 +142,17 @@ def test_any_order_resumes_between_epochs(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "configuration", "way_on"),
+    ("kind", "configuration", "advice"),
     [
         ("unseeded", {}, "use_seedable_sampler=True"),
         ("workers", {}, r"load_state_dict\({}\)"),
         ("shuffled", {"use_stateful_dataloader": False}, "use_stateful_dataloader=True"),
     ],
 )
-def test_a_loader_that_would_give_other_batches_is_refused(tmp_path, kind, configuration, way_on):
+def test_a_loader_that_would_give_other_batches_is_refused(tmp_path, kind, configuration, advice):
     loader = prepared(kind, **configuration)[-1]
     next(batches := iter(loader))
-    with pytest.raises(errors.InvalidArgumentError, match=f"'loader' .*{way_on}"):
+    with pytest.raises(errors.InvalidArgumentError, match=f"'loader' .*{advice}"):
         tensor_io.save(tmp_path / "ckpt", {"loader": loader})
     batches.close()
     assert not os.listdir(tmp_path)

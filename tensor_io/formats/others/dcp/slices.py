@@ -141,8 +141,8 @@ def open_slices(given: RandomAccessFile, format: TreeFormat) -> TreeReader:
     reader.adopt(tensors | {pattern: stored_opaque("unlisted") for pattern in absent})
     for pattern in absent:
         reader.add_unlisted_shard(pattern)
-        way_on = "restore it, or give `names=` the very names of the tensors that you want"
-        cause = NotFoundError(f"it has no file {pattern}, and so may lack some tensors: {way_on}")
+        advice = "restore it, or give `names=` the very names of the tensors that you want"
+        cause = NotFoundError(f"it has no file {pattern}, and so may lack some tensors: {advice}")
         reader.unlisted[pattern] = reader.unreadable[pattern] = described(cause, "read", reader.location)
     if max(files).rank == 1:
         reader.notes.append("it has only the first rank's files: if several ranks saved it, these are only slices")

@@ -33,7 +33,7 @@ class _Child:
         import subprocess
 
         cannot = f"HDF5 is read by a child process, and {sys.executable!r} cannot run it"
-        way_on = "set sys.executable to a Python that has h5py, or convert the file elsewhere"
+        advice = "set sys.executable to a Python that has h5py, or convert the file elsewhere"
         if not sys.executable or getattr(sys, "frozen", False):  # it would start the application again
             raise FailedPreconditionError(f"{cannot}: convert the file elsewhere")
         try:
@@ -47,14 +47,14 @@ class _Child:
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         except OSError as error:
-            raise FailedPreconditionError(f"{cannot} ({error}): {way_on}") from error
+            raise FailedPreconditionError(f"{cannot} ({error}): {advice}") from error
         assert self._process.stdin and self._process.stdout
         self._outgoing, self._incoming = self._process.stdin, self._process.stdout
         try:
             said = b"it said nothing"
             while not (line := self._incoming.readline()).endswith(child.READY):
                 if not line:
-                    raise FailedPreconditionError(f"{cannot} ({said.decode(errors='replace')[:300]}): {way_on}")
+                    raise FailedPreconditionError(f"{cannot} ({said.decode(errors='replace')[:300]}): {advice}")
                 said = line.strip()
         except BaseException:
             self.end()
