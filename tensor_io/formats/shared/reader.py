@@ -249,7 +249,7 @@ class Reader(Closing):
                 self.unreadable[name] = described(cause, "read", self.location)
 
     def note_one_shard(self, whole: str, count: int | None = None) -> None:
-        """RunMetadata, with a warning, that this is only one shard of the set `whole`, and so lacks the others' tensors."""
+        """Notes, with a warning, that this is only one shard of the set `whole`, and so lacks the others' tensors."""
         self.part_of = whole
         self.notes.append(f"it is one of {count or 'several'} shards; their index or directory gives all of {whole}")
 

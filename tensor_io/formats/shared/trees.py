@@ -191,7 +191,7 @@ class TreeReader(Reader):
             return self._numbers[file.path]
 
     def leave_out(self, name: str, why: str) -> None:
-        """RunMetadata, with a warning, that a part of the file is not in the tree.
+        """Notes, with a warning, that a part of the file is not in the tree.
 
         That is only for what holds no tensor. Whatever may hold one belongs in the tree, as `stored_opaque`.
         """
