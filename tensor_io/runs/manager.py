@@ -183,6 +183,9 @@ class CheckpointManager(Closing):
         """Waits as `wait` does, and frees the buffers of background saves. The manager can still be used."""
         try:
             self.wait()
+        except Exception:
+            self._saver.give_up()
+            raise
         finally:
             self._saver.close()
 

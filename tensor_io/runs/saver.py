@@ -96,6 +96,9 @@ class Saver:
     def note_edit(self, deleted: int | None = None) -> None:
         """Says that a step has been pinned, given metrics or `deleted`, which the mirror must learn."""
 
+    def give_up(self) -> None:
+        """Says that the mirror has had its last try, so that an exit need not make another."""
+
     def close(self) -> None:
         """Frees what it keeps between saves."""
         self.staging.free()

@@ -34,7 +34,7 @@ from ..retention import Options
 from ..saver import Metrics, Saver, require_free
 from .owed import MirrorState, beyond_upload, with_unsent_metrics
 from .tier import Mirror
-from .uploader import Uploader
+from .uploader import Uploader, is_passing
 
 MOST_OWED = 16  # steps. A save that finds so many is refused
 LONGEST_OUTAGE = 3600.0  # seconds, after which each save ends in an error
@@ -182,7 +182,7 @@ class MirroringSaver(Saver):
 
     def wait_for_mirror(self) -> None:
         """Returns once nothing is owed. What no save has requested, rank 0 uploads alone, in this thread."""
-        self._may_owe = False
+        may_have_owed, self._may_owe = self._may_owe, False
         try:
             try:
                 self._uploader.wait()
@@ -193,6 +193,10 @@ class MirroringSaver(Saver):
         except DataLossError:
             with contextlib.suppress(OpError):
                 self._catch_up()  # with the step before the damaged one
+            raise
+        except BaseException as error:
+            if is_passing(error) or not isinstance(error, Exception):  # so an exit has another try
+                self._may_owe |= may_have_owed
             raise
 
     @property
@@ -234,6 +238,9 @@ class MirroringSaver(Saver):
             cause = f"step {number} was damaged or lost in {self.directory} before it could be uploaded"
             raise described(DataLossError(cause), "upload to", self._mirror.directory)
 
+    def give_up(self) -> None:
+        self._may_owe = False
+
     def close(self) -> None:
         self._uploader.stop()
         super().close()
@@ -244,11 +251,17 @@ class MirroringSaver(Saver):
             if self.job:
                 self.job.settle(last_round)
         finally:  # the steps before a failed save are still owed
-            try:
-                if self._may_owe:
-                    self.wait_for_mirror()
-            finally:
-                self._uploader.stop()
+            self._wait_at_exit()
+
+    def _wait_at_exit(self) -> None:
+        try:
+            if self._may_owe:
+                self.wait_for_mirror()
+        except BaseException:
+            self.give_up()  # or each later round of the exit would try again
+            raise
+        finally:
+            self._uploader.stop()
 
 
 def _newest_sequence(run: Run) -> int:

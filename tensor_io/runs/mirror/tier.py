@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable
 
@@ -99,6 +100,8 @@ class Mirror:
             if (chosen := rereading(lambda: self._choose(newest))) is None:
                 return None
             step, sequence = chosen
+            if self.seen:  # the mirror may have this number from here on, even if no look gets to show that
+                self.seen = dataclasses.replace(self.seen, sequences={step.number: 0} | self.seen.sequences)
             upload = Upload(files.enter_context(open_step(step.location, sequence)), self.saver, files)
             return upload.begin()
 

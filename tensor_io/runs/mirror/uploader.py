@@ -21,6 +21,11 @@ _LONGEST_FAREWELL = 1.0  # seconds for which `stop` lets the thread tell the oth
 _PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED, Code.INTERNAL, Code.UNKNOWN)
 
 
+def is_passing(error: BaseException) -> bool:
+    """Whether another try may succeed with nothing mended, as after an outage."""
+    return isinstance(error, OpError) and error.error_code in _PASSING
+
+
 class RightOfWay:
     """Lets a save go before an upload, since the two share the disk and the cores, and only the save stops training.
 
@@ -86,7 +91,7 @@ class Uploader:
             try:
                 self._try()
             except BaseException as error:
-                if isinstance(error, OpError) and error.error_code in _PASSING:
+                if isinstance(error, OpError) and is_passing(error):
                     self._sit_out(error, pause)
                     pause = min(2 * pause, _LONGEST_PAUSE)
                     continue

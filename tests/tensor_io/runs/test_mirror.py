@@ -557,6 +557,39 @@ def test_an_exit_waits_for_the_upload_of_a_save_that_outlasts_the_main_thread():
     assert CheckpointManager("far").steps() == [1]
 
 
+def test_an_exit_tries_again_after_a_wait_that_has_failed():
+    python("""if True:
+        import contextlib, tensor_io
+        from filesystems import errors, internal
+
+        def failing(*arguments, **options):
+            raise errors.UnavailableError("injected")
+
+        send, internal.duplicate = internal.duplicate, failing
+        (run := tensor_io.CheckpointManager("near", mirror="far")).save(1, {})
+        with contextlib.suppress(errors.UnavailableError):
+            run.wait()
+        internal.duplicate = send
+    """)
+    assert CheckpointManager("far").steps() == [1]
+
+
+def test_a_step_is_owed_again_if_an_outage_has_hidden_its_first_upload(link):
+    def failing_after_the_record(number, operation):
+        with contextlib.suppress(FileNotFoundError):
+            return link.store.node("/bucket/run/ckpt-1.index") and errors.UnavailableError("injected")
+
+    link.store.fault = failing_after_the_record
+    with CheckpointManager("near", max_to_keep=1, mirror=FAR) as run:
+        save_all(run, [1])
+        with pytest.raises(errors.UnavailableError):
+            run.wait()
+        run.save(1, state_at(11))
+        save_all(run, [2, 3])
+        link.store.fault = lambda number, operation: None
+    assert_same(run.mirror.restore(1)[1], state_at(11))
+
+
 def test_a_disk_that_comes_back_does_not_upload_what_has_been_overtaken():
     save_all(CheckpointManager("near"), [2])
     with CheckpointManager("other", mirror="far") as run:
