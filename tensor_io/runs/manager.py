@@ -15,6 +15,7 @@ from filesystems.errors import (
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
+    OpError,
 )
 from filesystems.internal import (
     Closing,
@@ -183,7 +184,7 @@ class CheckpointManager(Closing):
         """Waits as `wait` does, and frees the buffers of background saves. The manager can still be used."""
         try:
             self.wait()
-        except Exception:
+        except OpError:
             self._saver.give_up()
             raise
         finally:

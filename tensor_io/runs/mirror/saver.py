@@ -101,6 +101,7 @@ class MirroringSaver(Saver):
         self._last_saved = self._placed
         self._answer_at_exit()  # again, since another thread may have waited, or ended, during this save
         self._uploader.request()
+        _kept_for_exit.discard(self)
 
     def place_in_run(
         self, run: Run, name: str, number: int, metrics: dict[str, float], called_at: int, options: SaveOptions
@@ -152,14 +153,17 @@ class MirroringSaver(Saver):
 
     # Asking, editing and waiting
 
-    def _answer_at_exit(self) -> None:
+    def _answer_at_exit(self, *, even_if_dropped: bool = False) -> None:
+        """Has an exit see to the mirror. As a rule it is the uploader's thread that keeps this saver alive."""
         self._may_owe = True
         fs.settle_at_exit(self)
+        if even_if_dropped:
+            _kept_for_exit.add(self)
 
     def scan_tiers(self, thorough: bool = False) -> list[Run]:
         runs = self._mirror.look(thorough)
         if self._mirror.owed(runs[0]):  # as after a kill
-            self._answer_at_exit()
+            self._answer_at_exit(even_if_dropped=True)
         return runs
 
     def tier_with(self, number: SupportsIndex) -> RunIndex:
@@ -182,7 +186,8 @@ class MirroringSaver(Saver):
 
     def wait_for_mirror(self) -> None:
         """Returns once nothing is owed. What no save has requested, rank 0 uploads alone, in this thread."""
-        may_have_owed, self._may_owe = self._may_owe, False
+        may_have_owed = self._may_owe
+        self._forget_at_exit()
         try:
             try:
                 self._uploader.wait()
@@ -195,8 +200,9 @@ class MirroringSaver(Saver):
                 self._catch_up()  # with the step before the damaged one
             raise
         except BaseException as error:
-            if is_passing(error) or not isinstance(error, Exception):  # so an exit has another try
-                self._may_owe |= may_have_owed
+            # After an outage, or whatever a signal's handler has raised, an exit has another try.
+            if may_have_owed and (is_passing(error) or not isinstance(error, OpError)):
+                self._answer_at_exit(even_if_dropped=True)
             raise
 
     @property
@@ -239,7 +245,11 @@ class MirroringSaver(Saver):
             raise described(DataLossError(cause), "upload to", self._mirror.directory)
 
     def give_up(self) -> None:
+        self._forget_at_exit()
+
+    def _forget_at_exit(self) -> None:
         self._may_owe = False
+        _kept_for_exit.discard(self)
 
     def close(self) -> None:
         self._uploader.stop()
@@ -269,9 +279,11 @@ def _newest_sequence(run: Run) -> int:
 
 
 def _start_all_idle() -> None:
+    _kept_for_exit.clear()
     for saver in list(_savers):
         saver.start_idle()
 
 
+_kept_for_exit: set[MirroringSaver] = set()
 _savers: weakref.WeakSet[MirroringSaver] = weakref.WeakSet()
 fs.after_fork(_start_all_idle)

@@ -400,7 +400,7 @@ def test_wait_uploads_what_another_process_has_left():
         run.delete(2)
     assert run.mirror.steps() == [1]
     save_all(CheckpointManager("near"), [3])
-    python("import tensor_io; (run := tensor_io.CheckpointManager('near', mirror='far')).restore()")
+    python("import gc, tensor_io; tensor_io.CheckpointManager('near', mirror='far').restore(); gc.collect()")
     assert run.mirror.steps() == [1, 3]
 
 
@@ -570,6 +570,27 @@ def test_an_exit_tries_again_after_a_wait_that_has_failed():
         with contextlib.suppress(errors.UnavailableError):
             run.wait()
         internal.duplicate = send
+    """)
+    assert CheckpointManager("far").steps() == [1]
+
+
+@pytest.mark.posix
+@pytest.mark.slow
+def test_an_exit_finishes_a_close_that_a_signals_handler_has_interrupted():
+    python("""if True:
+        import contextlib, gc, signal, time, tensor_io
+        from filesystems import internal
+
+        def preempt(*_):
+            raise LookupError
+
+        internal.duplicate = lambda *a, send=internal.duplicate, **k: time.sleep(5) or send(*a, **k)
+        signal.signal(signal.SIGALRM, preempt)
+        with contextlib.suppress(LookupError), tensor_io.CheckpointManager("near", mirror="far") as run:
+            run.save(1, {})
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        del run
+        gc.collect()
     """)
     assert CheckpointManager("far").steps() == [1]
 
