@@ -284,6 +284,7 @@ def test_a_save_ends_a_rollback_in_the_mirror_before_it_gets_there(link):
     assert run.mirror.latest_step() == 10
 
 
+@pytest.mark.posix  # on Windows, each lease that a failure leaves must be waited out
 def test_a_rollback_in_the_mirror_ends_only_in_a_new_step_whichever_request_fails(link):
     with CheckpointManager("near", mirror=CheckpointManager(FAR, keep_every=1)) as run:
         save_all(run, [1, 2], durable=False)
