@@ -12,13 +12,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from filesystems.internal import after_fork, available_cores, parallel
+from filesystems.internal import after_fork, parallel
 
 from .dtypes import Array, is_native
-from .tensors import BLOCK_BYTES, Tensor, copies_into
+from .tensors import BLOCK_BYTES, Tensor, are_worth_threads, copies_into, memory_threads
 
-_MOST_COPIERS = 8  # threads
-_WORTH_A_THREAD = 1 << 18  # bytes to copy
 _WORTH_A_PLACE = 1 << 12  # bytes. A smaller array is copied sooner than it is given a place in a buffer
 _ALIGNMENT = 64
 _HEADROOM = 32  # a new buffer is larger by one part in so many, for a state that grows a little, as a log does
@@ -149,10 +147,10 @@ def _home(tensor: Tensor, buffer: Array, offset: int) -> Array:
 
 def _copy_on_host(tensors: list[Tensor], homes: list[Array]) -> None:
     """Copies arrays on several threads. What must be fetched, this thread fetches, while others copy what it has."""
-    threads = min(available_cores(), _MOST_COPIERS)
+    threads = memory_threads()
     pairs = list(zip(homes, tensors, strict=True))
     arrays = [(home, tensor.data) for home, tensor in pairs if not callable(tensor.data)]
-    are_large = sum(home.nbytes for home, _ in arrays) > len(arrays) * _WORTH_A_THREAD
+    are_large = are_worth_threads([home.nbytes for home, _ in arrays])
     parallel.for_each(lambda pair: np.copyto(*pair), arrays, threads if are_large else 1)
 
     def fetch_more() -> None:

@@ -20,6 +20,8 @@ from .dtypes import Array, DType, is_native
 BLOCK_BYTES = 8 << 20
 _BATCH_BYTES = 16 << 20
 _BATCH_BUFFERS = 1024
+_MOST_MEMORY_THREADS = 8
+_WORTH_A_THREAD = 1 << 18  # bytes
 
 # An array, or a function that yields arrays holding the elements in C order. The function may be called again.
 Data: TypeAlias = Array | Callable[[], Iterator[Array]]
@@ -66,6 +68,16 @@ class _Batch(NamedTuple):
     buffers: list[Array]
     size: int
     is_lasting: bool  # they are the tensors' own memory, and so cost nothing to hold on to
+
+
+def memory_threads() -> int:
+    """How many threads pay for going through arrays in memory, as in copying, comparing or hashing them."""
+    return min(available_cores(), _MOST_MEMORY_THREADS)
+
+
+def are_worth_threads(sizes: Sequence[int]) -> bool:
+    """Whether arrays of these sizes in bytes are large enough, on average, for `memory_threads`."""
+    return sum(sizes) > len(sizes) * _WORTH_A_THREAD
 
 
 def in_blocks(source: Any, shape: Shape, dtype: DType) -> Iterator[Array]:

@@ -92,7 +92,7 @@ def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
             pin(index, number)
             has_changed = True
         added, known = (run.notes.metrics.get((number, sequence), {}) for run in (source, target))
-        if any(repr(value) != repr(known.get(name)) for name, value in added.items()):  # NaN is not NaN
+        if not run_metadata.has_all(known, added):
             add_metrics(index, number, added)
             has_changed = True
     return has_changed

@@ -168,7 +168,7 @@ class CheckpointManager(Closing):
     @property
     def is_busy(self) -> bool:
         """Whether a background save is in flight, for which the next `save` would wait."""
-        return self._saver.job is not None and self._saver.job.is_running
+        return self._saver.is_busy
 
     def wait(self) -> None:
         """Waits for a save in flight, and then until the mirror has the newest step. It raises their errors."""
@@ -334,7 +334,7 @@ class CheckpointManager(Closing):
     def _tiers_with(self, number: int) -> list[RunIndex]:
         """Those that have this step or its pin, or else the first."""
         runs = {index: index.scan() for index in self._indexes} if self._mirror else {}
-        return [index for index, run in runs.items() if _has_step(run, number) or number in run.pinned] or [self._index]
+        return [index for index, run in runs.items() if run.has_step(number) or number in run.pinned] or [self._index]
 
     def _editing(self, operation: str) -> reporting:
         self._saver.wait()  # the step may be the one in flight
@@ -342,10 +342,6 @@ class CheckpointManager(Closing):
 
     def __repr__(self) -> str:
         return f"CheckpointManager({str(self._directory)!r})"
-
-
-def _has_step(run: Run, number: SupportsIndex) -> bool:
-    return any(step.number == number for step in run.steps)
 
 
 def _metrics_of(run: Run) -> dict[int, dict[str, float]]:

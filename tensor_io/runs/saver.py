@@ -84,6 +84,11 @@ class Saver:
         if earlier_error:
             raise earlier_error
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a background save is in flight."""
+        return self.job is not None and self.job.is_running
+
     def wait(self) -> None:
         """Waits for a save in flight, and raises its error."""
         if self.job is not None:
@@ -217,7 +222,7 @@ class Saver:
 
 def require_free(run: Run, number: int, overwrite: bool) -> None:
     """Refuses to save a step of this number, if that would replace one which must stay."""
-    if not any(step.number == number for step in run.steps):  # in any format, since pruning would take its place
+    if not run.has_step(number):  # in any format, since pruning would take its place
         return
     if not overwrite:
         raise AlreadyExistsError(f"step {number} exists, as {run.find(number).name}, and overwrite is off")

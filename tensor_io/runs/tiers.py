@@ -79,15 +79,14 @@ def _has_gone_on_elsewhere(first_tier: Run, mirror: Run) -> bool:
     """Whether another machine has saved a step since the first tier was rolled back, and so has ended that."""
     if not rollback_in(first_tier) or not (edited := fs.find(first_tier.directory.child(state_file.NAME))):
         return False
-    own, theirs = (max((each.sequence or 0 for each in run.recent.values()), default=0) for run in (first_tier, mirror))
-    return theirs > max(own, edited.mtime_nsec // 1000)
+    return mirror.newest_sequence > max(first_tier.newest_sequence, edited.mtime_nsec // 1000)
 
 
 def _require_known_order(tiers: Sequence[Run], standing: list[Placed]) -> None:
     """Refuses to pass over a tier's last step that has a higher number, and no sequence to show that it is older."""
     for step, tier, _ in {each.tier: each for each in standing}.values():
         details, winner = tiers[tier].known[step], standing[-1].step
-        is_in_both = any(other.number == step.number for other in tiers[1 - tier].steps)
+        is_in_both = tiers[1 - tier].has_step(step.number)
         if step.number > winner.number and not (details.sequence or details.damage or is_in_both):
             cause = f"no manager has saved {step.location}, so nothing tells if it is later than {winner.location}"
             raise FailedPreconditionError(f"{cause}: move it out of the run, load it, and save it with the manager")
@@ -117,7 +116,7 @@ def is_rolled_back(tiers: Sequence[Run]) -> bool:
 
 def find_in(tiers: Sequence[Run], number: SupportsIndex) -> list[Placed]:
     """The last commit of that step, in each tier that has it, ordered as by `resumable_in`. NOT_FOUND if none has."""
-    if not (having := {tier: run for tier, run in enumerate(tiers) if any(s.number == number for s in run.steps)}):
+    if not (having := {tier: run for tier, run in enumerate(tiers) if run.has_step(number)}):
         max(tiers, key=lambda run: len(run.steps)).find(number)
     found = [Placed(run.find(number), tier) for tier, run in having.items()]
     if len(found) == 1:

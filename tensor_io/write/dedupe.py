@@ -9,19 +9,19 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from filesystems import internal as fs
 from filesystems.errors import AbortedError, DataLossError, InvalidArgumentError, ReplacedError
-from filesystems.internal import FileStat, Location, as_bytes, available_cores, logger, parallel
+from filesystems.internal import FileStat, Location, as_bytes, logger, parallel
 
 from ..core.dtypes import Array
 from ..core.notices import warn
-from ..core.tensors import S, Sized, Tensor, chunks, split_into_shards
-from ..formats.shared.digests import OF_TENSORS, new_hash, stored_in
+from ..core.tensors import S, Sized, Tensor, are_worth_threads, chunks, memory_threads, split_into_shards
+from ..formats.shared.digests import OF_TENSORS, new_hash, of_values, stored_in
 from ..formats.shared.reader import Reader
 from ..read import streaming
 from ..storage import records
@@ -34,25 +34,17 @@ _MINOR_SHARE = 20  # the smaller tensors that make up this share, such as adapte
 _FROZEN_SHARDS = 8  # so that one tensor which thaws takes only its own shard along
 _SMALLEST_FROZEN_SHARD = 16 << 20
 _MOST_REUSED = 256  # a smaller share of the whole is written again, and so merges with others
-_WORTH_A_THREAD = 1 << 18  # bytes to hash
-_MOST_THREADS = 8
 _TRIES = 2  # saves in which a store shares nothing, before they stop asking
-
-
-def _digest(tensor: Tensor, runs: Iterable[Array]) -> str:
-    """Hashes the tensor's type and shape, and these values."""
-    digest = new_hash(tensor.dtype, tensor.shape)
-    for run in runs:
-        digest.update(as_bytes(np.ascontiguousarray(run)))
-    return str(digest.hexdigest())
 
 
 def digest_of(tensor: Tensor) -> str:
     """Hashes a tensor's type, shape and values."""
     if tensor.dtype.is_raw:
-        return _digest(tensor, chunks(tensor))
+        return of_values(tensor.dtype, tensor.shape, chunks(tensor))
     strings = (item for chunk in chunks(tensor) for item in chunk.ravel().tolist())
-    return _digest(tensor, (np.frombuffer(b"%d:%b" % (len(each), each), np.uint8) for each in strings))
+    return of_values(
+        tensor.dtype, tensor.shape, (np.frombuffer(b"%d:%b" % (len(each), each), np.uint8) for each in strings)
+    )
 
 
 def digests_of(tensors: Sequence[Tensor]) -> list[str | None]:
@@ -60,10 +52,8 @@ def digests_of(tensors: Sequence[Tensor]) -> list[str | None]:
 
     It uses threads only if all are arrays already, since only the caller's thread may fetch from a device.
     """
-    are_large = sum(each.nbytes for each in tensors) > len(tensors) * _WORTH_A_THREAD
-    threads = (
-        min(available_cores(), _MOST_THREADS) if are_large and not any(callable(each.data) for each in tensors) else 1
-    )
+    are_large = are_worth_threads([each.nbytes for each in tensors])
+    threads = memory_threads() if are_large and not any(callable(each.data) for each in tensors) else 1
     return parallel.mapped(lambda each: digest_of(each) if each.dtype.is_raw else None, tensors, threads)
 
 
@@ -227,7 +217,10 @@ class Reuse:
         try:
             if base.file(number).stat != self._sound.get(file.name):
                 streams = streaming.Streams(base, [tensor.name for tensor in tensors])
-                return all(_digest(each, streams.chunks(each.name)) == digests[each.name] for each in tensors)
+                return all(
+                    of_values(each.dtype, each.shape, streams.chunks(each.name)) == digests[each.name]
+                    for each in tensors
+                )
         except (DataLossError, FileNotFoundError) as error:
             warn(f"a damaged shard is written anew, but the steps that share it stay damaged: {error}")
             return False

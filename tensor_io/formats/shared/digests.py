@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
+
+from filesystems.internal import as_bytes
 
 from ...core import boxes
 from ...core.boxes import Box, Cut, Shape
-from ...core.dtypes import DType
+from ...core.dtypes import Array, DType
 from .reader import Reader
 
 OF_TENSORS = "xxh3_128"  # by name, from a save by one process
@@ -18,6 +23,14 @@ def new_hash(dtype: DType, shape: Shape) -> Any:
     import xxhash
 
     return xxhash.xxh3_128(f"{dtype} {shape}".encode())
+
+
+def of_values(dtype: DType, shape: Shape, runs: Iterable[Array]) -> str:
+    """The digest of a tensor of this type and shape, or of one of its pieces, whose values come in these runs."""
+    digest = new_hash(dtype, shape)
+    for run in runs:
+        digest.update(as_bytes(np.ascontiguousarray(run)))
+    return str(digest.hexdigest())
 
 
 def label(name: str, cut: Cut | None) -> str:

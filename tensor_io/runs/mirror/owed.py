@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Container
 from typing import Self
 
-from ...storage.run_index import latest
+from ...storage.run_index import latest, run_metadata
 from ...storage.run_index.sequencing import remembered_options
 from ...storage.run_index.steps import Run, Step, without_copies
 from .. import tiers
@@ -41,6 +41,11 @@ class MirrorState:
         )
 
     @property
+    def newest_sequence(self) -> int:
+        """The highest sequence among its steps; 0 if none is known."""
+        return max(self.sequences.values(), default=0)
+
+    @property
     def keeps_all(self) -> bool:
         """Whether someone has said `max_to_keep=None`. Without any `max_to_keep`, it keeps what it happens to get."""
         return "max_to_keep" in self.options and self.options["max_to_keep"] is None
@@ -65,7 +70,7 @@ def owed(first_tier: Run, mirror: MirrorState, rollback_since: int, damaged: Con
     retention = Retention.of(mirror.options)
     numbers = {*first_tier.pinned, *mirror.sequences}
     # On a disk that has been away, the newest step may be one that another machine has long overtaken.
-    if sound and (has_saved or max(sound.values()) > max(mirror.sequences.values(), default=0)):
+    if sound and (has_saved or max(sound.values()) > mirror.newest_sequence):
         numbers.add(list(sound)[-1].number)
     if retention.keep_best:
         unsent = [
@@ -95,9 +100,8 @@ def with_unsent_metrics(first_tier: Run, mirror: MirrorState) -> list[Step]:
     """The steps that the mirror has, but not with all the metrics that have been added to them here."""
     unsent = set()
     for (number, sequence), added in first_tier.notes.metrics.items():
-        known = mirror.metrics.get(number, {})
-        differs = any(repr(value) != repr(known.get(name)) for name, value in added.items())  # NaN is not NaN
-        if differs and mirror.sequences.get(number) == sequence:
+        is_sent = run_metadata.has_all(mirror.metrics.get(number, {}), added)
+        if not is_sent and mirror.sequences.get(number) == sequence:
             unsent.add(number)
     return [step for step in first_tier.steps if step.number in unsent]
 

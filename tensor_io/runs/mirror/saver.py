@@ -109,7 +109,7 @@ class MirroringSaver(Saver):
         """Places the step after all of the mirror's too, whose machines' clocks may have been ahead of this one's."""
         self._require_room(run, number, options.overwrite)
         seen = self._mirror.seen or MirrorState({})
-        called_at = max(called_at, max(seen.sequences.values(), default=0) + 1)
+        called_at = max(called_at, seen.newest_sequence + 1)
         extras = super().place_in_run(run, name, number, metrics, called_at, options)
         self._mirror.own_newest = extras["run"]["sequence"]
         self._placed = number, self._mirror.own_newest
@@ -123,7 +123,7 @@ class MirroringSaver(Saver):
         may_exist = seen is None or number in seen.sequences
         if (may_exist and not overwrite) or (seen and number in seen.pinned):
             require_free(self._mirror.look()[1], number, overwrite)
-        if len(self._mirror.owed(run)) >= MOST_OWED and not self._mirror.seen:
+        if not self._mirror.seen and len(self._mirror.owed(run)) >= MOST_OWED:
             with contextlib.suppress(ConnectionError, TimeoutError):
                 self._mirror.look()
         if (count := len(self._mirror.owed(run))) >= MOST_OWED:
@@ -181,7 +181,7 @@ class MirroringSaver(Saver):
         if self._last_saved and self._last_saved[0] == deleted:
             self._last_saved = None
         if self.group is None:
-            self._newest_at_edit = _newest_sequence(self.index.scan())
+            self._newest_at_edit = self.index.scan().newest_sequence
             self._uploader.request()
 
     def wait_for_mirror(self) -> None:
@@ -213,8 +213,7 @@ class MirroringSaver(Saver):
         """Uploads what is owed now. Steps that another process saves meanwhile are left to that one."""
         if not self._is_leader or not ((run := self.index.scan()).steps or self._last_saved):
             return
-        newest = _newest_sequence(run)
-        while rereading(lambda: self._mirror.upload_one(None, newest)):
+        while rereading(lambda: self._mirror.upload_one(None, run.newest_sequence)):
             pass
         self._uploader.outage = None
         self._require_last_saved()
@@ -238,7 +237,7 @@ class MirroringSaver(Saver):
         if last_saved is None or self._mirror.seen is None or self._mirror.seen.rollback:
             return
         (number, sequence), run = last_saved, self.index.scan()
-        has_arrived = sequence <= max(self._mirror.seen.sequences.values(), default=0)
+        has_arrived = sequence <= self._mirror.seen.newest_sequence
         is_latest = run.named is None or number_in(run.named) == number
         if is_latest and not has_arrived and sequence not in self._mirror.damaged:
             cause = f"step {number} was damaged or lost in {self.directory} before it could be uploaded"
@@ -272,10 +271,6 @@ class MirroringSaver(Saver):
             raise
         finally:
             self._uploader.stop()
-
-
-def _newest_sequence(run: Run) -> int:
-    return max((details.sequence or 0 for details in run.recent.values()), default=0)
 
 
 def _start_all_idle() -> None:

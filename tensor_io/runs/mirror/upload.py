@@ -106,7 +106,7 @@ class Upload:
         write_alone(plan)
 
     def _shards_to_share(self) -> dict[int, Any]:
-        """With `dedupe`: the shards that the mirror's last step has too, each with what `reusing.share` needs."""
+        """With `dedupe`: the shards that the mirror's last step has too, each with what `shared_files.share` needs."""
         reuse = self._mirror.reuse
         if not (reuse and reuse.is_worth_trying and "digests" in self._source.extras):
             return {}
@@ -147,7 +147,7 @@ def _contents(reader: Reader) -> dict[int, Hashable]:
     contents: dict[int, Hashable] = {}
     for number, (names, written) in enumerate(reader.shards_as_written()):
         pieces = [(name, piece) for name in dict.fromkeys(names) for piece in reader.pieces_of(name)]
-        if names and all(piece.extent for _, piece in pieces):  # or `reusing.share` could not verify it
+        if names and all(piece.extent for _, piece in pieces):  # or `shared_files.share` could not verify it
             own = [(name, piece) for name, piece in pieces if piece.extent and piece.extent.file == number]
             found = tuple(digests.of_piece(reader, name, piece.box) for name, piece in own)
             if all(found):

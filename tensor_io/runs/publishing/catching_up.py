@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from filesystems.errors import DataLossError, InvalidArgumentError
-from filesystems.internal import SILENT, as_bytes, available_cores, parallel
+from filesystems.internal import SILENT, parallel
 
 from ...core import boxes, dtypes
 from ...core.boxes import Box, Overlap
 from ...core.dtypes import Array
-from ...core.tensors import Tensor, chunks, copies_into, in_blocks
+from ...core.tensors import Tensor, chunks, copies_into, in_blocks, memory_threads
 from ...formats.bundle import differences
 from ...formats.bundle.differences import Changes
 from ...formats.bundle.patch import Link, PatchReader, Stored
@@ -35,7 +35,6 @@ from ...read import assembly, slots
 from ...read.ranges import read_to_host
 from ...read.slots import Filling
 
-_MOST_THREADS = 8
 _FEW_CHANGES = 40  # elements for each byte of their differences. Decoded, those take about 10 times their bytes
 
 
@@ -94,7 +93,7 @@ class CatchUp:
         on_host = [each for each in targets if isinstance(each.values, np.ndarray)]
         on_host.sort(key=lambda each: -each.filling.nbytes)
         elsewhere = [each for each in targets if not isinstance(each.values, np.ndarray)]
-        verdicts = [*parallel.mapped(self._is_proved, on_host, _threads()), *map(self._is_proved, elsewhere)]
+        verdicts = [*parallel.mapped(self._is_proved, on_host, memory_threads()), *map(self._is_proved, elsewhere)]
         self._proved = list(itertools.compress([*on_host, *elsewhere], verdicts))
         proved = {id(each.filling) for each in self._proved}
         return [self._marking(each) for each in distinct if id(each) not in proved]
@@ -173,7 +172,7 @@ class CatchUp:
         runs = _runs(target, part.overlap.in_result)
         if part.differences and (bits := differences.bits_type(dtype)):
             runs = differences.applied(differences.in_blocks(runs, bits), self._changes(target, part))
-        return _hash(digests.new_hash(dtype, shape), runs) == digests.of_piece(self._reader, key, part.piece)
+        return digests.of_values(dtype, shape, runs) == digests.of_piece(self._reader, key, part.piece)
 
     def _is_as_marked(self, target: _Target) -> bool:
         filling = target.filling
@@ -190,7 +189,7 @@ class CatchUp:
     def apply(self) -> None:
         """Changes the targets that were proved."""
         in_place = sorted((each for each in self._proved if each.is_in_place), key=lambda each: -each.filling.nbytes)
-        parallel.for_each(self._apply, in_place, _threads())
+        parallel.for_each(self._apply, in_place, memory_threads())
         parallel.for_each(self._apply, [each for each in self._proved if not each.is_in_place], 1)
 
     def _apply(self, target: _Target) -> None:
@@ -240,11 +239,7 @@ class CatchUp:
     def finish(self) -> None:
         """Makes the marks of the targets that the load has filled in place."""
         in_memory = [(each, each.slot.memory) for each in self._to_mark if each.slot.memory is not None]
-        parallel.for_each(lambda pair: self._mark_values(*pair), in_memory, _threads())
-
-
-def _threads() -> int:
-    return min(available_cores(), _MOST_THREADS)
+        parallel.for_each(lambda pair: self._mark_values(*pair), in_memory, memory_threads())
 
 
 def _mark_key(filling: Filling) -> Hashable:
@@ -296,14 +291,8 @@ def _runs(target: _Target, box: Box) -> Iterator[Array]:
     return chunks(_as_tensor(target, box))
 
 
-def _hash(digest: Any, runs: Iterable[Array]) -> str:
-    for run in runs:
-        digest.update(as_bytes(run))
-    return str(digest.hexdigest())
-
-
 def _own_hash(filling: Filling, runs: Iterable[Array]) -> str:
-    return _hash(digests.new_hash(filling.stored.dtype, filling.shape), runs)
+    return digests.of_values(filling.stored.dtype, filling.shape, runs)
 
 
 def _add(values: Array, part: _Part, changes: Changes) -> None:

@@ -7,15 +7,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from filesystems.internal import available_cores, parallel
+from filesystems.internal import parallel
 
 from ...core.boxes import Cut
 from ...core.dtypes import Array
-from ...core.tensors import Tensor, chunks, copies_into, materialize
+from ...core.tensors import Tensor, chunks, copies_into, materialize, memory_threads
 from ...formats.bundle import differences
 
 PieceKey: TypeAlias = tuple[str, Cut | None]
-_MOST_THREADS = 8
 _SMALLEST_PATCHED = 256  # bytes. A smaller piece is stored whole, so that reading it needs no earlier version
 
 
@@ -48,7 +47,7 @@ class LastWeights:
 
         # Only the caller's thread may fetch from a device, as in `Staging.snapshot`.
         on_host = sorted((each for each in tensors if not callable(each.data)), key=lambda each: -each.nbytes)
-        parallel.for_each(take, on_host, min(available_cores(), _MOST_THREADS))
+        parallel.for_each(take, on_host, memory_threads())
         parallel.for_each(take, [each for each in tensors if callable(each.data)], 1)
         self._copies = copies
         return [copies[each.name, each.cut] for each in tensors], found

@@ -75,7 +75,7 @@ class Publisher(Closing):
     @property
     def is_busy(self) -> bool:
         """Whether a version is on its way, for which the next `publish` would wait."""
-        return self._saver.job is not None and self._saver.job.is_running
+        return self._saver.is_busy
 
     def wait(self) -> None:
         """Waits until the last version is committed, and raises its error."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 
 from filesystems import internal as fs
 from filesystems.errors import DataLossError, FailedPreconditionError, UnimplementedError
@@ -25,6 +26,11 @@ class RunMetadata:
 
     pinned: set[int] = dataclasses.field(default_factory=set)
     metrics: dict[StepCommit, dict[str, float]] = dataclasses.field(default_factory=dict)
+
+
+def has_all(known: Mapping[str, float], added: Mapping[str, float]) -> bool:
+    """Whether the `known` metrics have each of the `added` ones. It goes by their text, since NaN is not NaN."""
+    return all(repr(value) == repr(known.get(name)) for name, value in added.items())
 
 
 def encode(notes: RunMetadata) -> bytes:

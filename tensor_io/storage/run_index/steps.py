@@ -267,6 +267,15 @@ class Run:
         """All readable steps, without their copies in other formats."""
         return without_copies(self.readable(self.steps))
 
+    @property
+    def newest_sequence(self) -> int:
+        """The highest sequence among its steps; 0 if none has one."""
+        return max((details.sequence or 0 for details in self.recent.values()), default=0)
+
+    def has_step(self, number: SupportsIndex) -> bool:
+        """Whether a step has that number, in any format."""
+        return any(step.number == number for step in self.steps)
+
     def find(self, number: SupportsIndex) -> Step:
         """The step of that number, and not its copy; NOT_FOUND if there is none."""
         for step in reversed(self.steps):
