@@ -11,12 +11,7 @@ To add a store:
 3. Add a line to `_STORES` below, and an extra for its driver to `pyproject.toml`.
 4. Add it to `tests/support/stores.py`, which runs the shared tests on it.
 
-A remote store builds on these modules:
-
-- `requests` has the deadline and the retry loop, and `http_errors` says what a status or an exception means.
-- `drivers` makes a driver once in each process, and `switches` and `spellings` prepare its options.
-- `ranges` is a reader that makes ranged requests, and `whole_file` a writer for a store that takes only whole files.
-- `direct` moves large bodies without the driver, and `redirects` keeps credentials from other origins.
+`shared` has the parts that a remote store builds on.
 """
 
 from __future__ import annotations

@@ -22,12 +22,12 @@ from ..errors import DataLossError, OpError
 from ..streams.raw import Source
 from ..streams.reading import RandomAccessFile
 from .chained_tar import TarDriver
-from .drivers import has_stand_in
 from .generic import FsspecBackend
-from .http_errors import classify_driver_error
-from .requests import Requests
-from .spellings import merged, without_blanks
-from .switches import for_driver
+from .shared.drivers import has_stand_in
+from .shared.http_errors import classify_driver_error
+from .shared.requests import Requests
+from .shared.spellings import merged, without_blanks
+from .shared.switches import for_driver
 
 T = TypeVar("T")
 OptionsFor = Callable[[str], dict[str, Any]]  # the storage options of a URL
@@ -95,7 +95,7 @@ def _safeguards(url: str, options: dict[str, Any]) -> dict[str, Any]:
     """Gives the options with which fsspec's own driver keeps credentials from other hosts, as our backend does."""
     scheme, rest = split_scheme(url)
     if scheme in ("http", "https"):
-        from .redirects import session_options
+        from .shared.redirects import session_options
 
         return session_options(url, options)
     if scheme in ("sftp", "ssh"):

@@ -16,12 +16,12 @@ from fsspec.implementations.cached import CachingFileSystem
 from ..core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Reader, WriteMode, Writer
 from ..core.paths import staging_name
 from ..errors import AlreadyExistsError, IsDirectoryError, NotDirectoryError, NotFoundError, UnimplementedError
-from .drivers import PerProcess, driver_class
-from .http_errors import strong_etag
-from .ranges import RemoteReader, replaced_while_read
-from .requests import Requests
-from .switches import for_driver
-from .whole_file import WholeFileWriter
+from .shared.drivers import PerProcess, driver_class
+from .shared.http_errors import strong_etag
+from .shared.ranges import RemoteReader, replaced_while_read
+from .shared.requests import Requests
+from .shared.switches import for_driver
+from .shared.whole_file import WholeFileWriter
 
 T = TypeVar("T")
 

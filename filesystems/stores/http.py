@@ -34,12 +34,12 @@ from ..errors import (
     UnavailableError,
     UnimplementedError,
 )
-from .drivers import PerProcess
-from .http_errors import http_error, strong_etag
-from .ranges import RemoteReader, fill, is_whole, replaced_while_read, require_range
-from .redirects import session_options
-from .requests import Requests
-from .switches import for_driver, switches_in
+from .shared.drivers import PerProcess
+from .shared.http_errors import http_error, strong_etag
+from .shared.ranges import RemoteReader, fill, is_whole, replaced_while_read, require_range
+from .shared.redirects import session_options
+from .shared.requests import Requests
+from .shared.switches import for_driver, switches_in
 
 _log = logger(__name__)
 _LOOKS_ENCODED = re.compile(r"\?.+=|%[0-9A-Fa-f]{2}")

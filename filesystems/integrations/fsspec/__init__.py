@@ -19,7 +19,7 @@ from ...core.redaction import without_credentials
 from ...errors import InvalidArgumentError, UnimplementedError
 from ...operations.urls.options import protocol_of
 from ...operations.urls.registry import is_known_scheme
-from ...stores import drivers
+from ...stores.shared import drivers
 from . import arrow, spawning
 from .bulk import FileSystem
 

@@ -15,7 +15,7 @@ from typing import Any
 import fsspec
 
 from ...core.paths import split_scheme
-from ...stores.drivers import StandIn, has_stand_in
+from ...stores.shared.drivers import StandIn, has_stand_in
 
 
 class _AsItsBase(type):

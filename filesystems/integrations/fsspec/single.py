@@ -36,9 +36,9 @@ from ...operations.trees import walking
 from ...operations.urls.options import Options, for_worker, received
 from ...operations.urls.registry import locate, locate_as_system_does
 from ...operations.urls.signing import signed_url
-from ...stores.drivers import StandIn
 from ...stores.objects.store import ObjectStore
-from ...stores.spellings import without_blanks
+from ...stores.shared.drivers import StandIn
+from ...stores.shared.spellings import without_blanks
 from ...streams import layers
 from ...streams.reading import RandomAccessFile
 from ...streams.writing import StagedFile

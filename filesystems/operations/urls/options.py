@@ -15,8 +15,8 @@ from ...core.failures import reporting, require_type
 from ...core.paths import hub_hierarchy, options_of, split_chain, split_scheme, tidy, with_options
 from ...core.redaction import is_secret_option, remember_secrets, without_credentials
 from ...errors import FailedPreconditionError, InvalidArgumentError
-from ...stores.spellings import merged, without_blanks
-from ...stores.switches import YES_OR_NO, switches_in
+from ...stores.shared.spellings import merged, without_blanks
+from ...stores.shared.switches import YES_OR_NO, switches_in
 
 OPTIONS_VARIABLE = "TENSORENV_OPTIONS"
 ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "abfss": "az", "ssh": "sftp", "ram": "memory"}

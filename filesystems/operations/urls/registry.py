@@ -33,7 +33,7 @@ from ...core.redaction import is_secret_option, remember_secrets, without_creden
 from ...errors import InvalidArgumentError
 from ...stores.local.disk import LOCAL
 from ...stores.local.platforms import SYNTAX
-from ...stores.switches import switches_in
+from ...stores.shared.switches import switches_in
 from .options import ALIASES, OWN_OPTIONS, Options, configure_if_unset, fixed_to, options_for, protocol_of
 
 _WEB = ("http", "https")

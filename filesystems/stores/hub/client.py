@@ -15,10 +15,10 @@ from huggingface_hub.utils import build_hf_headers, get_session
 
 from ...core.redaction import without_credentials
 from ...errors import FailedPreconditionError, MissingBucketError, OpError
-from ..drivers import PerProcess
-from ..http_errors import classify_driver_error, http_error
-from ..requests import Requests
-from ..switches import for_driver
+from ..shared.drivers import PerProcess
+from ..shared.http_errors import classify_driver_error, http_error
+from ..shared.requests import Requests
+from ..shared.switches import for_driver
 
 T = TypeVar("T")
 Answer = Any  # httpx's response; before huggingface_hub 1.0, requests'

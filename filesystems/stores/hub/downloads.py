@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from ...core.backend import FileStat
 from ...errors import PermissionDeniedError, UnavailableError
-from ..http_errors import strong_etag
-from ..ranges import RemoteReader, is_whole, replaced_while_read, require_range
+from ..shared.http_errors import strong_etag
+from ..shared.ranges import RemoteReader, is_whole, replaced_while_read, require_range
 from .address import Address
 from .client import Answer, Client, redirect_in
 

@@ -27,10 +27,10 @@ from ...errors import (
     UnavailableError,
     UnseenError,
 )
-from ..direct import Answer, DeclinedError, Views
-from ..http_errors import classify_driver_error, empty_answer, http_error, quoted_etag
-from ..ranges import Room, Scattered, fill, require_range, views_of
-from ..switches import for_driver
+from ..shared.direct import Answer, DeclinedError, Views
+from ..shared.http_errors import classify_driver_error, empty_answer, http_error, quoted_etag
+from ..shared.ranges import Room, Scattered, fill, require_range, views_of
+from ..shared.switches import for_driver
 from . import azure_signing
 from .azure_direct import DirectCalls
 from .client import Head, OtherKindError, Page, Put

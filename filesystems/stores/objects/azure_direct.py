@@ -11,7 +11,7 @@ from typing import Any
 from azure.core.pipeline.transport import AsyncHttpTransport
 from azure.storage.blob.aio import BlobServiceClient
 
-from ..direct import Answer, DeclinedError, Direct, Request, Route, Views, has_proxy
+from ..shared.direct import Answer, DeclinedError, Direct, Request, Route, Views, has_proxy
 
 _IN_ONE_REQUEST = {"max_single_get_size": 1 << 40, "max_single_put_size": 1 << 40}  # the callers cut their own parts
 

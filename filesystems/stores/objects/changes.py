@@ -19,7 +19,7 @@ from ...errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ..http_errors import TRANSIENT, RefusedError
+from ..shared.http_errors import TRANSIENT, RefusedError
 from .client import Client, Head, OtherKindError, Put
 
 _log = logger(__name__)

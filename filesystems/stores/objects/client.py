@@ -23,11 +23,11 @@ from ...errors import (
     UnimplementedError,
     UnseenError,
 )
-from ..direct import Direct
-from ..drivers import PerProcess
-from ..http_errors import applying_options, classify_driver_error
-from ..ranges import RemoteReader, Room, Scattered, replaced_if_gone
-from ..requests import Requests
+from ..shared.direct import Direct
+from ..shared.drivers import PerProcess
+from ..shared.http_errors import applying_options, classify_driver_error
+from ..shared.ranges import RemoteReader, Room, Scattered, replaced_if_gone
+from ..shared.requests import Requests
 
 _log = logger(__name__)
 _RECENT_WRITES = 1000

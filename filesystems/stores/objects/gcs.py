@@ -18,10 +18,10 @@ import yarl
 
 from ...core.backend import CONTENT_HEADERS, FileStat, SignedMethod
 from ...errors import AbortedError, NotFoundError, OpError, UnauthenticatedError, UnavailableError
-from ..direct import Answer, DeclinedError, Request, Route, Views
-from ..http_errors import TRANSIENT, RefusedError, classify_driver_error, empty_answer, http_error
-from ..ranges import Room, Scattered, fill, require_range, views_of
-from ..switches import for_driver
+from ..shared.direct import Answer, DeclinedError, Request, Route, Views
+from ..shared.http_errors import TRANSIENT, RefusedError, classify_driver_error, empty_answer, http_error
+from ..shared.ranges import Room, Scattered, fill, require_range, views_of
+from ..shared.switches import for_driver
 from .changes import Publication
 from .client import Head, Page, Put
 from .gcs_composition import MOST_SOURCES, Composition, Source, drop_parts, may_compose

@@ -14,8 +14,8 @@ from google.cloud import storage
 from google.oauth2 import service_account
 
 from ...core.backend import SignedMethod
-from ..http_errors import http_error
-from ..requests import Requests
+from ..shared.http_errors import http_error
+from ..shared.requests import Requests
 from .signing import HOUR, WEEK, cannot_sign, require_at_most
 
 _KEPT_BY_GOOGLE = 12 * HOUR  # after that, the key with which IAM has signed may have been rotated away

@@ -11,8 +11,8 @@ from typing import Any
 from ...core.logs import logger
 from ...core.paths import staging_name
 from ...errors import AbortedError, OpError
-from ..drivers import PerProcess
-from ..http_errors import TRANSIENT
+from ..shared.drivers import PerProcess
+from ..shared.http_errors import TRANSIENT
 from .client import Client, Put
 
 _log = logger(__name__)

@@ -27,8 +27,8 @@ from ...errors import (
     UnimplementedError,
     UnknownError,
 )
-from ..direct import DeclinedError, Views
-from ..http_errors import (
+from ..shared.direct import DeclinedError, Views
+from ..shared.http_errors import (
     RefusedError,
     applying_options,
     classify_driver_error,
@@ -37,8 +37,8 @@ from ..http_errors import (
     quoted_etag,
     with_asked_wait,
 )
-from ..ranges import Room, Scattered, fill, require_range, views_of
-from ..switches import for_driver
+from ..shared.ranges import Room, Scattered, fill, require_range, views_of
+from ..shared.switches import for_driver
 from . import s3_signing
 from .changes import Publication
 from .client import Head, Page, Put

@@ -26,8 +26,8 @@ from botocore.httpsession import get_cert_path
 from botocore.utils import percent_encode, percent_encode_sequence
 
 from ...errors import DataLossError
-from ..direct import Answer, DeclinedError, Direct, Request, Route, Views, gathered, has_proxy
-from ..http_errors import empty_answer
+from ..shared.direct import Answer, DeclinedError, Direct, Request, Route, Views, gathered, has_proxy
+from ..shared.http_errors import empty_answer
 
 CONNECTIONS = 32  # of botocore's own. A lower limit is the user's, which only botocore can keep
 _TRANSPORT_SETTINGS = ("proxies", "client_cert", "connector_args", "http_session_cls")

@@ -12,7 +12,7 @@ from typing import Any
 from ...core import parallel
 from ...core.backend import FileStat, Headers
 from ...errors import OpError
-from ..ranges import Scattered
+from ..shared.ranges import Scattered
 from .changes import Publication
 from .client import Client, Content
 

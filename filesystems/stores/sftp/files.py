@@ -15,7 +15,7 @@ from ... import errors
 from ...core.backend import FileStat, PiecewiseWriter, WriteMode, Writer
 from ...core.logs import logger
 from ...errors import AbortedError, OpError, UnavailableError, UnimplementedError
-from ..ranges import RemoteReader, replaced_while_read
+from ..shared.ranges import RemoteReader, replaced_while_read
 from .recovery import History, Progress, Unconfirmed
 from .session import Session
 

@@ -15,7 +15,7 @@ from ...core.logs import logger
 from ...core.modes import Access, Group
 from ...core.paths import hidden_name, new_token, staged_for, staging_name
 from ...errors import AlreadyExistsError, UnimplementedError, UnknownError
-from ..whole_file import WholeFileWriter
+from ..shared.whole_file import WholeFileWriter
 from .files import FlushingWriter, SftpReader, SftpWriter, stat_of
 from .session import Session
 

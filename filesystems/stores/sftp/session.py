@@ -15,10 +15,10 @@ import sshfs
 from ... import errors
 from ...core.redaction import remember_secrets
 from ...errors import AlreadyExistsError, OpError, UnimplementedError, UnknownError
-from ..drivers import PerProcess
-from ..http_errors import applying_options, classify_driver_error
-from ..requests import Requests
-from ..switches import for_driver
+from ..shared.drivers import PerProcess
+from ..shared.http_errors import applying_options, classify_driver_error
+from ..shared.requests import Requests
+from ..shared.switches import for_driver
 from . import host_keys
 
 T = TypeVar("T")

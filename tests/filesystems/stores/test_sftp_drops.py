@@ -84,7 +84,7 @@ class Flaky:
 
 @pytest.fixture
 def flaky(tmp_path, monkeypatch):
-    monkeypatch.setattr("filesystems.stores.requests._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("filesystems.stores.shared.requests._FIRST_PAUSE", 0.001)
     with contextlib.closing(Flaky()) as server:
         port = server.listener.get_port()
         server.root, server.path = f"sftp://127.0.0.1:{port}", tmp_path / "log"

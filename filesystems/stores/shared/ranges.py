@@ -10,8 +10,8 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from ..core.backend import Reader
-from ..errors import AbortedError, NotFoundError, OpError, OutOfRangeError, ReplacedError, UnavailableError
+from ...core.backend import Reader
+from ...errors import AbortedError, NotFoundError, OpError, OutOfRangeError, ReplacedError, UnavailableError
 
 _PARTIAL_CONTENT = 206
 _CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]+)-(?P<last>[0-9]+)/(?P<length>[0-9]+|\*)", re.I)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import InvalidArgumentError
+from ...errors import InvalidArgumentError
 from .spellings import S3_SPELLINGS, merged
 
 # Options that their drivers only test for truth, so that any text, "no" too, would switch them on.

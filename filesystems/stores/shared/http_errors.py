@@ -8,9 +8,9 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
-from .. import errors
-from ..core.failures import classify
-from ..errors import DeadlineExceededError, OpError, UnavailableError
+from ... import errors
+from ...core.failures import classify
+from ...errors import DeadlineExceededError, OpError, UnavailableError
 
 
 class ServerError(UnavailableError):

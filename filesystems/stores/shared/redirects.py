@@ -13,7 +13,7 @@ import fsspec.config
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from ..errors import InvalidArgumentError
+from ...errors import InvalidArgumentError
 
 _ABOUT_THE_FILE = ("range", "accept-encoding")  # the headers that we set ourselves
 

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from ..core.backend import Backend, FileStat, WriteMode, Writer
-from ..errors import AbortedError
+from ...core.backend import Backend, FileStat, WriteMode, Writer
+from ...errors import AbortedError
 
 
 class WholeFileWriter(Writer):

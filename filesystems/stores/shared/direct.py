@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
-from ..errors import OpError, UnavailableError
+from ...errors import OpError, UnavailableError
 from .http_errors import UnreachableError
 from .ranges import more_than_asked
 

@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 
 from fsspec.registry import _registry, get_filesystem_class, known_implementations, register_implementation, registry
 
-from ..core import lifecycle
-from ..errors import UnimplementedError
+from ...core import lifecycle
+from ...errors import UnimplementedError
 from .http_errors import applying_options
 
 T = TypeVar("T")

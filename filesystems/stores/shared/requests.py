@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 import fsspec.asyn
 
-from ..core import lifecycle, parallel
-from ..core.logs import logger
-from ..errors import DeadlineExceededError, FailedPreconditionError, OpError, UnavailableError
+from ...core import lifecycle, parallel
+from ...core.logs import logger
+from ...errors import DeadlineExceededError, FailedPreconditionError, OpError, UnavailableError
 from .http_errors import TRANSIENT, ServerError, UnreachableError, classify_driver_error
 
 _log = logger(__name__)
