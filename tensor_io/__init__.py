@@ -18,11 +18,11 @@ from .runs.manager import CheckpointManager
 from .runs.publishing.follower import Follower
 from .runs.publishing.publisher import Publisher
 from .runs.stopping import StopSignal
+from .tools.as_files.copying import copy
+from .tools.as_files.removing import exists, remove
 from .tools.average import average
 from .tools.convert import ConvertReport, convert
-from .tools.copying import copy
 from .tools.export import export
-from .tools.removing import exists, remove
 from .write.saving import save
 
 __all__ = [

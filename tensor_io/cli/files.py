@@ -11,8 +11,8 @@ import filesystems
 from filesystems import internal as fs
 from filesystems.internal import FileStat, Location, format_size, layouts, locate
 
-from ..tools import copying, cp_mv_rm, removing
-from ..tools.selection import Item, Kind, Selection, foreign, is_pattern, select, select_with_pointers
+from ..tools.as_files import copying, cp_mv_rm, removing
+from ..tools.as_files.selection import Item, Kind, Selection, foreign, is_pattern, select, select_with_pointers
 from . import options, output
 from .output import Cell, plural, say
 

@@ -11,7 +11,7 @@ from filesystems import gfile
 from filesystems import internal as fs
 from filesystems.internal import FileStat, RandomAccessFile, format_size, locate
 
-from ..tools import selection
+from ..tools.as_files import selection
 from . import options, output
 from .output import Cell, plural
 

@@ -19,9 +19,9 @@ from filesystems.internal import (
     rereading,
 )
 
-from ..core.notices import some, warn
-from ..storage import pins, records
-from ..storage.resolve import open_reader
+from ...core.notices import some, warn
+from ...storage import pins, records
+from ...storage.resolve import open_reader
 from . import copy_checks, copying, removing
 from .selection import Item, Kind, Selection
 

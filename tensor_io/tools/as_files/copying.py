@@ -33,14 +33,14 @@ from filesystems.internal import (
     rereading,
 )
 
-from .. import formats
-from ..formats.bundle.patch import NEEDS_ITS_CHAIN, PatchReader
-from ..formats.shared import shard_names
-from ..formats.shared.reader import Reader
-from ..storage import pins, records
-from ..storage.commit import Commit, prune
-from ..storage.resolve import open_reader
-from ..write.copies import unless_replaced, write_copies
+from ... import formats
+from ...formats.bundle.patch import NEEDS_ITS_CHAIN, PatchReader
+from ...formats.shared import shard_names
+from ...formats.shared.reader import Reader
+from ...storage import pins, records
+from ...storage.commit import Commit, prune
+from ...storage.resolve import open_reader
+from ...write.copies import unless_replaced, write_copies
 from .copy_checks import Source, Superseded, open_ours, refuse_in_way
 
 _TREE_TRIES = 4

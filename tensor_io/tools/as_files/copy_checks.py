@@ -26,11 +26,11 @@ from filesystems.internal import (
     reporting,
 )
 
-from .. import formats
-from ..formats.shared.reader import Reader
-from ..storage import pins, records
-from ..storage.generations import ShardNames
-from ..storage.inventory import Inventory
+from ... import formats
+from ...formats.shared.reader import Reader
+from ...storage import pins, records
+from ...storage.generations import ShardNames
+from ...storage.inventory import Inventory
 
 
 class Source(NamedTuple):

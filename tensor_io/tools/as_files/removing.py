@@ -17,12 +17,12 @@ from filesystems.internal import (
     why_misplaced,
 )
 
-from .. import formats
-from ..core.limits import LimitError
-from ..runs import editing
-from ..storage import commit, inventory, pins, records
-from ..storage.inventory import Inventory
-from ..storage.resolve import open_reader
+from ... import formats
+from ...core.limits import LimitError
+from ...runs import editing
+from ...storage import commit, inventory, pins, records
+from ...storage.inventory import Inventory
+from ...storage.resolve import open_reader
 from . import copying
 
 

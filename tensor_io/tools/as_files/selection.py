@@ -11,9 +11,9 @@ from filesystems import internal as fs
 from filesystems.errors import InvalidArgumentError, NotFoundError, ReplacedError
 from filesystems.internal import FileStat, Location, described, layouts, parallel, reporting, why_misplaced
 
-from .. import formats
-from ..storage import inventory, pins, records
-from ..storage.run_index.steps import is_step_name
+from ... import formats
+from ...storage import inventory, pins, records
+from ...storage.run_index.steps import is_step_name
 
 
 class Kind(enum.Enum):
