@@ -26,7 +26,7 @@ from .core.paths import (
     staged_for,
     staging_name,
 )
-from .core.progress import SILENT, Meter, Progress, require_progress
+from .core.progress import SILENT, Bar, Meter, Progress, require_progress
 from .core.rereading import rereading
 from .core.sizes import format_size, parse_size
 from .native.building import build, python_library
@@ -59,7 +59,7 @@ from .operations.copying.guarding import Guards
 from .operations.copying.pins import pinned_among, require_no_pins, require_pins_kept
 from .operations.copying.renaming import remove_moved, rename
 from .operations.copying.replacing import clear_journals
-from .operations.copying.transfer import FileCopy, copy_file, duplicate, take_back
+from .operations.copying.transfer import FileCopy, copy_file, duplicate
 from .operations.identity import is_inside, is_same, may_overlap
 from .operations.layouts import claimed_name
 from .operations.self_test import Trial, expect, trials_for
@@ -80,6 +80,7 @@ __all__ = [
     "OPTIONS_VARIABLE",
     "SILENT",
     "BackendReader",
+    "Bar",
     "BusyError",
     "Closing",
     "Condition",
@@ -195,7 +196,6 @@ __all__ = [
     "stat",
     "sync_ancestors",
     "sync_dir",
-    "take_back",
     "trials_for",
     "undoing",
     "url_with_options",

@@ -17,7 +17,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from filesystems.internal import Progress, printable
+from filesystems.internal import Bar, Progress, printable
 
 Cell = str | tuple[str, str]  # text, or text and its colour
 
@@ -101,17 +101,9 @@ def progress_bar(label: str) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield None
         return
-    import rich.console
-    import rich.progress as bars
-
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
-    )
-    console = rich.console.Console(stderr=True)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
-        task = bar.add_task(printable(label), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    bar = Bar(label)
+    bar.draw()  # the label shows while the total is still unknown
+    try:
+        yield bar
+    finally:
+        bar.erase()

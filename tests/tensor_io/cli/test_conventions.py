@@ -64,7 +64,7 @@ def test_colour_and_progress_only_in_a_terminal(tmp_path):
     piped = as_a_process("verify", tmp_path / "c")
     assert "\x1b" not in piped.stdout and piped.stderr == ""
     shown = in_a_terminal("verify", tmp_path / "c")
-    assert "\x1b[32mok" in shown and "verifying c" in shown and "8.0/8.0 kB" in shown
+    assert "\x1b[32mok" in shown and "verifying c" in shown and "100% of 8.0 kB" in shown
     assert not re.search(r"\x1b\[(\d+;)*[349]\d", in_a_terminal("verify", tmp_path / "c", NO_COLOR="1"))
 
 

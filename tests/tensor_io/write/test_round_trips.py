@@ -290,6 +290,13 @@ def test_progress(tmp_path, name, options, capsys):
     assert "100% of 25.2 MB" in capsys.readouterr().err
 
 
+@pytest.mark.posix
+def test_a_bar_shows_a_name_as_text_on_one_line(tmp_path, capsys):
+    tensor_io.save(tmp_path / "[red]\x1b[2J\n", {"x": np.ones(1000)}, progress=True)
+    *_, last = capsys.readouterr().err.split("\r")
+    assert last.startswith(r"saving [red]\x1b[2J\n ") and "100% of 8.0 kB" in last and last.count("\n") == 1
+
+
 def test_repr(tmp_path):
     tensor_io.save(tmp_path / "c", {"<b>\x1b": np.ones((2, 3), "f4")})
     with tensor_io.open(tmp_path / "c") as ckpt:
