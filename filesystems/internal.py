@@ -3,7 +3,7 @@
 They import types and helpers by name, and call whatever touches a store as `fs.find`, `fs.discard` and so on.
 """
 
-from .core import parallel
+from .core import parallel, protobuf
 from .core.backend import FileStat, Listing, Lock, WriteMode, as_bytes
 from .core.backend import Reader as BackendReader
 from .core.checks import explain_link, find_in_way, require_parent
@@ -27,6 +27,7 @@ from .core.paths import (
     staging_name,
 )
 from .core.progress import SILENT, Bar, Meter, Progress, require_progress
+from .core.protobuf import Message
 from .core.rereading import rereading
 from .core.sizes import format_size, parse_size
 from .native.building import build, python_library
@@ -92,6 +93,7 @@ __all__ = [
     "Location",
     "Lock",
     "LockFile",
+    "Message",
     "Meter",
     "PathArg",
     "Progress",
@@ -174,6 +176,7 @@ __all__ = [
     "pinned_among",
     "pinning_locator",
     "printable",
+    "protobuf",
     "publish_classes",
     "python_library",
     "read_bytes",

@@ -2,8 +2,7 @@
 
 from .core import dtypes
 from .core.dtypes import STRING, Array, DType
-from .formats.shared import wire
-from .formats.shared.wire import Message
+from .formats.shared import varints
 from .frameworks.base import ALIGNMENT, aligned_empty, as_numpy
 from .tools import raw_bundles
 
@@ -12,10 +11,9 @@ __all__ = [
     "STRING",
     "Array",
     "DType",
-    "Message",
     "aligned_empty",
     "as_numpy",
     "dtypes",
     "raw_bundles",
-    "wire",
+    "varints",
 ]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from filesystems.errors import DataLossError, InvalidArgumentError, OpError, ResourceExhaustedError
-from tensor_io.internal import Message, wire
+from filesystems.internal import Message, protobuf
 
 from ..core.datatypes import TF_DataType, from_enum, to_enum
 from ..core.declarations import Attr
@@ -97,8 +97,8 @@ def node_defs(graph: Graph) -> list[NodeDef]:
 
 def encode_graph(graph: Graph) -> bytes:
     """Serializes a graph as a GraphDef."""
-    versions = wire.bytes_field(4, wire.number_field(1, _GRAPH_VERSION))
-    return b"".join(wire.bytes_field(1, each.encode()) for each in node_defs(graph)) + versions
+    versions = protobuf.bytes_field(4, protobuf.number_field(1, _GRAPH_VERSION))
+    return b"".join(protobuf.bytes_field(1, each.encode()) for each in node_defs(graph)) + versions
 
 
 def encode_function(function: Function) -> bytes:
@@ -109,10 +109,11 @@ def encode_function(function: Function) -> bytes:
         return f"{edge.node}:{names[edge.node][edge.output]}" if edge.node in names else edge.node
 
     definition, stateful = function.definition(), function.stateful_nodes()
-    signature = [text_field(1, function.name), wire.number_field(17, bool(stateful))]
+    signature = [text_field(1, function.name), protobuf.number_field(17, bool(stateful))]
     for field, arguments in ((2, definition.inputs), (3, definition.outputs or ())):
         signature += [
-            wire.bytes_field(field, text_field(1, a.name) + wire.number_field(3, a.dtype or 0)) for a in arguments
+            protobuf.bytes_field(field, text_field(1, a.name) + protobuf.number_field(3, a.dtype or 0))
+            for a in arguments
         ]
     signature += [text_field(20, name) for name in stateful]
     fields = [(1, b"".join(signature)), *((3, _node_def(node, name_of).encode()) for node in function.nodes)]
@@ -121,8 +122,8 @@ def encode_function(function: Function) -> bytes:
     fields += [(6, text_field(1, name) + text_field(2, name)) for name in stateful]  # or TensorFlow would prune them
     for number, each in enumerate(function.parameters):
         notes = encode_attrs(1, {"_output_shapes": Attr("list(shape)", [each.shape])})
-        fields.append((7, wire.number_field(1, number) + wire.bytes_field(2, notes)))
-    return b"".join(wire.bytes_field(*each) for each in fields)
+        fields.append((7, protobuf.number_field(1, number) + protobuf.bytes_field(2, notes)))
+    return b"".join(protobuf.bytes_field(*each) for each in fields)
 
 
 def _without_python_gradients(messages: list[Message], decoder: Decoder) -> Iterator[NodeDef]:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from filesystems.errors import InvalidArgumentError, ResourceExhaustedError
-from tensor_io.internal import Array, Message, wire
+from filesystems.internal import Message, protobuf
+from tensor_io.internal import Array, varints
 
 from ..core.datatypes import TF_DataType, from_enum, to_enum
 from ..core.declarations import Attr, Func
@@ -30,7 +31,7 @@ _VARINT_VALUES = {"int64": 10, "bool": 11, "float16": 13, "bfloat16": 13, "uint3
 
 def text_field(field: int, text: str) -> bytes:
     """Encodes a str as a protobuf field."""
-    return wire.bytes_field(field, text.encode(errors="surrogateescape"))
+    return protobuf.bytes_field(field, text.encode(errors="surrogateescape"))
 
 
 def text_in(message: Message, field: int) -> str:
@@ -40,19 +41,19 @@ def text_in(message: Message, field: int) -> str:
 
 def _number(field: int, value: int) -> bytes:
     """Encodes a varint field, even for 0, since here a field's presence says which kind a value is."""
-    return wire.varint(field << 3) + wire.varint(value)
+    return protobuf.varint(field << 3) + protobuf.varint(value)
 
 
 def encode_shape(shape: Shape) -> bytes:
     """Serializes a shape as a TensorShapeProto."""
-    return _number(3, 1) if shape is None else b"".join(wire.bytes_field(2, _number(1, size)) for size in shape)
+    return _number(3, 1) if shape is None else b"".join(protobuf.bytes_field(2, _number(1, size)) for size in shape)
 
 
 def _tensor(tensor: Dense) -> bytes:
-    head = _number(1, tensor.dtype) + wire.bytes_field(2, encode_shape(tensor.shape))
+    head = _number(1, tensor.dtype) + protobuf.bytes_field(2, encode_shape(tensor.shape))
     if tensor.dtype == TF_DataType.TF_STRING:
-        return head + b"".join(wire.bytes_field(_STRINGS, item) for item in tensor.array.flat)
-    return head + wire.bytes_field(_CONTENT, tensor.array.tobytes())
+        return head + b"".join(protobuf.bytes_field(_STRINGS, item) for item in tensor.array.flat)
+    return head + protobuf.bytes_field(_CONTENT, tensor.array.tobytes())
 
 
 def encode_func(func: Func) -> bytes:
@@ -63,14 +64,14 @@ def encode_func(func: Func) -> bytes:
 def _value(kind: str, field: int, value: Any) -> bytes:
     if kind == "float":
         with np.errstate(over="ignore"):
-            return wire.varint(field << 3 | wire.FIXED32) + np.array(value).astype("<f4").tobytes()
+            return protobuf.varint(field << 3 | protobuf.FIXED32) + np.array(value).astype("<f4").tobytes()
     encoders: dict[str, Callable[[Any], bytes]] = {
         "string": bytes,
         "shape": encode_shape,
         "tensor": _tensor,
         "func": encode_func,
     }
-    return wire.bytes_field(field, encoders[kind](value)) if kind in encoders else _number(field, int(value))
+    return protobuf.bytes_field(field, encoders[kind](value)) if kind in encoders else _number(field, int(value))
 
 
 def encode_attr(attr: Attr) -> bytes:
@@ -79,23 +80,25 @@ def encode_attr(attr: Attr) -> bytes:
         return _value(attr.kind, _FIELDS[attr.kind], attr.value)
     kind = attr.kind.removeprefix("list(").removesuffix(")")
     items = (_value(kind, _FUNC_IN_LIST if kind == "func" else _FIELDS[kind], item) for item in attr.value)
-    return wire.bytes_field(_LIST, b"".join(items))
+    return protobuf.bytes_field(_LIST, b"".join(items))
 
 
 def encode_attrs(field: int, attrs: Mapping[str, Attr]) -> bytes:
     """Serializes attributes as a map field, in the order of their names."""
-    entries = (text_field(1, name) + wire.bytes_field(2, encode_attr(attrs[name])) for name in sorted(attrs))
-    return b"".join(wire.bytes_field(field, entry) for entry in entries)
+    entries = (text_field(1, name) + protobuf.bytes_field(2, encode_attr(attrs[name])) for name in sorted(attrs))
+    return b"".join(protobuf.bytes_field(field, entry) for entry in entries)
 
 
 def _varints(message: Message, field: int) -> Array:
     """A repeated number may be packed or not."""
-    packed = b"".join([*map(wire.varint, message.all(field, wire.VARINT)), *message.all(field)])
-    return wire.read_packed(packed, int((np.frombuffer(packed, np.uint8) < 0x80).sum()))[0]
+    packed = b"".join([*map(protobuf.varint, message.all(field, protobuf.VARINT)), *message.all(field)])
+    return varints.unpack(packed)
 
 
 def _raw(message: Message, field: int) -> bytes:
-    return b"".join(part for kind in (wire.FIXED32, wire.FIXED64, wire.BYTES) for part in message.all(field, kind))
+    return b"".join(
+        part for kind in (protobuf.FIXED32, protobuf.FIXED64, protobuf.BYTES) for part in message.all(field, kind)
+    )
 
 
 def decode_shape(message: Message) -> Shape:
@@ -124,7 +127,7 @@ class Decoder:
         is_list = bool(message.all(_LIST))
         holder, fields = (message.message(_LIST), _FIELDS | {"func": _FUNC_IN_LIST}) if is_list else (message, _FIELDS)
         for kind, field in fields.items():
-            is_present = any(holder.all(field, each) for each in (wire.VARINT, wire.FIXED32, wire.BYTES))
+            is_present = any(holder.all(field, each) for each in (protobuf.VARINT, protobuf.FIXED32, protobuf.BYTES))
             if is_present and (values := self._values(kind, holder, field, depth)):
                 return Attr(f"list({kind})", values) if is_list else Attr(kind, values[-1])
         if not is_list:

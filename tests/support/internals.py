@@ -94,7 +94,7 @@ HOMES = {
     "file_below": "tensor_io.formats.shared.trees.file_below",
     "stored_raw": "tensor_io.formats.shared.trees.stored_raw",
     "TreeFormat": "tensor_io.formats.shared.trees.TreeFormat",
-    "wire": "tensor_io.formats.shared.wire",
+    "protobuf": "filesystems.core.protobuf",
     "adapters": "tensor_io.frameworks.adapters",
     "OLDEST": "tensor_io.frameworks.adapters.OLDEST",
     "torch_adapter": "tensor_io.frameworks.torch.tensors",

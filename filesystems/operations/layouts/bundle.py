@@ -6,15 +6,14 @@ The index is a sorted table of a header, and an entry for each tensor. See docs/
 from __future__ import annotations
 
 import functools
-import io
 import json
 import math
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...core.protobuf import FIXED32, FileBytes, Indexable, Message, number_field, read_varint, varint
 from .extents import LARGEST_INDEX, Extent, Listed, Stream, crc32c, crc32c_of, read_all, require
-from .protobuf import fields, numbers_in, read_span, read_varint, varint
 
 MOST_SHARDS = 99_999
 TABLE_END = bytes.fromhex("57fb808b247547db")
@@ -32,36 +31,44 @@ def _masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _block(table: bytes, handle: Stream) -> Iterator[tuple[bytes, bytes]]:
-    """The keys and values of the block whose offset and size come next in `handle`."""
-    offset, size = read_varint(handle), read_varint(handle)
+def _read_varints(data: Indexable, at: int, count: int) -> tuple[list[int], int]:
+    """Decodes `count` varints in a row, and gives them with the position after the last."""
+    values = []
+    for _ in range(count):
+        value, at = read_varint(data, at)
+        values.append(value)
+    return values, at
+
+
+def _block(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
+    """The keys and values of one block of a table."""
     typed, stored_crc = table[offset : offset + size + 1], table[offset + size + 1 : offset + size + 5]
     require(_masked(crc32c(typed)).to_bytes(4, "little") == stored_crc, "a block's checksum does not match")
     block = typed[:-1]
     if typed[-1:] != _PLAIN:
         import cramjam
 
-        require(read_varint(io.BytesIO(block)) <= 32 * len(block), "a block claims more than snappy can hold")
+        require(read_varint(block, 0)[0] <= 32 * len(block), "a block claims more than snappy can hold")
         try:
             block = bytes(cramjam.snappy.decompress_raw(block))
         except cramjam.DecompressionError as error:
             raise ValueError(error) from error
-    end, entries, key = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little"), io.BytesIO(block), b""
-    while entries.tell() < end:
-        shared, fresh, length = read_varint(entries), read_varint(entries), read_varint(entries)
-        key = key[:shared] + entries.read(fresh)
-        yield key, entries.read(length)
+    at, key = 0, b""
+    end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")  # the restart points and their count follow
+    while at < end:
+        (shared, fresh, length), at = _read_varints(block, at, 3)
+        key = key[:shared] + block[at : at + fresh]
+        at += fresh + length
+        yield key, block[at - length : at]
 
 
 def _entries(table: bytes) -> list[tuple[bytes, bytes]]:
     """Gives the keys and values of a whole table, the header first."""
     require(table.endswith(TABLE_END), "its footer is missing")
-    footer = io.BytesIO(table[-_FOOTER_BYTES:])
-    read_varint(footer)  # skips the offset and the size of the metaindex, which is empty
-    read_varint(footer)
+    footer, _ = _read_varints(table[-_FOOTER_BYTES:], 0, 4)  # where the empty metaindex is, and the list of blocks
     entries, expanded = [], 0
-    for _, handle in _block(table, footer):
-        for key, value in _block(table, io.BytesIO(handle)):
+    for _, handle in _block(table, *footer[2:]):
+        for key, value in _block(table, *_read_varints(handle, 0, 2)[0]):
             entries.append((key, value))
             expanded += len(key) + len(value)
             require(expanded <= LARGEST_INDEX, "it is too large for an index")
@@ -69,23 +76,25 @@ def _entries(table: bytes) -> list[tuple[bytes, bytes]]:
     return entries
 
 
+def _stored_crc(entry: Message) -> int:
+    return int.from_bytes(entry.data(_CRC, FIXED32), "little")
+
+
 def _check_raw(crc: int, stream: Stream, size: int) -> None:
     require(_masked(crc32c_of(stream, size)) == crc, "a tensor's checksum does not match")
 
 
-def _check_strings(entry: bytes, stream: Stream, size: int) -> None:
+def _check_strings(entry: Message, stream: Stream, size: int) -> None:
     """Checks the checksum of a tensor of strings.
 
     The lengths come first as varints, but the checksum takes them as 32-bit numbers.
     """
-    message, stop = io.BytesIO(entry), stream.tell() + size
-    shape = read_span(message, dict(fields(message, 0, len(entry))).get(_SHAPE, range(0)))
-    axes = io.BytesIO(shape)
-    count = math.prod(numbers_in(read_span(axes, axis)).get(1, 0) for _, axis in fields(axes, 0, len(shape)))
-    lengths = [read_varint(stream) for _ in range(min(count, size))]
+    stop = stream.tell() + size
+    count = math.prod(axis.number(1) for axis in entry.message(_SHAPE).messages(2))
+    lengths, _ = _read_varints(FileBytes(stream), stream.tell(), min(count, size))
     crc = crc32c(b"".join(length.to_bytes(8 if length >> 32 else 4, "little") for length in lengths))
     crc = crc32c_of(stream, stop - stream.tell(), crc)
-    require(_masked(crc) == numbers_in(entry).get(_CRC, 0), "a tensor's checksum does not match")
+    require(_masked(crc) == _stored_crc(entry), "a tensor's checksum does not match")
 
 
 def shard_names(index: str, count: int, stored: int | None = None) -> list[str]:
@@ -100,38 +109,38 @@ def listed(stream: Stream, name: str) -> Listed:
     Only the shards that hold a tensor need exist: the count in their names may be a generation.
     """
     (_, header), *entries = _entries(read_all(stream))
-    settings = numbers_in(header)
-    require(0 < settings.get(_COUNT, 0) <= MOST_SHARDS, "its header has no count of shards")
-    names = shard_names(name, settings[_COUNT], settings.get(_STORED_COUNT))
+    settings = Message(header)
+    count, stored_count = settings.number(_COUNT), settings.number(_STORED_COUNT)
+    require(0 < count <= MOST_SHARDS and stored_count >= 0, "its header has no count of shards")
+    names = shard_names(name, count, stored_count)
     shards: Listed = {each: [] for each in names}
-    for _, entry in entries:
-        found = numbers_in(entry)
-        if _SLICES in found:  # each has an entry of its own
+    for entry in (Message(value) for _, value in entries):
+        if entry.all(_SLICES):  # each has an entry of its own
             continue
-        check: functools.partial[None] | None = functools.partial(_check_raw, found.get(_CRC, 0))
-        if found.get(_DTYPE) == _STRING and not settings.get(_BIG_ENDIAN):
+        dtype, shard, offset, size = map(entry.number, (_DTYPE, _SHARD, _OFFSET, _SIZE))
+        require(min(shard, offset, size) >= 0, "a tensor's place is negative")
+        check: functools.partial[None] | None = functools.partial(_check_raw, _stored_crc(entry))
+        if dtype == _STRING and not settings.number(_BIG_ENDIAN):
             check = functools.partial(_check_strings, entry)
-        elif found.get(_DTYPE) in (_STRING, _VARIANT):
+        elif dtype in (_STRING, _VARIANT):
             check = None
-        shards[names[found.get(_SHARD, 0)]].append(Extent(found.get(_OFFSET, 0), found.get(_SIZE, 0), check))
+        shards[names[shard]].append(Extent(offset, size, check))
     return shards
 
 
 def extras(stream: Stream) -> dict[str, Any]:
     """The JSON that tensorenv has added to the header."""
-    header = _entries(read_all(stream))[0][1]
-    message = io.BytesIO(header)
-    span = dict(fields(message, 0, len(header))).get(_EXTRAS)
-    return dict(json.loads(read_span(message, span))) if span else {}
+    text = Message(_entries(read_all(stream))[0][1]).data(_EXTRAS)
+    return dict(json.loads(text)) if text else {}
 
 
 def renamed(stream: Stream, new_names: Mapping[str, str]) -> bytes:
     """Gives the same index, for the count of shards that the new names have. Its table has one block of entries."""
     count = int(next(iter(new_names.values())).rpartition("-")[2])
     entries = _entries(read_all(stream))
-    settings = numbers_in(entries[0][1])
-    changed = {_COUNT: count, _STORED_COUNT: settings.get(_STORED_COUNT) or settings[_COUNT]}
-    appended = b"".join(varint(field << 3) + varint(value) for field, value in changed.items())
+    settings = Message(entries[0][1])
+    stored_count = settings.number(_STORED_COUNT) or settings.number(_COUNT)
+    appended = number_field(_COUNT, count) + number_field(_STORED_COUNT, stored_count)
     entries[0] = b"", entries[0][1] + appended  # of two values of a field, the last counts
     table = bytearray()
 

@@ -7,8 +7,8 @@ import io
 import os
 from collections.abc import Iterator, Mapping
 
+from ...core.protobuf import FileBytes, fields
 from .extents import Extent, Listed, Stream, require
-from .protobuf import fields, read_span
 
 # For each message of onnx.proto on the way to a tensor: the fields that lead on, and the message that each is.
 _LEADS_TO = {
@@ -25,36 +25,45 @@ _EXTERNAL_DATA, _IS_EXTERNAL = 13, 14  # of a tensor
 _KEY, _VALUE = 1, 2
 
 
+def _read(stream: Stream, span: int | range) -> bytes:
+    """Reads the bytes of a field, given what `fields` has yielded for it."""
+    if not isinstance(span, range):
+        raise TypeError("a number stands where bytes belong")
+    stream.seek(span.start)
+    return stream.read(len(span))
+
+
 def _external_tensors(stream: Stream, span: range, message: str) -> Iterator[dict[bytes, range]]:
     """Yields, for each tensor with external data, where the values of its `location`, `offset` and `length` are."""
+    data = FileBytes(stream)
     if message != "tensor":
-        for field, value in fields(stream, span.start, span.stop):
+        for field, value in fields(data, span):
             if field in _LEADS_TO[message] and isinstance(value, range):
                 yield from _external_tensors(stream, value, _LEADS_TO[message][field])
         return
     place, is_external = {}, False
-    for field, value in fields(stream, span.start, span.stop):
+    for field, value in fields(data, span):
         if field == _IS_EXTERNAL:
             is_external = bool(value)
         elif field == _EXTERNAL_DATA and isinstance(value, range):
-            entry = dict(fields(stream, value.start, value.stop))
+            entry = dict(fields(data, value))
             if isinstance(text := entry.get(_VALUE), range):
-                place[read_span(stream, entry[_KEY])] = text
+                place[_read(stream, entry[_KEY])] = text
     if is_external:
         yield place
 
 
 def _file_at(stream: Stream, span: range) -> str:
-    return os.fsdecode(read_span(stream, span)).removeprefix("./")
+    return os.fsdecode(_read(stream, span)).removeprefix("./")
 
 
 def listed(stream: Stream, name: str) -> Listed:
     """Gives the data files that a model names, with the extent of each tensor in them."""
     whole = range(stream.seek(0, io.SEEK_END))
-    require(_GRAPH in dict(fields(stream, 0, whole.stop)), "it has no graph")
+    require(_GRAPH in dict(fields(FileBytes(stream), whole)), "it has no graph")
     shards: Listed = collections.defaultdict(list)
     for place in _external_tensors(stream, whole, "model"):
-        offset, size = (int(read_span(stream, place[key])) if key in place else 0 for key in (b"offset", b"length"))
+        offset, size = (int(_read(stream, place[key])) if key in place else 0 for key in (b"offset", b"length"))
         shards[_file_at(stream, place[b"location"])].append(Extent(offset, size))
     return shards
 

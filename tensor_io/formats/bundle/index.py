@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from filesystems.errors import DataLossError, InvalidArgumentError
+from filesystems.internal import Message, protobuf
 
 from ...core import dtypes, limits
 from ...core.boxes import Shape
 from ...core.checksum import mask, unmask
 from ...core.columns import columns
 from ...core.dtypes import Array, DType
-from ..shared import wire
+from ..shared import varints
 from ..shared.base import Entry
 from ..shared.extras import Extras, decode_extras, encode_extras
 from ..shared.reader import Spec, raw_spec
-from ..shared.wire import Message
 from . import messages
 from .table import encode_table
 
@@ -28,7 +28,7 @@ SHARD_SUFFIX = r"\.data-\d{5}-of-\d{5}"
 PATCH_KEY = "patch"  # among the extras of a patch
 _PATCH_CONSUMER = 2026  # the least version that a patch asks of its reader, so that any other refuses it
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
-_CRC_TAG = _CRC << 3 | wire.FIXED32
+_CRC_TAG = _CRC << 3 | protobuf.FIXED32
 _EXTRAS_FIELD = 2026  # of the header; TensorFlow passes over fields that it does not know
 _SHARD_COUNT_FIELD = 2027  # of the header, where there are fewer shards than their names say
 _BLOCK_CRCS_FIELD = 2026  # of an entry
@@ -71,29 +71,31 @@ def _encode_head(dtype: DType, shape: Shape) -> bytes:
         limits.element_count(shape, dtype.itemsize)
     except DataLossError as error:  # a slice's full shape may be any numbers
         raise InvalidArgumentError(error.message) from error
-    return wire.number_field(_DTYPE, dtype.number) + wire.bytes_field(_SHAPE, messages.encode_shape(shape))
+    return protobuf.number_field(_DTYPE, dtype.number) + protobuf.bytes_field(_SHAPE, messages.encode_shape(shape))
 
 
 def encode_index(shards: Sequence[Sequence[Entry]], generation: int, extras: Extras, big_endian: bool = False) -> bytes:
     """Builds the index for these shards' entries. Raises INVALID_ARGUMENT for an empty or repeated name."""
-    version = wire.number_field(1, 1) + wire.number_field(2, _PATCH_CONSUMER if PATCH_KEY in extras else 0)
-    header = wire.number_field(1, generation) + wire.number_field(2, big_endian) + wire.bytes_field(3, version)
+    version = protobuf.number_field(1, 1) + protobuf.number_field(2, _PATCH_CONSUMER if PATCH_KEY in extras else 0)
+    header = (
+        protobuf.number_field(1, generation) + protobuf.number_field(2, big_endian) + protobuf.bytes_field(3, version)
+    )
     if extras:
-        header += wire.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
+        header += protobuf.bytes_field(_EXTRAS_FIELD, encode_extras(extras).encode())
     if generation != len(shards):
-        header += wire.number_field(_SHARD_COUNT_FIELD, len(shards))
+        header += protobuf.number_field(_SHARD_COUNT_FIELD, len(shards))
     entries = [entry for shard in shards for entry in shard]
     names, types, shapes, cuts, offsets, sizes, crcs, block_crcs = columns(entries, *range(8))
     keys = messages.encode_names(names)
     heads = list(map(_encode_head, types, shapes))
-    shard_fields = wire.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards]))
+    shard_fields = varints.number_fields(_SHARD, np.repeat(np.arange(len(shards)), [len(shard) for shard in shards]))
     sliced: dict[bytes, list[bytes]] = {}
     for row in [row for row, cut in enumerate(cuts) if cut is not None]:
         # The shard of the first slice means nothing here, but TensorFlow's merge stores it.
         parts = sliced.setdefault(keys[row], [heads[row], shard_fields[row]])
         if parts[0] != heads[row]:
             raise InvalidArgumentError(f"the slices of tensor {names[row]!r} differ in dtype or in full shape")
-        parts.append(wire.bytes_field(_SLICES, messages.encode_cut(cuts[row])))
+        parts.append(protobuf.bytes_field(_SLICES, messages.encode_cut(cuts[row])))
         keys[row] = messages.slice_key(keys[row], cuts[row])
         own_shape = tuple(size if n == -1 else n for (_, n), size in zip(cuts[row], shapes[row], strict=True))
         heads[row] = _encode_head(types[row], own_shape)
@@ -106,10 +108,10 @@ def encode_index(shards: Sequence[Sequence[Entry]], generation: int, extras: Ext
     fields = (
         heads,
         shard_fields,
-        wire.number_fields(_OFFSET, np.array(offsets, np.int64)),
-        wire.number_fields(_SIZE, np.array(sizes, np.int64)),
+        varints.number_fields(_OFFSET, np.array(offsets, np.int64)),
+        varints.number_fields(_SIZE, np.array(sizes, np.int64)),
         checksum_fields,
-        [packed and wire.bytes_field(_BLOCK_CRCS_FIELD, packed) for packed in block_crcs],
+        [packed and protobuf.bytes_field(_BLOCK_CRCS_FIELD, packed) for packed in block_crcs],
     )
     keys = [b"", *keys, *sliced]
     values = [header, *map(b"".join, zip(*fields, strict=True)), *map(b"".join, sliced.values())]
@@ -159,12 +161,12 @@ def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
 
     head_sizes = 4 + byte(starts + 3)
     usual = (byte(starts) == _DTYPE << 3) & (byte(starts + 1) < 0x80) & (head_sizes < 4 + 0x80)
-    usual &= byte(starts + 2) == (_SHAPE << 3 | wire.BYTES)
+    usual &= byte(starts + 2) == (_SHAPE << 3 | protobuf.BYTES)
     at = starts + head_sizes
     numbers = []
     for field in (_SHARD, _OFFSET, _SIZE):
         present = usual & (at < ends) & (byte(at) == field << 3)
-        value, at = wire.read_varints_at(data, at + present, present)
+        value, at = varints.read_at(data, at + present, present)
         usual &= at >= 0
         numbers.append(value)
     usual &= (at + 5 == ends) & (byte(at) == _CRC_TAG)
@@ -182,7 +184,7 @@ def decode_entries(keys: Sequence[bytes], values: Sequence[bytes]) -> Columns:
             raise DataLossError(f"tensor {messages.decode_name(keys[row])!r}: {error}") from error
         for column, field in zip(numbers, (_SHARD, _OFFSET, _SIZE), strict=True):
             column[row] = entry.number(field)
-        masked[row] = int.from_bytes(entry.data(_CRC, wire.FIXED32), "little")
+        masked[row] = int.from_bytes(entry.data(_CRC, protobuf.FIXED32), "little")
         if entry.all(_SLICES):
             slices[row] = entry.messages(_SLICES)
         if packed := entry.data(_BLOCK_CRCS_FIELD):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from filesystems.errors import DataLossError, UnimplementedError
+from filesystems.internal import Message, protobuf
 
 from ...core import boxes
 from ...core.boxes import Box, Cut, Shape
-from ..shared import wire
-from ..shared.wire import Message
+from ..shared import varints
 
 _OUR_CONSUMER_VERSION = 1
 
@@ -36,7 +36,7 @@ def decode_names(keys: Sequence[bytes]) -> list[str]:
 
 def encode_shape(shape: Shape) -> bytes:
     """Encodes a `TensorShapeProto`."""
-    return b"".join(wire.bytes_field(2, wire.number_field(1, size)) for size in shape)
+    return b"".join(protobuf.bytes_field(2, protobuf.number_field(1, size)) for size in shape)
 
 
 def decode_shape(message: Message) -> Shape:
@@ -48,8 +48,8 @@ def decode_shape(message: Message) -> Shape:
 
 def encode_cut(cut: Cut) -> bytes:
     """Encodes a `TensorSliceProto`."""
-    extents = (b"" if n == -1 else wire.number_field(1, start) + b"\x10" + wire.varint(n) for start, n in cut)
-    return b"".join(wire.bytes_field(1, extent) for extent in extents)
+    extents = (b"" if n == -1 else protobuf.number_field(1, start) + b"\x10" + protobuf.varint(n) for start, n in cut)
+    return b"".join(protobuf.bytes_field(1, extent) for extent in extents)
 
 
 def decode_cut(message: Message, shape: Shape) -> tuple[Cut, Box]:
@@ -77,8 +77,8 @@ def slice_key(name: bytes, cut: Cut) -> bytes:
 
 def check_version(version: Message) -> None:
     """Raises UNIMPLEMENTED if a `VersionDef` asks for a later reader, or refuses ours."""
-    refused = version.all(3, wire.VARINT)
+    refused = version.all(3, protobuf.VARINT)
     for packed in version.all(3):
-        refused = refused + wire.read_packed(packed, sum(byte < 0x80 for byte in packed))[0].tolist()
+        refused = refused + varints.unpack(packed).tolist()
     if version.number(2) > _OUR_CONSUMER_VERSION or _OUR_CONSUMER_VERSION in refused:
         raise UnimplementedError("it was written in a later version of TensorFlow's format")

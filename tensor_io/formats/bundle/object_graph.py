@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from filesystems.errors import InvalidArgumentError
+from filesystems.internal import protobuf
 
-from ..shared import wire
 from .messages import encode_name
 
 GRAPH_NAME = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -38,16 +38,17 @@ def encode_graph(paths: Iterable[Sequence[str]]) -> bytes:
 
     def encode_node(number: int) -> bytes:
         children = (
-            wire.number_field(1, to) + wire.bytes_field(2, encode_name(name)) for name, to in nodes[number].items()
+            protobuf.number_field(1, to) + protobuf.bytes_field(2, encode_name(name))
+            for name, to in nodes[number].items()
         )
-        encoded = b"".join(wire.bytes_field(1, child) for child in children)
+        encoded = b"".join(protobuf.bytes_field(1, child) for child in children)
         if number in keys:
-            encoded += wire.bytes_field(
-                2, wire.bytes_field(1, _VALUE.encode()) + wire.bytes_field(3, encode_name(keys[number]))
+            encoded += protobuf.bytes_field(
+                2, protobuf.bytes_field(1, _VALUE.encode()) + protobuf.bytes_field(3, encode_name(keys[number]))
             )
         return encoded
 
-    return b"".join(wire.bytes_field(1, encode_node(number)) for number in range(len(nodes)))
+    return b"".join(protobuf.bytes_field(1, encode_node(number)) for number in range(len(nodes)))
 
 
 def _plain(key: str) -> str:

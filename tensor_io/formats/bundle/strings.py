@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from filesystems.errors import DataLossError
+from filesystems.internal import protobuf
 
 from ...core.checksum import crc32c, mask
 from ...core.dtypes import Array
-from ..shared import wire
+from ..shared import varints
 
 
 def _stored_crc(crc: int) -> bytes:
@@ -30,14 +31,14 @@ def encode_strings(values: Iterable[bytes]) -> tuple[bytes, int]:
     items = list(values)
     lengths = np.fromiter(map(len, items), np.uint64, len(items))
     crc = _lengths_crc(lengths)
-    prefix = b"".join(field[1:] or b"\0" for field in wire.number_fields(1, lengths))
+    prefix = b"".join(field[1:] or b"\0" for field in varints.number_fields(1, lengths))
     stored = b"".join([prefix, _stored_crc(crc), *items])
     return stored, crc32c(memoryview(stored)[len(prefix) :], crc)
 
 
 def decode_strings(stored: Any, count: int, expected_crc: int | None) -> Array:
     """Decodes `count` strings into an array of objects. They are verified unless `expected_crc` is None."""
-    lengths, at = wire.read_packed(stored, count)
+    lengths, at = varints.read_packed(stored, count)
     sizes = lengths.tolist()
     if at + 4 + sum(sizes) != len(stored):
         raise DataLossError("its string lengths do not add up to its size")
@@ -58,7 +59,7 @@ def check_variants(stored: Any, count: int, expected_crc: int | None) -> None:
     view = memoryview(stored)
     at = crc = 0
     for _ in range(count):
-        size, at = wire.read_varint(view, at)
+        size, at = protobuf.read_varint(view, at)
         crc = crc32c(view[at : at + size], crc32c(size.to_bytes(8, "little"), crc))
         crc = crc32c(view[at + size : at + size + 4], crc)
         at += size + 4

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from filesystems.errors import DataLossError
-from filesystems.internal import Location, RandomAccessFile
+from filesystems.internal import Location, Message, RandomAccessFile
 
 from ...core import boxes, dtypes, limits
 from ...core.dtypes import Array, DType
 from ..bundle import messages
 from ..bundle.table import MAGIC, Table
-from ..shared import wire
+from ..shared import varints
 from ..shared.base import Format
 from ..shared.reader import Decoder, Piece, Reader, raw_spec
-from ..shared.wire import Message
 
 _SHARD_NAME = re.compile(r"(.+)-(\d{5}|\?{5})-of-(\d{5})", re.S)
 _STRINGS_FIELD = 8
@@ -36,7 +35,7 @@ def _decode_values(tensor: Message, dtype: DType, count: int) -> Array:
         values = np.frombuffer(data, dtype.storage, len(data) // dtype.itemsize)
     else:
         data = b"".join(tensor.all(_VARINT_FIELDS.get(dtype.name, _SMALL_INTEGERS_FIELD)))
-        values = wire.read_packed(data, count)[0].astype(f"u{min(dtype.itemsize, 8)}").view(dtype.storage)
+        values = varints.read_packed(data, count)[0].astype(f"u{min(dtype.itemsize, 8)}").view(dtype.storage)
     if len(values) != count:
         raise DataLossError(f"it has {len(values)} values where {count} belong")
     return values

@@ -2,6 +2,6 @@
 
 - `base`, `reader` and `trees` have the classes that a format subclasses.
 - `extras`, `digests`, `blocks` and `marks` have the JSON, hashes and checksums that we add to a format.
-- `region`, `decoding`, `wire`, `zip_members`, `tar_members` and `other_members` are parts of parsers.
+- `region`, `decoding`, `varints`, `zip_members`, `tar_members` and `other_members` are parts of parsers.
 - `file_types`, `shard_names`, `model_folder` and `folder` judge files by their names, first bytes and places.
 """

@@ -20,7 +20,7 @@ from tests.support.eager import (
     variable,
     watching,
 )
-from tests.support.internals import graph_defs, text_field, wire
+from tests.support.internals import graph_defs, protobuf, text_field
 
 ANY = (env.TF_DOUBLE, None)
 
@@ -210,8 +210,8 @@ def test_a_plugin_that_fails_or_breaks_the_rules(ctx, optimize, cause):
 
 def test_a_plugin_may_list_the_nodes_in_any_order(ctx, tmp_path):
     def constant(name, text):
-        tensor = wire.number_field(1, env.TF_STRING) + text_field(8, text)
-        return node(name, "Const", value=wire.bytes_field(8, tensor), dtype=wire.number_field(6, env.TF_STRING))
+        tensor = protobuf.number_field(1, env.TF_STRING) + text_field(8, text)
+        return node(name, "Const", value=protobuf.bytes_field(8, tensor), dtype=protobuf.number_field(6, env.TF_STRING))
 
     writes = [
         each for text in "ab" for each in (constant(text, text), node(f"write_{text}", "WriteFile", "path", text))
@@ -222,21 +222,23 @@ def test_a_plugin_may_list_the_nodes_in_any_order(ctx, tmp_path):
 
 
 def function_def(*nodes):
-    return wire.bytes_field(1, text_field(1, "f")) + b"".join(wire.bytes_field(3, each) for each in nodes)
+    return protobuf.bytes_field(1, text_field(1, "f")) + b"".join(protobuf.bytes_field(3, each) for each in nodes)
 
 
 def node(name, op, *inputs, **attrs):
-    entries = [wire.bytes_field(5, text_field(1, key) + wire.bytes_field(2, value)) for key, value in attrs.items()]
+    entries = [
+        protobuf.bytes_field(5, text_field(1, key) + protobuf.bytes_field(2, value)) for key, value in attrs.items()
+    ]
     return b"".join([text_field(1, name), text_field(2, op), *(text_field(3, each) for each in inputs), *entries])
 
 
 def nested(depth):
-    inner = wire.bytes_field(2, text_field(1, "f") + wire.bytes_field(2, nested(depth - 1))) if depth else b""
-    return wire.bytes_field(10, text_field(1, "f") + inner)
+    inner = protobuf.bytes_field(2, text_field(1, "f") + protobuf.bytes_field(2, nested(depth - 1))) if depth else b""
+    return protobuf.bytes_field(10, text_field(1, "f") + inner)
 
 
-HUGE = wire.bytes_field(
-    8, wire.number_field(1, 1) + wire.bytes_field(2, wire.bytes_field(2, wire.number_field(1, 1 << 40)))
+HUGE = protobuf.bytes_field(
+    8, protobuf.number_field(1, 1) + protobuf.bytes_field(2, protobuf.bytes_field(2, protobuf.number_field(1, 1 << 40)))
 )
 
 
@@ -260,7 +262,7 @@ def test_a_bad_function_def(data, kind, cause):
 
 
 def test_a_function_that_calls_itself(ctx):
-    no_types = wire.bytes_field(1, b"")
+    no_types = protobuf.bytes_field(1, b"")
     looped = imported(function_def(node("a", "StatefulPartitionedCall", f=nested(0), Tin=no_types, Tout=no_types)))
     with pytest.raises(errors.ResourceExhaustedError, match="calls itself"):
         call(ctx, looped)

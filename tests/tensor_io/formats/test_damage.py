@@ -22,8 +22,8 @@ from tests.support.internals import (
     encode_index,
     encode_table,
     limits,
+    protobuf,
     table_layout,
-    wire,
 )
 from tests.support.stores import on
 
@@ -211,7 +211,7 @@ def test_extras_that_we_cannot_use(tmp_path, extras, kind, cause):
 
 
 def test_a_snappy_bomb():
-    block = wire.varint(1 << 31) + b"\0x\1"
+    block = protobuf.varint(1 << 31) + b"\0x\1"
     with pytest.raises(errors.DataLossError, match="claims to hold"):
         table_layout.unseal(block + checksum.mask(checksum.crc32c(block)).to_bytes(4, "little"))
 

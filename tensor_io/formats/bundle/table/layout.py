@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from filesystems.errors import DataLossError
+from filesystems.internal import protobuf
 
 from ....core import limits
 from ....core.checksum import crc32c, mask
-from ...shared.wire import read_varint, varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_BYTES = 48
@@ -18,13 +18,13 @@ _PLAIN, _SNAPPY = 0, 1
 
 def encode_handle(offset: int, size: int) -> bytes:
     """Encodes a handle, which says where a block is."""
-    return varint(offset) + varint(size)
+    return protobuf.varint(offset) + protobuf.varint(size)
 
 
 def decode_handle(data: Any, at: int = 0) -> tuple[int, int, int]:
     """Gives a block's offset and size, and where the handle ends."""
-    offset, at = read_varint(data, at)
-    size, at = read_varint(data, at)
+    offset, at = protobuf.read_varint(data, at)
+    size, at = protobuf.read_varint(data, at)
     return offset, size, at
 
 
@@ -49,7 +49,7 @@ def unseal(sealed: Any) -> bytes:
         return bytes(stored)
     if kind != _SNAPPY:
         raise DataLossError(f"a block has unknown compression {kind}")
-    if (size := read_varint(stored, 0)[0]) > limits.SNAPPY_RATIO * len(stored):
+    if (size := protobuf.read_varint(stored, 0)[0]) > limits.SNAPPY_RATIO * len(stored):
         raise DataLossError(f"a compressed block of {len(stored)} bytes claims to hold {size}")
     import cramjam
 

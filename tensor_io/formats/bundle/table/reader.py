@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from filesystems.errors import DataLossError
+from filesystems.internal import protobuf
 
 from ....core import limits
-from ...shared.wire import read_varint
 from .layout import FOOTER_BYTES, MAGIC, TRAILER_BYTES, decode_handle, unseal
 
 
@@ -26,9 +26,9 @@ def decode_block(block: bytes) -> tuple[list[bytes], list[bytes]]:
         if shared | fresh | size < 0x80:
             at += 3
         else:
-            shared, at = read_varint(block, at)
-            fresh, at = read_varint(block, at)
-            size, at = read_varint(block, at)
+            shared, at = protobuf.read_varint(block, at)
+            fresh, at = protobuf.read_varint(block, at)
+            size, at = protobuf.read_varint(block, at)
             if (expanded := expanded + shared) > max(limits.SNAPPY_RATIO * len(block), 1 << 24):
                 raise DataLossError("a block's keys expand beyond the limit")
         middle = at + fresh

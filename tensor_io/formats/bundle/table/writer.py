@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from filesystems.internal import protobuf
+
 from ....core.dtypes import Array
-from ...shared.wire import varint
 from .layout import encode_footer, encode_handle, seal
 
 _BLOCK_BYTES = 1 << 18
@@ -43,7 +44,7 @@ def _finish_block(parts: Iterable[bytes], restarts: list[int]) -> bytes:
 
 
 def _heading(shared: int, fresh: int, value: int) -> bytes:
-    return varint(shared) + varint(fresh) + varint(value)
+    return protobuf.varint(shared) + protobuf.varint(fresh) + protobuf.varint(value)
 
 
 def _headings(numbers: Array) -> list[bytes]:

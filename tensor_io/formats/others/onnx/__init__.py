@@ -15,7 +15,7 @@ from ...shared.file_types import NotACheckpointError
 from ...shared.reader import Extent
 from ...shared.region import Region
 from ...shared.trees import Stored, TreeFormat, TreeReader, malformed_as_damage, stored_in
-from .protobuf import Message, Span, fields
+from .messages import LazyMessage, Span, fields
 from .tensors import Tensors, holds_list, holds_tensors, name_of_dense, name_of_sparse
 
 # The numbers of the fields that are read, in each message.
@@ -44,7 +44,7 @@ class _Argument(NamedTuple):
     """An attribute that is a constant if a function makes one of it."""
 
     owner: str
-    attribute: Message
+    attribute: LazyMessage
     depth: int
 
 
@@ -107,11 +107,11 @@ class _Parser:
             elif field == _MODEL_FUNCTION:
                 self._function(span)
             elif field == _MODEL_TRAINING:
-                training = Message(region, span)
+                training = LazyMessage(region, span)
                 for graph in training.spans(_TRAINING_START) + training.spans(_TRAINING_STEP):
                     self._graph(graph, 1)
             elif field == _MODEL_PROPERTIES:
-                entry = Message(region, span)
+                entry = LazyMessage(region, span)
                 self._reader.metadata[entry.text(1)] = entry.text(2)
             elif field in _MODEL_TEXTS and span.size:
                 region.seek(span.start)
@@ -124,9 +124,9 @@ class _Parser:
                 self._region.seek(span.start)
                 name = self._region.take(span.size).decode(errors="surrogateescape")
             elif field == _FUNCTION_NODE:
-                self._node(Message(self._region, span), 1)
+                self._node(LazyMessage(self._region, span), 1)
             elif field == _FUNCTION_DEFAULT:
-                defaults.append(Message(self._region, span))
+                defaults.append(LazyMessage(self._region, span))
         self._arguments += [_Argument(name, attribute, 1) for attribute in defaults]
 
     def _graph(self, graph: Span, depth: int) -> None:
@@ -135,15 +135,15 @@ class _Parser:
         for field, span in fields(self._region, graph):
             self.has_graph = True
             if field == _GRAPH_INITIALIZER:
-                tensor = Message(self._region, span)
+                tensor = LazyMessage(self._region, span)
                 self._initializers.append(_Value(name_of_dense(tensor), self._tensors.dense(tensor), depth))
             elif field == _GRAPH_SPARSE:
-                sparse = Message(self._region, span)
+                sparse = LazyMessage(self._region, span)
                 self._initializers.append(_Value(name_of_sparse(sparse), self._tensors.sparse(sparse), depth))
             elif field == _GRAPH_NODE:
-                self._node(Message(self._region, span), depth)
+                self._node(LazyMessage(self._region, span), depth)
 
-    def _node(self, node: Message, depth: int) -> None:
+    def _node(self, node: LazyMessage, depth: int) -> None:
         output = next(iter(node.texts(_NODE_OUTPUT)), "")
         domain, is_constant = node.text(_NODE_DOMAIN), node.text(_NODE_TYPE) == "Constant"
         for attribute in node.messages(_NODE_ATTRIBUTE):
@@ -160,7 +160,7 @@ class _Parser:
             else:
                 self._arguments.append(_Argument(output, attribute, depth))
 
-    def _constant(self, name: str, attribute: Message, depth: int) -> None:
+    def _constant(self, name: str, attribute: LazyMessage, depth: int) -> None:
         if (tree := self._tensors.of_attribute(attribute)) is not None:
             self._constants.append(_Value(name, tree, depth, attribute.span))
 

@@ -12,12 +12,13 @@ from filesystems.internal import parallel
 from ....core import dtypes, packing
 from ....core.dtypes import STRING, Array
 from ....core.structure import Tree
+from ...shared import varints
 from ...shared.decoding import packed_piece, whole_piece
 from ...shared.file_types import placeholder_in
 from ...shared.reader import Extent, Listed, Spec, raw_spec
 from ...shared.region import Region
 from ...shared.trees import Stored, TreeReader, file_below, stored_opaque, stored_raw
-from .protobuf import Message, count_varints, unpacked
+from .messages import LazyMessage
 
 TYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 8: "string", 9: "bool",
@@ -39,27 +40,27 @@ _FIELD_OF_TYPE = {
 }  # fmt: skip
 
 
-def _field_of(attribute: Message) -> int | None:
+def _field_of(attribute: LazyMessage) -> int | None:
     """The field with its value. That may be absent if it is zero or empty; and early exporters give no type."""
     present = (field for field in _FIELD_OF_TYPE.values() if attribute.spans(field))
     return _FIELD_OF_TYPE.get(attribute.number(_ATTRIBUTE_TYPE)) or next(present, None)
 
 
-def holds_tensors(attribute: Message) -> bool:
+def holds_tensors(attribute: LazyMessage) -> bool:
     """Tells whether an attribute is one or more tensors, dense or sparse."""
     return _field_of(attribute) in (_TENSOR, _TENSORS, _SPARSE, _SPARSES)
 
 
-def holds_list(attribute: Message) -> bool:
+def holds_list(attribute: LazyMessage) -> bool:
     """Tells whether an attribute is a list of numbers or of strings."""
     return _field_of(attribute) in (_FLOATS, _INTS, _TEXTS)
 
 
-def name_of_dense(tensor: Message) -> str:
+def name_of_dense(tensor: LazyMessage) -> str:
     return tensor.text(_NAME)
 
 
-def name_of_sparse(sparse: Message) -> str:
+def name_of_sparse(sparse: LazyMessage) -> str:
     """Gives a sparse tensor's name, which is that of its values."""
     [values] = sparse.messages(_SPARSE_VALUES)
     return values.text(_NAME)
@@ -72,13 +73,13 @@ class Tensors:
         self._reader, self._number = reader, number
         self._external: dict[int, list[tuple[Extent, Stored]]] = {}
 
-    def sparse(self, sparse: Message) -> Tree:
+    def sparse(self, sparse: LazyMessage) -> Tree:
         """Describes a sparse tensor as a dict of its values, indices and size."""
         [values], [indices] = sparse.messages(_SPARSE_VALUES), sparse.messages(_SPARSE_INDICES)
         size = tuple(sparse.numbers(_SPARSE_DIMS))
         return {"values": self.dense(values), "indices": self.dense(indices), "size": size}
 
-    def of_attribute(self, attribute: Message) -> Tree:
+    def of_attribute(self, attribute: LazyMessage) -> Tree:
         """Describes an attribute's values.
 
         None if it has no values, as a graph has not. Numbers and strings become what Constant makes of them.
@@ -91,7 +92,7 @@ class Tensors:
         tensors = list(map(describe, attribute.messages(field)))
         return tensors if field in (_TENSORS, _SPARSES) else (tensors or [None])[-1]
 
-    def _plain_values(self, attribute: Message, field: int) -> Stored:
+    def _plain_values(self, attribute: LazyMessage, field: int) -> Stored:
         is_list = holds_list(attribute)
 
         def encoded(region: Region | None) -> list[bytes]:
@@ -103,21 +104,23 @@ class Tensors:
             parts = encoded(Region(self._reader.file(self._number)))
             if field in (_TEXT, _TEXTS):
                 return np.array(parts, object)
-            return unpacked(b"".join(parts)) if field in (_INT, _INTS) else np.frombuffer(b"".join(parts), np.uint8)
+            return (
+                varints.unpack(b"".join(parts)) if field in (_INT, _INTS) else np.frombuffer(b"".join(parts), np.uint8)
+            )
 
         parts = encoded(None)
         size = sum(map(len, parts))
         if field in (_TEXT, _TEXTS):
             dtype, count = STRING, len(parts)
         elif field in (_INT, _INTS):
-            dtype, count = dtypes.named("int64"), sum(map(count_varints, parts))
+            dtype, count = dtypes.named("int64"), sum(map(varints.count_packed, parts))
         else:
             dtype, count = dtypes.named("float32"), size // 4
         shape = (count,) if is_list else ()
         spec = Spec(STRING, shape, size) if dtype is STRING else raw_spec(dtype, shape)
         return Stored(spec, [whole_piece(shape, self._number, decode)])
 
-    def dense(self, tensor: Message) -> Stored:
+    def dense(self, tensor: LazyMessage) -> Stored:
         """Describes a tensor, whose values may be raw bytes, a list, or in another file."""
         shape, kind = tuple(tensor.numbers(_DIMS)), tensor.number(_TYPE)
         if kind not in TYPES:
@@ -146,7 +149,7 @@ class Tensors:
             self._external.setdefault(extent.file, []).append((extent, stored))
         return stored
 
-    def _listed_values(self, tensor: Message, spec: Spec, listed: Listed | None) -> Stored:
+    def _listed_values(self, tensor: LazyMessage, spec: Spec, listed: Listed | None) -> Stored:
         """For values that are written one by one."""
         dtype, count = spec.dtype, math.prod(spec.shape)
         field = _STRINGS if dtype is STRING else (_FLOAT_FIELDS | _INTEGER_FIELDS).get(dtype.name, _INT32S)
@@ -160,7 +163,7 @@ class Tensors:
                 return np.array(parts, object)
             if dtype.name in _FLOAT_FIELDS:
                 return np.frombuffer(b"".join(parts), np.uint8)
-            values = unpacked(b"".join(parts)).astype(f"u{dtype.itemsize}")
+            values = varints.unpack(b"".join(parts)).astype(f"u{dtype.itemsize}")
             return packing.unpack(values, _BITS[dtype.name])[:count] if listed else values
 
         spec = spec._replace(nbytes=size) if dtype is STRING else spec

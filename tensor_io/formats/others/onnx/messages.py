@@ -1,4 +1,4 @@
-"""Walks a protobuf in its file, hopping over the large fields."""
+"""Reads a protobuf message that stays in its file, since its large fields may hold gigabytes."""
 
 from __future__ import annotations
 
@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from filesystems.errors import DataLossError
+from filesystems.internal import protobuf
 
-from ....core.dtypes import Array
-from ...shared import wire
+from ...shared import varints
 from ...shared.region import Region
 
 _SMALL_FIELD = 256
 _FEWEST_IN_A_RUN = 16  # more than a shape is likely to have
 _LONGEST_RUN = 1 << 20
-_WIDTHS = {wire.FIXED32: 4, wire.FIXED64: 8}
 
 
 class Span(NamedTuple):
@@ -29,70 +27,48 @@ class Span(NamedTuple):
     run_of: int | None = None  # the wire type, for a run
 
 
-def _varint(region: Region) -> int:
-    at = region.position
-    value, size = wire.read_varint(region.read(10), 0)
-    region.seek(at + size)
-    return value
-
-
 @functools.cache
 def _run_pattern(tag: int) -> re.Pattern[bytes]:
-    value = rb"[\x80-\xff]{0,9}+[\x00-\x7f]" if tag & 7 == wire.VARINT else b".{%d}" % _WIDTHS[tag & 7]
+    value = (
+        rb"[\x80-\xff]{0,9}+[\x00-\x7f]" if tag & 7 == protobuf.VARINT else b".{%d}" % protobuf.FIXED_WIDTHS[tag & 7]
+    )
     return re.compile(rb"(?:\x%02x%b)++" % (tag, value), re.S)
 
 
 def _without_tags(run: bytes, kind: int) -> bytes:
     data = np.frombuffer(run, np.uint8)
-    tags = np.flatnonzero(data < 0x80)[::2] if kind == wire.VARINT else slice(None, None, 1 + _WIDTHS[kind])
+    tags = (
+        np.flatnonzero(data < 0x80)[::2]
+        if kind == protobuf.VARINT
+        else slice(None, None, 1 + protobuf.FIXED_WIDTHS[kind])
+    )
     return np.delete(data, tags).tobytes()
 
 
 def fields(region: Region, message: Span) -> Iterator[tuple[int, Span]]:
     """Yields the number of each field of a message, and where its bytes are.
 
+    A long list of numbers that is not packed has a field for each, so those are found in runs, by one regex match.
     The caller may read elsewhere in between.
     """
-    at, end = message.start, message.start + message.size
+    data, at, end = protobuf.FileBytes(region), message.start, message.start + message.size
     last_tag, repeats, first_at = 0, 0, at
     while at < end:
-        region.seek(at)
-        tag = _varint(region)
+        tag, start, stop, _ = protobuf.read_field(data, at, end)
         field, kind = divmod(tag, 8)
-        if not field or kind not in (wire.VARINT, wire.FIXED64, wire.BYTES, wire.FIXED32):
-            raise DataLossError(f"its protobuf is malformed at byte {at}")
-        start = region.position
         last_tag, repeats, first_at = (tag, repeats + 1, first_at) if tag == last_tag else (tag, 0, at)
-        if repeats >= _FEWEST_IN_A_RUN and kind != wire.BYTES and tag < 0x80:
+        if repeats >= _FEWEST_IN_A_RUN and kind != protobuf.BYTES and tag < 0x80:
             # Looking ahead only as far as the list has come fetches little of what follows it.
             region.seek(at)
             if run := _run_pattern(tag).match(region.read(min(end - at, at - first_at, _LONGEST_RUN))):
                 yield field, Span(at, run.end(), kind)
                 at += run.end()
                 continue
-            region.seek(start)
-        if kind == wire.VARINT:
-            _varint(region)
-        elif kind == wire.BYTES:
-            start = region.skip(_varint(region))
-        else:
-            region.skip(_WIDTHS[kind])
-        if (at := region.position) > end:
-            raise DataLossError(f"its protobuf is malformed at byte {start}")
-        yield field, Span(start, at - start)
+        yield field, Span(start, stop - start)
+        at = stop
 
 
-def count_varints(varints: bytes) -> int:
-    """Counts the numbers in a run of varints."""
-    return int(np.count_nonzero(np.frombuffer(varints, np.uint8) < 0x80))
-
-
-def unpacked(varints: bytes) -> Array:
-    """Decodes a whole run of varints."""
-    return wire.read_packed(varints, count_varints(varints))[0]
-
-
-class Message:
+class LazyMessage:
     """A message whose large fields stay in the file until they are asked for.
 
     Numbers stay encoded, so that a repeated field reads the same whether or not it was packed.
@@ -132,16 +108,16 @@ class Message:
 
     def numbers(self, field: int) -> list[int]:
         """Reads a repeated field of signed integers."""
-        values: list[int] = unpacked(b"".join(self.all(field))).astype(np.int64).tolist()
+        values: list[int] = varints.unpack(b"".join(self.all(field))).astype(np.int64).tolist()
         return values
 
     def number(self, field: int) -> int:
         """Reads a field's last value as a varint; 0 if it is absent."""
-        return wire.read_varint((self.all(field) or [b"\0"])[-1], 0)[0]
+        return protobuf.read_varint((self.all(field) or [b"\0"])[-1], 0)[0]
 
-    def messages(self, field: int) -> list[Message]:
+    def messages(self, field: int) -> list[LazyMessage]:
         """Parses each of a field's values as a message."""
-        return [Message(self._region, span) for span in self.spans(field)]
+        return [LazyMessage(self._region, span) for span in self.spans(field)]
 
     def properties(self, field: int) -> dict[str, str]:
         """Reads a repeated field of keys and values, both text, as a dict."""
