@@ -34,7 +34,7 @@ class Bar:
         from rich import console, progress, table  # which is slow to import
 
         self._console = console.Console(stderr=True, force_jupyter=False)
-        label_column = table.Column(no_wrap=True, max_width=self._console.width // 2)
+        label_column = table.Column(no_wrap=True, max_width=self._console.width // 3)
         self._line = progress.Progress(
             progress.TextColumn("{task.description}", markup=False, table_column=label_column),
             progress.BarColumn(bar_width=None),
