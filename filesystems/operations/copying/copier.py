@@ -46,12 +46,13 @@ def copy_many(
 ) -> None:
     """Copies files, by their names within the target, several at once. Their directories must exist.
 
-    Data goes first, then records, then pointers, and each stage is durable before the next begins. So whatever is
-    visible is whole. Files of like size go in the order given.
+    Of `copies`, data goes first, then records, then pointers. Each stage is durable before the next begins, so
+    whatever is visible is whole. Files of like size go in the order given.
 
     Each of `checkpoints`, whose files are not among `copies`, is committed as soon as its own shards are there, and
     replaces the target's as `replacing` describes. If it fails, its shards are taken back, unless `resumable` keeps
-    them for another try. A publisher's patch waits for the versions that it needs, and fails if one of them has.
+    them for another try. A *patch*, which is a step that a `Publisher` has stored as differences, waits for the steps
+    that it needs, and fails if one of them has.
     """
     arrivals = [Arrival(each, meter, on_copied) for each in checkpoints if each.changed]
     files = {name: copy for arrival in arrivals for name, copy in arrival.checkpoint.files.items()} | dict(copies)
@@ -59,7 +60,7 @@ def copy_many(
         return
     any_copy = next(iter(files.values()))
     # A checkpoint has a task for each changed shard, and one under its own name, in case no shard has changed.
-    arrival_of = {name: each for each in arrivals for name in (*each.early, each.checkpoint.name)}
+    arrival_of = {name: each for each in arrivals for name in (*each.changed_shards, each.checkpoint.name)}
     patches = sorted((each for each in arrivals if each.checkpoint.needs), key=lambda each: len(each.checkpoint.needs))
     # A patch's own task comes after all other data, in the order of its chain. That holds back its commit.
     patch_tasks = dict.fromkeys(each.checkpoint.name for each in patches)
@@ -108,7 +109,7 @@ def copy_many(
             sync_parents(files[name].target for name in names)
     finally:
         for arrival in unfinished:
-            arrival.abandon(kept=arrival.early if resumable and arrival not in failed else ())
+            arrival.abandon(kept=arrival.changed_shards if resumable and arrival not in failed else ())
 
 
 def _apart_by_case(names: list[str], files: Mapping[str, FileCopy]) -> Iterator[list[str]]:

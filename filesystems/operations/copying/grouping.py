@@ -27,7 +27,7 @@ class Checkpoint:
     changed: set[str]  # those of both that the target lacks, or has with other bytes
     missing: set[str]  # shards that a record needs, and that the source lacks
     is_readable: bool  # if not, it is no record, or a damaged one, or it has changed since the listing
-    needs: Collection[str] = ()  # for a publisher's patch, the records of the versions before it
+    needs: Collection[str] = ()  # for a step that is stored as differences, the records of the steps before it
     in_use: set[str] = dataclasses.field(default_factory=set)  # what the target's records of the same names list
     superseded: set[str] = dataclasses.field(default_factory=set)  # those of them that nothing needs afterwards
 

@@ -8,8 +8,9 @@ record lists. Then the shards are sent under *spare* names, and:
 3. The real record is committed.
 4. The spares are deleted. A journal, written before any of them, lets a later copy do that after a kill.
 
-A split GGUF has no record to rewrite. Its first part is deleted while the others are renamed, so that it is absent
-for a moment, but never a mix.
+There can be no bridge for a split GGUF, which has no record to rewrite, for a record that cannot be read, or if no
+spare names are free. Then the files wait under staging names, and the old record (or first part) is deleted before
+they are renamed. Such a checkpoint is absent for a moment, but never a mix.
 """
 
 from __future__ import annotations
@@ -94,27 +95,27 @@ def clear_journals(top: Location, names: Iterable[str], wanted: Container[str]) 
 
 
 class Arrival:
-    """The copy of one checkpoint: `begin`, then `send` for each of `early` from any thread, then `commit`.
+    """The copy of one checkpoint: `begin`, then `send` for each of `changed_shards`, then `commit`.
 
-    `early` has the shards that have changed. After a failure, call `abandon`.
+    Any thread may send. After a failure, call `abandon`.
     """
 
     def __init__(self, checkpoint: Checkpoint, meter: Meter, on_copied: OnCopied) -> None:
         self.checkpoint, self._meter, self._on_copied = checkpoint, meter, on_copied
         self._files, self._top = checkpoint.files, checkpoint.top
-        self.early = [name for name in checkpoint.shards if name in checkpoint.changed]
-        self._spares: dict[str, str] = {}  # where files wait, by their real names
+        self.changed_shards = [name for name in checkpoint.shards if name in checkpoint.changed]
+        self._spares: dict[str, str] = {}  # the spare or staging name under which each file waits, by its real name
         self._has_bridge = self._has_journal = self._may_be_visible = False
         self.has_unanswered_request = False  # so a spare may yet appear, and the journal must stay
         self._sent: dict[str, FileStat | None] = {}
-        self._waiting, self._counting = len(self.early) + 1, threading.Lock()
+        self._waiting, self._counting = len(self.changed_shards) + 1, threading.Lock()
         journal = staging_name(layouts.base_name(checkpoint.name), _JOURNAL_TOKEN)
         self._journal = self._top.child(layouts.beside(checkpoint.name, journal))
 
     def begin(self) -> None:
         """Chooses where the shards go, and writes the journal if anything is to be deleted afterwards."""
         checkpoint = self.checkpoint
-        would_overwrite_shard_in_use = not checkpoint.in_use.isdisjoint(self.early)
+        would_overwrite_shard_in_use = not checkpoint.in_use.isdisjoint(self.changed_shards)
         if would_overwrite_shard_in_use:
             spares = None
             if checkpoint.is_readable:
@@ -122,7 +123,7 @@ class Arrival:
             self._has_bridge = spares is not None
             self._spares = spares or {
                 name: layouts.beside(name, staging_name(layouts.base_name(name)))
-                for name in (*self.early, *checkpoint.records)
+                for name in (*self.changed_shards, *checkpoint.records)
             }
         if self._has_bridge or checkpoint.superseded:
             self._write_journal()
@@ -181,7 +182,7 @@ class Arrival:
         elif self._spares:
             self._commit_by_renames()
         else:
-            sync_parents(map(self._place, self.early))
+            sync_parents(map(self._place, self.changed_shards))
             for name in self.checkpoint.changed.intersection(self.checkpoint.records):
                 self._on_copied(name, self._write_record(name, self._files[name].over))
         if self._has_journal:
@@ -225,8 +226,8 @@ class Arrival:
             with reporting("copy", copy.source), copy.opened() as file:
                 content = layouts.renamed(name, file, self._spares)
             bridges[name] = self._write_record(name, copy.over, content)
-        parallel.for_each(give_real_name, self.early, threads)
-        sync_parents(shards[name].target for name in self.early)
+        parallel.for_each(give_real_name, self.changed_shards, threads)
+        sync_parents(shards[name].target for name in self.changed_shards)
         for name, bridge in bridges.items():
             self._write_record(name, bridge or ANY)
 

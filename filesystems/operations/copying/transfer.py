@@ -30,7 +30,7 @@ class FileCopy(NamedTuple):
     source: Location
     target: Location
     listed: FileStat  # the source, at that look
-    over: Condition = ABSENT
+    over: Condition = ABSENT  # what the target must still be when the copy lands
     like: Location | None = None  # on the target's store: the file whose permissions the copy gets
     limits: Sequence[Location] = ()  # the copy lets in nobody whom one of these, or its source, keeps out
     may_link: bool = False  # the source will never change, so a hard link to it does as well
@@ -38,7 +38,7 @@ class FileCopy(NamedTuple):
     content: bytes | None = None  # to write in place of the source's bytes
     check: Callable[[Fingerprint], object] | None = None  # is shown what was read, and may raise to drop the copy
     on_chunk: OnChunk | None = None  # is shown every byte before it is written, so no link or store can do the copy
-    may_replace_any: bool = False  # and so `over` only guards against late requests
+    may_replace_any: bool = False  # `over` then only stops a request that has timed out from landing later
 
     def opened(self) -> AbstractContextManager[RandomAccessFile]:
         """Opens the source for a `with` block. One that is `held` stays open afterwards."""

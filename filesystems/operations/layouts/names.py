@@ -38,9 +38,10 @@ _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf", re.S)
 _VARIANT_INDEX = re.compile(r"(.+)(\.[^./]+)\.index(\.[^./]+)\.json", re.S)
 _LATE_VARIANT_INDEX = re.compile(r"(.+)(\.safetensors)(\.[^./]+)\.index\.json", re.S)
 _WITH_VARIANT = re.compile(r"(.+)(\.[^./]+)(\.[^./]+)", re.S)
+# With the suffix of each format that `tensor_io` writes. Pins protect only a step whose name is matched here.
 _STEP = re.compile(r"(.*)-(\d+)(\.safetensors|\.npz)?", re.S)
 _LOCK_OR_JOURNAL = re.compile(r"\.(.+)\.lock(-[0-9a-f]{16})?", re.S)
-_LONGEST_LEASE = 256
+_LARGEST_LOCK_BYTES = 256
 
 
 class Kind(enum.Enum):
@@ -205,4 +206,4 @@ def claimed_name(file: str) -> str | None:
 def is_scaffolding(name: str, length: int) -> bool:
     """Whether a file is a staging file, a journal or a lock, which means something only to a writer at that place."""
     match = _LOCK_OR_JOURNAL.fullmatch(base_name(name))
-    return bool(match and (match[2] or length < _LONGEST_LEASE)) or staged_for(base_name(name)) is not None
+    return bool(match and (match[2] or length < _LARGEST_LOCK_BYTES)) or staged_for(base_name(name)) is not None

@@ -1,14 +1,18 @@
 """Carries out `sync`, in passes that each list both sides, make a plan, copy, and only then delete.
 
-One pass is `_Mirror.run_pass`:
+A checkpoint is one file, or *shards* of data and a small *record* that lists them. A *pointer* is a small file, such as
+`checkpoint`, that names other files or declares them ready. `layouts` tells these apart.
+
+One pass is `_Sync.run_pass`:
 
 1. List the source and the target. A file is *doubtful* unless an earlier pass, or the `Memo` of an earlier sync, proves
-   that both sides have the same bytes.
-2. Read the doubtful *pointers*, which are small files such as `checkpoint` that name other files or declare them ready.
-   If the order of files matters, list the source again: that listing shows all that those pointers name.
+   that both sides have the same bytes. The memo knows a version by its `Stamp`, which differs whenever the bytes do.
+2. Read the doubtful pointers. If a record or a pointer is doubtful, or something may be deleted, list the source again:
+   that listing shows all that they name. Hold the newest doubtful files open, so that pruning cannot take them away.
 3. Make a `Plan`. It compares the doubtful files, groups them into checkpoints, and refuses what would do harm.
-4. Prepare the target: remove what is in the way and what a killed sync has left, and make directories.
-5. Copy shards before their records, and pointers last, so that a reader of the target finds whole checkpoints.
+4. Prepare the target: remove a file where the source has a directory (or the reverse) and what a killed sync has left,
+   and make directories.
+5. Copy each record right after its shards, and pointers last, so that a reader of the target finds whole checkpoints.
 6. With `delete`, remove what the source lacks, in the reverse order. That is left out if something must be copied
    again, or if a checkpoint of the source is damaged.
 
@@ -78,15 +82,22 @@ def sync(
 ) -> SyncReport:
     """Copies what is new or changed from one directory to another, on any stores. It can be stopped and run again.
 
+    A trainer may be saving into the source meanwhile. A reader of the target sees each checkpoint whole, old or new.
     When it returns, each file is as the source had it at some time since the call began; a later change waits for the
-    next sync. ABORTED means that a file or a checkpoint changed under each try to copy it. DATA_LOSS means that a
-    checkpoint of the source is damaged, and that the target has kept its intact one. Either way, what was copied stays.
+    next sync. After any failure, what was copied stays.
 
     Args:
-        delete: afterwards, removes from `target` what `source` lacks.
+        delete: removes from `target` what `source` lacks. That comes after the copying, unless a name is a file on one
+            side and a directory on the other.
         allow_empty: lets `delete` empty the target when the source has no file, which is otherwise refused.
         dry_run: only reports. It still reads what it must compare.
         progress: True for a bar on stderr, or a function of (bytes done, bytes in all).
+
+    Raises:
+        FailedPreconditionError: the target would lose a pinned step or its pin, or without `delete` it has a file that
+            is in the way. Nothing has changed.
+        AbortedError: a file or a checkpoint changed under each try to copy it.
+        DataLossError: a checkpoint of the source is damaged, and the target has kept its intact one.
     """
     here, there = locate_expanded(source), locate_expanded(target)
     with reporting("sync", here, there):
@@ -95,17 +106,17 @@ def sync(
         require_meant(target)
         if not (here.path and there.path):  # most likely a variable that is not set
             raise InvalidArgumentError("a path is empty; the working directory is '.'")
-        mirror = _Mirror(here.absolute().pinned(), there.absolute(), delete, allow_empty, dry_run, progress)
+        job = _Sync(here.absolute().pinned(), there.absolute(), delete, allow_empty, dry_run, progress)
         try:
-            rereading(mirror.run_pass, _PASSES)
+            rereading(job.run_pass, _PASSES)
         except AbortedError as error:
             if not isinstance(error.__cause__, _BehindError):
                 raise
             raise AbortedError(f"{error.__cause__}; what was copied stays, so sync again") from None
         finally:
-            mirror.close()
-    copied = mirror.copied
-    return SyncReport(sorted(copied), sorted(mirror.deleted), sorted(mirror.unchanged - copied))
+            job.close()
+    copied = job.copied
+    return SyncReport(sorted(copied), sorted(job.deleted), sorted(job.unchanged - copied))
 
 
 def _require_apart(source: Location, target: Location) -> None:
@@ -130,7 +141,7 @@ def _limit_permissions(file: Location, limits: list[Location]) -> None:
             basic.limit_permissions(file, limits)
 
 
-class _Mirror:
+class _Sync:
     """One call of `sync`, over all its passes."""
 
     def __init__(
@@ -164,7 +175,7 @@ class _Mirror:
                 self.unchanged |= plan.equal
                 if self._dry_run:
                     self.copied |= plan.to_write()
-                    self.deleted |= plan.superseded() | (plan.extras & self._target.files.keys())
+                    self.deleted |= plan.superseded() | (plan.to_delete & self._target.files.keys())
                     plan.require_no_damage()
                     return
                 self._prepare_target(plan, doubtful, target_exists)
@@ -204,14 +215,14 @@ class _Mirror:
 
     def _in_doubt(self) -> list[str]:
         """Gives the files not known to be equal, newest first, since the oldest may be pruned before their turn."""
-        ours, theirs = self._source.files, self._target.files
+        in_source, in_target = self._source.files, self._target.files
 
         def is_known_equal(name: str) -> bool:
-            is_done = name in theirs and self._done.get(name) == ours[name].stat
-            return is_done or self._memo.proves_equal(name, ours[name], theirs.get(name))
+            is_done = name in in_target and self._done.get(name) == in_source[name].stat
+            return is_done or self._memo.proves_equal(name, in_source[name], in_target.get(name))
 
-        names = [name for name in ours if not is_known_equal(name)]
-        return sorted(names, key=lambda name: -ours[name].stat.mtime_nsec)
+        names = [name for name in in_source if not is_known_equal(name)]
+        return sorted(names, key=lambda name: -in_source[name].stat.mtime_nsec)
 
     def _look_again(self, live: LiveSource) -> list[str]:
         """Reads the pointers, lists the source again if need be, and gives the doubtful files.
@@ -223,9 +234,9 @@ class _Mirror:
         wait_out(side.files.get(name) for side in (live.first, self._target) for name in names)
         live.read_pointers(names)
         # A listing takes time. Only one that began after a record was seen is sure to show all that came before it.
-        has_extras = self._may_delete and self._target.files.keys() - live.first.files.keys()
+        may_delete_some = self._may_delete and self._target.files.keys() - live.first.files.keys()
         has_record_or_pointer = any(layouts.stage(name) is not Stage.DATA for name in names)
-        if has_extras or has_record_or_pointer:
+        if may_delete_some or has_record_or_pointer:
             live.now = self._look_at_source()
             names = self._in_doubt()
         if self._may_delete and self._target.files and not (live.now.files or self._allow_empty):
@@ -265,8 +276,8 @@ class _Mirror:
                 meant_for = inner
             # A kill between the link and the unlink of a commit leaves one beside a file that has arrived.
             name = layouts.beside(leftover, meant_for or "")
-            is_ours = meant_for and (self._may_delete or name in unproven)
-            if is_ours and not replacing.is_journal(leftover):
+            is_left_by_a_sync = meant_for and (self._may_delete or name in unproven)
+            if is_left_by_a_sync and not replacing.is_journal(leftover):
                 basic.discard(top.child(leftover))
         for name in coming:
             if self._source.files[name].stat.length > _MULTIPART_FROM:
@@ -276,16 +287,16 @@ class _Mirror:
     def _remember_equal(self, plan: Plan, name: str, at_target: FileVersion | None) -> None:
         """Remembers that the two sides are equal in a file, if any later change to the source's is sure to show."""
         live = plan.live
-        was_copied = name in self._arrived
-        is_mirror = (name in plan.sourced_pins) if was_copied else None  # None keeps what the memo says of its origin
+        # The memo also keeps whether a pin file's pins all came from the source. None leaves that as it is.
+        is_from_source = (name in plan.pin_files_from_source) if name in self._arrived else None
         if name in live.pointers:
             # Even under a stamp that no file has, the note tells that this version of the target's came from here.
             version = live.pointers[name].version
-            self._memo.note_equal(name, version._replace(stamp=version.stamp or Stamp("?")), at_target, is_mirror)
+            self._memo.note_equal(name, version._replace(stamp=version.stamp or Stamp("?")), at_target, is_from_source)
         elif live.is_steady(name):
             self._done[name] = live.now.files[name].stat
             if live.now.files[name].is_like(live.first.files[name]):
-                self._memo.note_equal(name, live.now.files[name], at_target, is_mirror)
+                self._memo.note_equal(name, live.now.files[name], at_target, is_from_source)
 
     def _keep_equal_files(self, plan: Plan, doubtful: list[str]) -> None:
         """Remembers the files that the plan has found equal, and limits the permissions of all that need no copy.
@@ -329,7 +340,7 @@ class _Mirror:
             on_error(names, ReplacedError("it has changed"))
         send(copies, checkpoints)
         # A pointer must not name a step that the target lacks, if another pass can bring that step.
-        self._to_retry.update(name for name in pointers if plan.points_past(name, self._arrived.keys() - failed))
+        self._to_retry.update(name for name in pointers if plan.names_missing_step(name, self._arrived.keys() - failed))
         if not self._to_retry:
             send(pointers, [])
         self.copied |= (self._arrived.keys() - failed) & plan.changed
@@ -340,7 +351,7 @@ class _Mirror:
         """Deletes what the source lacks if that is safe, and tidies up. Raises if there is damage, or more to copy."""
         source, top = self._source, self._target.top
         if not (self._to_retry or plan.damaged):
-            self._remove(plan.extras - self.deleted - plan.still_needed(self._failed))
+            self._remove(plan.to_delete - self.deleted - plan.still_needed(self._failed))
         replacing.clear_journals(top, self._target.scaffolding, source.files)
         if not top.backend.guarantees.real_directories:
             # Here an empty directory needs a marker. One that the target had may have gone with its last file.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -105,8 +106,18 @@ class LiveSource:
         """Asks the store whether a file has changed or gone since the last listing."""
         return basic.find(self.now.top.child(name)) != self.now.files[name].stat
 
-    def checkpoints_being_written(self) -> set[str]:
-        """Gives the records of checkpoints with a lock or a journal, and the files that went between the listings."""
+    def has_moved_on(self, pointer: str) -> bool:
+        """Asks the store whether a pointer has changed since it was read, or else since the last listing."""
+        read = self.pointers[pointer].version if pointer in self.pointers else self.now.files[pointer]
+        return basic.find(self.now.top.child(pointer)) != read.stat
+
+    def is_being_saved(self, name: str) -> bool:
+        """Whether a file is named as a shard of a checkpoint that a writer is at work on."""
+        return layouts.is_named_as_our_shard(name) and not self.being_written.isdisjoint(layouts.records_of(name))
+
+    @functools.cached_property
+    def being_written(self) -> set[str]:
+        """The records of checkpoints with a lock or a journal, and the files that went between the two listings."""
         claims = (name for look in (self.first, self.now) for name in look.scaffolding)
         claimed = set()
         for name in claims:
