@@ -69,7 +69,7 @@ from .operations.trees.removal import TreeRemoval
 from .operations.trees.walking import Tree, always, flat_listings, never, scan, with_stats
 from .operations.urls.options import OPTIONS_VARIABLE, configure_from_text
 from .operations.urls.places import require_meant, why_misplaced
-from .operations.urls.registry import locate, locate_expanded, pinning_locator, url_with_options
+from .operations.urls.registry import locate, locate_expanded, one_commit_locator, url_with_options
 from .streams.raw import Sink, Source
 from .streams.reading import RandomAccessFile, has_file_above, memory_region, open_if_file, open_unread, read_bytes
 from .streams.spool import Spool
@@ -169,12 +169,12 @@ __all__ = [
     "never",
     "new_token",
     "older_layouts",
+    "one_commit_locator",
     "open_if_file",
     "open_unread",
     "parallel",
     "parse_size",
     "pinned_among",
-    "pinning_locator",
     "printable",
     "protobuf",
     "publish_classes",

@@ -1,6 +1,6 @@
 """Defines the stores whose files change together, commit by commit, as those of a repository on the Hub do.
 
-Work that reads several files of one calls `Location.pinned` first, and then cannot see a part of a later commit.
+Work that reads several files of one calls `Location.at_one_commit` first, and then sees nothing of a later commit.
 """
 
 from __future__ import annotations
@@ -10,19 +10,19 @@ from abc import abstractmethod
 from .backend import Backend
 
 
-class PinnedBackend(Backend):
+class OneCommitBackend(Backend):
     """One commit of a store. A call gives a `ReplacedError` if the store has since dropped that commit."""
 
-    unpinned: BackendWithCommits
+    repository: BackendWithCommits
 
     @abstractmethod
     def commit(self) -> str:
-        """Its name, for `pinned` in any process. Empty if the store does not tell. This may take a request."""
+        """Its name, for `at_one_commit` in any process. Empty if the store does not tell. This may take a request."""
 
 
 class BackendWithCommits(Backend):
     """A store that has the newest commit at each call."""
 
     @abstractmethod
-    def pinned(self, commit: str = "") -> PinnedBackend:
+    def at_one_commit(self, commit: str = "") -> OneCommitBackend:
         """The store at that commit; by default, at the one that its first request finds. It makes no request."""

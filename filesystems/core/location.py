@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ..errors import InvalidArgumentError, UnimplementedError
 from .backend import Backend
-from .commits import BackendWithCommits, PinnedBackend
+from .commits import BackendWithCommits, OneCommitBackend
 from .paths import Syntax, kept_literal, options_of, with_options
 from .redaction import without_credentials
 
@@ -119,16 +119,16 @@ class Location:
         """The same path and URL, served by another view of its store."""
         return Location(backend, self.path, self.head, self.tail, self.lost_scheme, self.unwrap)
 
-    def pinned(self) -> Location:
+    def at_one_commit(self) -> Location:
         """The same place, held to one commit where the store has commits: the one that its first request finds.
 
         Every location that is made from the result stays on that commit, as does a pickled one. Its `url` does not.
         """
-        return self.on(self.backend.pinned()) if isinstance(self.backend, BackendWithCommits) else self
+        return self.on(self.backend.at_one_commit()) if isinstance(self.backend, BackendWithCommits) else self
 
     def commit(self) -> str:
-        """The commit that it is pinned to; empty if there is none."""
-        return self.backend.commit() if isinstance(self.backend, PinnedBackend) else ""
+        """The commit that it is held to; empty if there is none."""
+        return self.backend.commit() if isinstance(self.backend, OneCommitBackend) else ""
 
     def _holder(self) -> Location:
         """The place whose permissions protect this one: itself, or what a chained URL wraps."""

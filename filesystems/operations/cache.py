@@ -264,4 +264,4 @@ def cached(
             if not any(basic.find(location.sibling(record)) for record in layouts.records_for(location.name)):
                 basic.stat(location)
             return location.path
-        return rereading(lambda: _Cache(cache, limit, progress).fetch(location.pinned()), _TRIES).path
+        return rereading(lambda: _Cache(cache, limit, progress).fetch(location.at_one_commit()), _TRIES).path

@@ -56,7 +56,7 @@ def cp(source: tuple[str, ...], target: str, recursive: bool, force: bool) -> No
       tensorenv cp 's3://bucket/logs/*.json' logs/
     """
     with output.progress_bar("copying") as bar:
-        location = locate(source[0]).absolute().pinned()
+        location = locate(source[0]).absolute().at_one_commit()
         found = fs.find(location)
         dotted = [text for text in source if os.path.basename(text.rstrip("/")) == "."]
         has_several = len(source) > 1

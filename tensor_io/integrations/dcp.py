@@ -231,7 +231,7 @@ class StorageReader(PickledWithPaths, dcp.StorageReader):  # type: ignore[misc]
         return True
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        self._opened = self._directory.pinned()
+        self._opened = self._directory.at_one_commit()
         return _read_record(self._opened)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:

@@ -50,7 +50,7 @@ def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool 
     def attempt() -> Reader:
         with reporting("open", location):
             try:
-                reader = _open(location.pinned())
+                reader = _open(location.at_one_commit())
                 reader.describe(() if lazy else None)
                 return reader
             except NotFoundError as error:
@@ -73,7 +73,7 @@ def open_reader(path: PathArg | Location, *, tolerant: bool = False, lazy: bool 
 
 def on_one_commit(paths: Iterable[PathArg]) -> list[PathArg | Location]:
     """Ties several paths in one repository to the same commit of it, whatever is pushed meanwhile."""
-    locate = fs.pinning_locator()
+    locate = fs.one_commit_locator()
     # A local path stays as it was written, which is what `why_misplaced` goes by.
     found = ((path, locate(fs.expand_home(path))) for path in paths)
     return [location if location.is_remote else path for path, location in found]

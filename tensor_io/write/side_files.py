@@ -181,7 +181,7 @@ def add_files(plan: Plan, files: Files) -> None:
     if not isinstance(files, Mapping):
         if isinstance(files, bytes) or not fs.is_path(files):
             require_type("files", files, Mapping, "a directory, or a dict of names and contents")
-        directory = locate_expanded(files).absolute().pinned()
+        directory = locate_expanded(files).absolute().at_one_commit()
         if fs.is_inside(plan.location, directory):
             raise InvalidArgumentError(
                 f"files={str(directory)!r} holds the checkpoint itself: name the files in a dict"

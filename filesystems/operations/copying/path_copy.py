@@ -19,7 +19,7 @@ from .transfer import FileCopy
 def copy_as_pathlib_does(source: Location, target: Location, follows_links: bool, keeps_metadata: bool) -> None:
     """Copies a file over any that is there, or a directory to a new name. A directory's failed copy is taken back."""
     with reporting("copy", source, target):
-        source = source.pinned()
+        source = source.at_one_commit()
         is_on_disk = source.backend is target.backend is LOCAL
         target.require_writable()
         if not follows_links and basic.is_link(source):

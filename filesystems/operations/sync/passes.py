@@ -106,7 +106,7 @@ def sync(
         require_meant(target)
         if not (here.path and there.path):  # most likely a variable that is not set
             raise InvalidArgumentError("a path is empty; the working directory is '.'")
-        job = _Sync(here.absolute().pinned(), there.absolute(), delete, allow_empty, dry_run, progress)
+        job = _Sync(here.absolute().at_one_commit(), there.absolute(), delete, allow_empty, dry_run, progress)
         try:
             rereading(job.run_pass, _PASSES)
         except AbortedError as error:

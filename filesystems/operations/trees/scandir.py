@@ -135,6 +135,6 @@ def scandir(url: PathArg, recursive: bool = False) -> Entries:
     FAILED_PRECONDITION.
     """
     top = locate(url)
-    levels = _levels(top.pinned() if recursive else top, as_text(url), recursive)
+    levels = _levels(top.at_one_commit() if recursive else top, as_text(url), recursive)
     first = next(levels)  # so that the call itself fails, as `os.scandir` does
     return Entries(itertools.chain(first, itertools.chain.from_iterable(levels)))

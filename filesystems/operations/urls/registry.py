@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...core import lifecycle
 from ...core.backend import Backend
-from ...core.commits import BackendWithCommits, PinnedBackend
+from ...core.commits import BackendWithCommits, OneCommitBackend
 from ...core.failures import described, reporting, require_type
 from ...core.location import Location
 from ...core.paths import (
@@ -120,17 +120,17 @@ def locate_expanded(path: PathArg | Location) -> Location:
     return path if isinstance(path, Location) else locate(expand_home(path))
 
 
-def pinning_locator() -> Callable[[PathArg], Location]:
+def one_commit_locator() -> Callable[[PathArg], Location]:
     """Gives a `locate` for one piece of work on several URLs. All that it finds in one store is on one commit."""
-    pins: dict[Backend, Backend] = {}
+    commits: dict[Backend, Backend] = {}
 
-    def locate_pinned(path: PathArg) -> Location:
+    def locate_at_one_commit(path: PathArg) -> Location:
         location = locate(path)
         if isinstance(store := location.backend, BackendWithCommits):
-            return location.on(pins.setdefault(store, store.pinned()))
+            return location.on(commits.setdefault(store, store.at_one_commit()))
         return location
 
-    return locate_pinned
+    return locate_at_one_commit
 
 
 def is_known_scheme(scheme: str) -> bool:
@@ -212,7 +212,7 @@ def _keep(backend: Backend, origin: _Origin) -> None:
 
 
 def _origin_of(location: Location) -> _Origin | None:
-    backend = location.backend.unpinned if isinstance(location.backend, PinnedBackend) else location.backend
+    backend = location.backend.repository if isinstance(location.backend, OneCommitBackend) else location.backend
     return _origins.get(backend) if isinstance(backend, Hashable) else None  # a user's may not be
 
 
@@ -251,7 +251,7 @@ def _reduce_location(location: Location) -> tuple[Any, ...]:
 def _rebuild_location(origin: _Origin, path: str, head: str, tail: str, commit: str = "") -> Location:
     backend = _connect(*origin)
     if commit and isinstance(backend, BackendWithCommits):
-        backend = backend.pinned(commit)
+        backend = backend.at_one_commit(commit)
     return Location(backend, path, head, tail)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.backend import DIRECTORY, Backend, FileStat, Guarantees, Listing, Reader
-from ...core.commits import BackendWithCommits, PinnedBackend
+from ...core.commits import BackendWithCommits, OneCommitBackend
 from ...errors import (
     FailedPreconditionError,
     IsDirectoryError,
@@ -122,14 +122,14 @@ class _Bucket(_Files):
 
 
 class _Repository(_Files, BackendWithCommits):
-    def pinned(self, commit: str = "") -> PinnedBackend:
+    def at_one_commit(self, commit: str = "") -> OneCommitBackend:
         return _Commit(self, self._client, self._address, commit)
 
     def open_reader(self, path: str) -> Reader:
-        return self.pinned().open_reader(path)
+        return self.at_one_commit().open_reader(path)
 
 
-class _Commit(_Files, PinnedBackend):
+class _Commit(_Files, OneCommitBackend):
     """One commit of a repository. It learns which from the first answer, and then names that in each request.
 
     A commit never changes, so nothing is asked twice.
@@ -137,7 +137,7 @@ class _Commit(_Files, PinnedBackend):
 
     def __init__(self, repository: _Repository, client: Client, address: Address, commit: str) -> None:
         super().__init__(client, address._replace(revision=commit or address.revision))
-        self.unpinned = repository
+        self.repository = repository
         self._asked_for = address.revision
         self._pinning = threading.RLock()  # or two first requests could get two commits
         self._has_asked_api = False
@@ -145,23 +145,23 @@ class _Commit(_Files, PinnedBackend):
         self._downloads: dict[str, Download] = {}
 
     @property
-    def _is_pinned(self) -> bool:
+    def _knows_commit(self) -> bool:
         return _COMMIT.fullmatch(self._address.revision) is not None
 
     def _pin(self, commit: str) -> None:
-        if not self._is_pinned and _COMMIT.fullmatch(commit):
+        if not self._knows_commit and _COMMIT.fullmatch(commit):
             self._address = self._address._replace(revision=commit)
 
     def commit(self) -> str:
         with self._pinning:
-            if not (self._is_pinned or self._has_asked_api):
+            if not (self._knows_commit or self._has_asked_api):
                 self._pin(next(self._client.pages(self._address.revision_route())).get("sha") or "")
                 self._has_asked_api = True
-        return self._address.revision if self._is_pinned else ""
+        return self._address.revision if self._knows_commit else ""
 
     @contextlib.contextmanager
     def _replaced_if_gone(self) -> Iterator[None]:
-        """Reports a commit that has gone since it was pinned as a replacement.
+        """Reports a commit that has gone since it was chosen as a replacement.
 
         A branch's history can be rewritten, and its old commits are then dropped.
         """
@@ -192,9 +192,9 @@ class _Commit(_Files, PinnedBackend):
 
     def _resolve(self, path: str) -> Resolved:
         with self._pinning:
-            if not self._is_pinned:
+            if not self._knows_commit:
                 resolved = resolve(self._client, self._address, path, self._pin)
-                if self._is_pinned:
+                if self._knows_commit:
                     return resolved
                 if not self.commit():
                     cause = "the server does not say which commit it serves, so files of two could be mixed"

@@ -341,7 +341,7 @@ def copy_tree(source: Location, target: Location, overwrite: bool, progress: Pro
     """
 
     def attempt() -> None:
-        sources, present, directories = _look_at_tree(source.pinned(), target)
+        sources, present, directories = _look_at_tree(source.at_one_commit(), target)
         with Meter(progress, sum(each.listed.length for each in sources.values()), "copying") as meter:
             _copy_all(target, sources, present, directories, fs.Guards(source, target).of, overwrite, meter)
 

@@ -228,7 +228,7 @@ def select(texts: Iterable[str], verb: str, *, follow_links: bool = False, missi
     """
     items: list[Item] = []
     is_many, named = False, set[str]()
-    locate = fs.pinning_locator()  # what is selected together is of one commit
+    locate = fs.one_commit_locator()  # what is selected together is of one commit
     for text in texts:
         if not text:  # most likely a variable that is not set
             raise InvalidArgumentError(f"{verb}: a path is empty")

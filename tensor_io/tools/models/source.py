@@ -47,7 +47,7 @@ def _path_of_step(source: PathArg | Location, step: Step) -> PathArg | Location:
     """Gives the path of a run's step, or the source itself for None. No other step stands in for a damaged one."""
     if step is None:
         return source
-    directory = locate_expanded(source).absolute().pinned()
+    directory = locate_expanded(source).absolute().at_one_commit()
     run = CheckpointManager(directory)  # type: ignore[arg-type]
     if step == "latest":
         if latest := latest_in(directory):
