@@ -30,8 +30,9 @@ class ProcessGroup(Protocol):
 class Group(Seat):
     """This process's place among `size` that share `store`. Make it once, and use it for all calls of a job.
 
-    `timeout` is the longest that a member waits for the others. `attempt` keeps apart two jobs that start on one store
-    at the same time, before either's ranks have met.
+    `timeout` is the longest that a member waits for the others, in seconds, at each point where they meet. It must be
+    longer than the slowest rank takes to write its files. `attempt` keeps apart two jobs that start on one store at the
+    same time, before either's ranks have met.
     """
 
     store: KeyValueStore

@@ -3,9 +3,12 @@
 A meeting's keys name the job, the topic (such as saves to one run) and the number of the call about that topic. So a
 rank's third call can meet only the third call of the others, however late it is.
 
-A meeting has one more key, its *fate*, which can be set once. A rank that gives up sets it to its error, and rank 0
-sets it just before it commits; whichever is first holds for all. A failed meeting's keys stay, so that a rank which
-comes late fails at once, and catches up.
+A meeting fails in one of two ways:
+
+- A rank that raises between rounds sends the error as its report. Rank 0 answers all with it, and the keys are deleted.
+- A rank that times out, or cannot report, *gives up*: it sets the meeting's *fate* to its error. That key can be set
+  only once, and rank 0 sets it just before it commits, so whichever is first holds for all. The keys then stay, so
+  that a rank which comes late fails at once, and catches up.
 """
 
 from __future__ import annotations
@@ -103,7 +106,8 @@ class Meeting:
     def conclude(self, mine: Any, act: Callable[[Hear], object]) -> None:
         """The last round. Rank 0 does what cannot be taken back, and all learn whether it worked.
 
-        Just before that, `act` calls its argument, which gives every rank's value. From then on no rank can give up.
+        Rank 0 calls `act(hear)`, which must call `hear()` before it commits. That waits for every rank's value, gives
+        them, and sets the fate to "committing", after which no rank can give up.
         """
 
         def hear() -> list[Any]:
@@ -231,7 +235,11 @@ class Meeting:
         return {"error": (Code.DEADLINE_EXCEEDED, f"{cause}; {advice}"), "name": self.name}
 
     def _obey(self, fate: dict[str, Any] | None) -> None:
-        """Raises if the meeting has been given up."""
+        """Raises the fate's error, if the meeting has been given up.
+
+        If the others gave up on a call that this rank has skipped, such as a save of step 5 while it saves step 6, it
+        raises `_MissedCallError`. `_report` then moves on to their next call.
+        """
         if not fate or fate == _COMMITTING:
             return
         is_about_another_call = self.name and fate.get("name") not in (None, self.name)

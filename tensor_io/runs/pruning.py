@@ -29,7 +29,7 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
 
     def commit_of(name: str, record: str | None = None) -> Commit:
         step, thorough = run.directory.child(name), name in unfinished
-        return Commit(step, "remove", durable=durable, wait=0, checked=False, expected=record, thorough=thorough)
+        return Commit(step, "remove", durable=durable, wait=0, check_parents=False, expected=record, thorough=thorough)
 
     def take_early() -> None:
         for name, commit in early.items():

@@ -1,25 +1,32 @@
 """Saves, replaces and removes a checkpoint, so that its name always opens as the old one or the new one.
 
-A checkpoint is shards, and one small *record* that lists them. Writing the record commits it; a checkpoint of one file
-is its own record. A shard's name holds the *generation* of its save, which rises with each replacement. So no shard
-is ever changed, and a request that lands late cannot hit a newer save's.
+A checkpoint is shards, and one small *record* that lists them, which is its index. Writing the record commits it; a
+checkpoint of one file is its own record. A shard's name holds the *generation* of its save, and a save takes no name
+that the record or a journal lists. So no shard is ever changed, and a *late request*, which has timed out but still
+takes effect, cannot hit a newer save's.
 
 To save, or to replace:
 
-1. Take the name's lock, and look at what is there. Note the old record's version.
+1. Take the name's lock, and look at what is there. Note the old record's version. On a disk the lock is the kernel's.
+   Elsewhere it is a *lease*: a file that its holder keeps rewriting, and that others take over once it stops doing so.
 2. Choose the generation: one above the highest that the old record or any journal names.
 3. Write a *journal* that lists the new shards and the old ones. After a crash, it proves that they are ours to delete.
 4. Create the shards, exclusively.
-5. Write the record, on the condition that the old one is still the version of step 1. This is the commit.
-6. Delete the shards that the old record and the journals list. On a local disk, then restore the usual names.
+5. Write the record, on the condition that the old one is still the version of step 1. This is the commit. A store
+   without conditional writes can only look first, so there a late record can still win.
+6. Delete the shards that the old record and the journals list. If that fails, the save raises, but stays committed.
 7. Delete the journal, and unlock.
 
-For example, the bundle `c` is `c.index` and `c.data-00000-of-00001`. A replacement writes `c.data-00000-of-00002`, then
-a `c.index` that lists it, and only then deletes the old shard. On a local disk it next links the new shard as
+For example, the bundle `c` is `c.index` and `c.data-00000-of-00001`. The number after `-of-` is the generation, which
+starts at the count of shards. A replacement writes its one shard as `c.data-00000-of-00002`, then a `c.index` that
+lists it, and only then deletes the old shard.
+
+On a local disk no request lands late, so names may be used again. There step 6 goes on to link the new shard as
 `c.data-00000-of-00001`, the *usual name*, and commits once more.
 
-To remove or prune: steps 1 and 3, then delete the record, then its shards, then step 7.
-`refusals` keeps a save off a pinned step; a removal's caller does that, under the run's lock.
+To remove or prune: steps 1 and 3, then delete the record, then its shards, then step 7. A user can *pin* a checkpoint
+of a training run, to keep it from being replaced or removed. `refusals` checks that for a save, and the caller does for
+a removal.
 
 A journal stays past step 7 until it is *settled*: its writer has ended and left no request unanswered, or an hour has
 passed. Each step is durable before the next. docs/commit-protocol.md has an example, and what each failure leaves.
@@ -81,8 +88,8 @@ class Commit:
 
     Args:
         wait: the most seconds to wait for the lock.
-        is_step: a manager's step goes round someone else's files under its shards' names, rather than fail.
-        checked: False for a caller who has seen the directory.
+        is_step: it is a manager's checkpoint, which takes other names if someone's files have its shards' usual ones.
+        check_parents: refuses a path below a file. A caller who has seen the directory can spare the requests.
         replaces_any_file: under the checkpoint's very name, even one that is no checkpoint of ours.
         expected, thorough: how to look, as for an `Inventory`.
     """
@@ -96,14 +103,14 @@ class Commit:
         overwrite: bool = True,
         wait: float | None = None,
         is_step: bool = False,
-        checked: bool = True,
+        check_parents: bool = True,
         replaces_any_file: bool = False,
         expected: str | None = None,
         thorough: bool = False,
     ) -> None:
         self._location = location = location.absolute()
         self._verb, self._durable, self._overwrite, self._wait = verb, durable, overwrite, wait
-        self._is_step, self._checked, self._replaces_any_file = is_step, checked, replaces_any_file
+        self._is_step, self._check_parents, self._replaces_any_file = is_step, check_parents, replaces_any_file
         self._expected, self._thorough = expected, thorough
         self._lock_file = journal.lock_file_of(location)
         self._key = (id(location.backend), location.syntax.module.normcase(location.path))
@@ -127,7 +134,7 @@ class Commit:
     def _has_kernel_lock(self) -> bool:
         """Whether the lock is the kernel's, as on a local disk, and not a lease.
 
-        A kernel's lock passes on only when all that its last holder did is over, so it names no holder.
+        A kernel's lock passes on only when its holder has let go or ended, and so need not name that holder.
         """
         return not self._lock.holder
 
@@ -169,7 +176,7 @@ class Commit:
         if is_below_a_file:  # it may be a directory too, which cannot be told while our lock makes it one
             self.unlock(leave_file=False)
             fs.require_parent(self._location)
-            self._lock_file, self._checked = journal.lock_file_of(self._location), False
+            self._lock_file, self._check_parents = journal.lock_file_of(self._location), False
             return self._lock_and_look()
         self._old: Inventory = found
         self._location = self._old.location
@@ -181,7 +188,7 @@ class Commit:
 
     def _is_below_a_file(self) -> bool:
         """Whether a parent of the path is a file, which a store without real directories would not refuse."""
-        is_needed = self._checked and not self._location.backend.guarantees.real_directories
+        is_needed = self._check_parents and not self._location.backend.guarantees.real_directories
         return is_needed and fs.has_file_above(self._location)
 
     def _take_over(self) -> None:
@@ -312,13 +319,13 @@ class Commit:
         """
         self.writers_have_stopped()
         with reporting(self._verb, self._location):
-            self._write_index(encode(self._generation), fs.as_seen(self._old.found.get(self._record)))
+            self._write_record(encode(self._generation), fs.as_seen(self._old.found.get(self._record)))
             self._delete_replaced(self._record, self._shards)
             if self._restores_names:
                 self._restore_usual_names(encode)
         return list(map(self._location.sibling, [*self._shards, self._record]))
 
-    def _write_index(self, content: bytes, over: Condition) -> None:
+    def _write_record(self, content: bytes, over: Condition) -> None:
         self._sync()  # the shards' names
         with self._publishing(self._record), self._stage(self._record, over) as file:
             file.append(content)
@@ -376,7 +383,7 @@ class Commit:
             self._not_created.discard(name)
             if not fs.link(beside(shard), beside(name)):
                 return self._delete(dict.fromkeys(usual[:number]))
-        self._write_index(encode(self._names.shard_count), ANY)  # the lowest generation
+        self._write_record(encode(self._names.shard_count), ANY)  # the lowest generation
         replaced, self._shards = self._shards, usual
         self._delete(dict.fromkeys(replaced))
 
@@ -425,10 +432,10 @@ class Commit:
         if any(record.is_damaged for record in standing):  # it may list any but ours, for someone to salvage
             self._spared = unlisted.keys() & self._old.existing(unlisted)
         else:
-            # Even a writer that is known to be dead may have a record on its way. We wait for that one only where it
-            # would replace a whole checkpoint.
-            of_the_dead = [each for each in self._old.journals if each.may_land] if standing else []
-            may_yet_commit = [each for each in (*self._unsettled, *of_the_dead) if each.record]
+            # Even a dead writer's record may be on its way. If it would replace one that stands, its shards are spared,
+            # or a good checkpoint would turn into a broken one. If none stands, nothing is lost by deleting them.
+            maybe_in_flight = [each for each in self._old.journals if each.may_land_even_if_dead] if standing else []
+            may_yet_commit = [each for each in (*self._unsettled, *maybe_in_flight) if each.record]
             self._spared = unlisted.keys() & shards_in(may_yet_commit)
         self._delete({name: version for name, version in unlisted.items() if name not in self._spared})
 
@@ -469,7 +476,8 @@ class Commit:
     def _keep_journal_if_unanswered(self) -> bool:
         """Keeps our journal for an hour if one of its files may yet change, and says whether it did.
 
-        A request that got no answer may land later, as may the shard of a rank that never reported.
+        A request that got no answer may land later, as may the shard of a rank that never reported. On a disk, where
+        names are used again anyway, it is enough that the rank creates its shard exclusively, and so replaces none.
         """
         has_unanswered = self._location.backend.unanswered_changes != self._unanswered_before
         shards_may_yet_land = self._others_may_write and not self._has_kernel_lock
@@ -523,9 +531,10 @@ class Commit:
 
 def remove(checkpoint: Location, version: FileStat | None = None) -> None:
     """Removes a checkpoint in every format, under a lock of its own. See `Commit.remove_all`."""
-    Commit(checkpoint, "remove", checked=False).run(lambda commit: commit.remove_all(version))
+    Commit(checkpoint, "remove", check_parents=False).run(lambda commit: commit.remove_all(version))
 
 
 def prune(checkpoint: Location, record: str, version: Hashable = None) -> None:
     """Removes one record and its shards, under a lock of its own. See `Commit.remove_record`."""
-    Commit(checkpoint, "remove", checked=False, expected=record).run(lambda it: it.remove_record(record, version))
+    commit = Commit(checkpoint, "remove", check_parents=False, expected=record)
+    commit.run(lambda locked: locked.remove_record(record, version))

@@ -1,4 +1,4 @@
-"""Gives a save's shards names that no earlier save of that checkpoint has used."""
+"""Gives a save's shards names that the checkpoint's record and journals do not list, and that no file has."""
 
 from __future__ import annotations
 

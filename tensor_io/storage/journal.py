@@ -26,17 +26,27 @@ _kept_here: set[str] = set()  # by this process, which the outage that it met ma
 
 
 class Journal(NamedTuple):
-    """The content of one journal: the shards that it names, and what is known of its writer."""
+    """The content of one journal: the shards that it names, and what is known of its writer.
+
+    | `writer` | means | the journal is settled |
+    |---|---|---|
+    | "" | it had a kernel's lock, and so has ended if we have the lock | at once |
+    | its name in its lease | it may be dead, or only silent | once it is known to have ended, or in an hour |
+    | None | it has left a request unanswered | in an hour |
+    """
 
     file: str
     shards: frozenset[str] = frozenset()
     record: str = ""  # the one that its writer may yet publish
-    writer: str | None = ""  # as its lease names it; "" under a kernel's lock; None if it has left a request unanswered
+    writer: str | None = ""
     expires: float = 0
 
     @property
-    def may_land(self) -> bool:
-        """Whether a request of its writer could still take effect, had the writer been killed while sending it."""
+    def may_land_even_if_dead(self) -> bool:
+        """Whether a request that its writer was sending as it was killed could still take effect.
+
+        That can hold for a settled journal too, since such a writer has ended without telling of the request.
+        """
         return self.writer != "" and time.time() < self.expires
 
     @property

@@ -83,5 +83,5 @@ def write_from_workers(plan: Plan) -> None:
         commit.finish(plan.record_of(commit, entries, extras))
 
     with plan.meter(plan.tensors) as meter:
-        plan.commit().run(write)
+        plan.new_commit().run(write)
     plan.after_commit()

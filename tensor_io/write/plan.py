@@ -60,7 +60,7 @@ class Plan:
     late_extras: Callable[[], Extras] = dict
     after_commit: Callable[[], object] = lambda: None
 
-    def commit(self, wait: float | None = None) -> Commit:
+    def new_commit(self, wait: float | None = None) -> Commit:
         """Makes the `Commit` for this save, which has yet to take the lock. `wait` limits the wait for that."""
         return Commit(
             self.location,
@@ -68,7 +68,7 @@ class Plan:
             overwrite=self.options.overwrite,
             wait=wait,
             is_step=self.run is not None,
-            checked=not self.has_seen_directory,
+            check_parents=not self.has_seen_directory,
             replaces_any_file=self.replaces_any_file,
         )
 
@@ -111,7 +111,8 @@ def plan_for(path: PathArg | Location, options: SaveOptions) -> Plan:
     plan = Plan(location, chosen.with_compression() if options.compress else chosen, options)
     joining = Joining(location, options.durable)
 
-    # The commit minds pins only when it replaces. A new name may take a step's place too, and this costs no round trip.
+    # A pinned step of a run must not be replaced. The commit checks that only if it overwrites, but `ckpt-7.npz` would
+    # also take the place of `ckpt-7`. So it is checked here too, beside a request that is made anyway.
     def late_extras() -> Extras:
         extras: Extras = parallel.together(location, joining.extras, lambda: pins.require_saveable(location))[0]
         return extras
@@ -153,6 +154,6 @@ def write_alone(plan: Plan, layout: list[ShardPlan] | None = None) -> list[Locat
 
     has_record = len(groups) > 1 or format.always_has_record or groups[0].share
     with plan.meter(plan.tensors) as meter:
-        files = plan.commit().run(write_set if has_record else lambda commit: commit.write_one_file(write_file))
+        files = plan.new_commit().run(write_set if has_record else lambda commit: commit.write_one_file(write_file))
     plan.after_commit()
     return files

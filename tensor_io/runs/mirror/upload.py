@@ -68,7 +68,7 @@ class Upload:
         if source.files() == [source.record.location]:
             self._send_only_file()
             return {"shards": []}
-        self._commit = self._opened.enter_context(self._plan.commit())
+        self._commit = self._opened.enter_context(self._plan.new_commit())
         self._commit.begin(self._format, len(source.data_files), limits=[source.record.location])
         self._extras = source.extras | self._place()
         self._places, like = self._commit.hand_out()

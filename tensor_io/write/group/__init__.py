@@ -1,14 +1,23 @@
 """Saves one checkpoint from all members of a group. Rank 0 hands out the work and commits.
 
+A *piece* is the part of a tensor that one rank holds. Several ranks may hold the same one.
+
 1. Each rank reports what it holds (`reports`). Rank 0 joins their states (`states`), checks that the pieces cover each
-   tensor (`pieces`), claims the path, and answers with who writes which files (`coordinator`).
+   tensor (`pieces`), takes the lock, writes the journal, and answers with who writes which files (`coordinator`).
 2. The ranks write their files, and hash the pieces that others hold too. A bundle's files hold their writers' own
    pieces. A safetensors file holds whole tensors, whose pieces its writer is sent (`exchange`).
 3. Rank 0 compares the hashes, checks that it can see every file, and commits.
 
 `member` is each rank's side of the last two steps, and `shared_files` adds `dedupe`. The messages pass through a
-`Meeting`, which also brings one rank's failure to all. Only rank 0 takes the lock and writes the record, so a reader
-sees the old checkpoint until every file of the new one is whole.
+`Meeting`. Only rank 0 takes the lock and writes the record, so a reader sees the old checkpoint until every file of the
+new one is whole.
+
+| if | then |
+|---|---|
+| a rank raises | all raise its error, and rank 0 deletes what was written |
+| a rank dies or is slow before its last report | the others give DEADLINE_EXCEEDED after the group's `timeout` |
+| another rank than 0 dies after that report | the commit goes ahead |
+| rank 0 dies while it commits | the others wait for a second `timeout`, and raise that it may have succeeded |
 """
 
 from __future__ import annotations
@@ -39,7 +48,7 @@ def write_together(
 
     With `reuse`, the checkpoint shares the unchanged files of the one that `find_base` gives on rank 0.
     """
-    commit = plan.commit(group.timeout)  # which only rank 0 enters
+    commit = plan.new_commit(group.timeout)  # which only rank 0 enters
     meeting.name = plan.location.name
     try:
         with contextlib.ExitStack() as stack:
