@@ -339,7 +339,9 @@ class Commit:
         self._make_room_for(name)
         self._write_journal(self._old.shards, name)
         # On S3 equal bytes have equal versions. If the old file came back, a late write over it would fit again.
-        nonce = {"nonce": fs.new_token()} if self._unsettled else {}
+        # Such a write is told of by an unsettled journal, or by the lease of a writer that has died.
+        write_may_land = self._unsettled or (self._lock.was_abandoned and not self._has_kernel_lock)
+        nonce = {"nonce": fs.new_token()} if write_may_land else {}
         with self._publishing(name):
             write(functools.partial(self._stage, name, fs.as_seen(self._old.found.get(name))), nonce)
         self._delete_replaced(name, ())

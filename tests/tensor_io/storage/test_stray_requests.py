@@ -239,7 +239,7 @@ def test_a_late_record_hides_no_save_in_another_format(strict, clock):
     assert refusals == 2  # with and without a second attempt
 
 
-def killed_at(request, strict):
+def killed_at(request, strict, name="c"):
     """A bucket with a checkpoint, whose replacing save has died with that change on its way. Gives its connection."""
 
     def die(number):
@@ -247,14 +247,14 @@ def killed_at(request, strict):
             raise PowerCut
 
     Client(bucket := {}, strict)
-    tensor_io.save(f"{RUN}/c", state_at(1))
+    tensor_io.save(f"{RUN}/{name}", state_at(1))
     sender = Client(bucket, strict, attempts=1)
     sender.late_change, sender.before_request = request, die
     with pytest.raises(PowerCut):
-        tensor_io.save(f"{RUN}/c", state_at(2))
+        tensor_io.save(f"{RUN}/{name}", state_at(2))
     journal._kept_here.clear()  # which died with it
     Client(bucket, strict)
-    assert_same(tensor_io.load(f"{RUN}/c"), state_at(1))
+    assert_same(tensor_io.load(f"{RUN}/{name}"), state_at(1))
     return sender
 
 
@@ -269,6 +269,14 @@ def test_a_dead_writers_record_finds_its_shards_unless_a_commit_has_shut_it_out(
     Commit(locate(f"{RUN}/c")).run(Commit.clear_leftovers)
     sender.deliver()
     assert_same(tensor_io.load(f"{RUN}/c"), state_at(2))
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.npz"])
+def test_a_dead_writers_file_does_not_fit_when_the_bytes_that_it_was_to_replace_are_saved_again(name):
+    sender = killed_at(2, False, name)  # its only change after its lock
+    tensor_io.save(f"{RUN}/{name}", state_at(1))
+    sender.deliver()
+    assert_same(tensor_io.load(f"{RUN}/{name}"), state_at(1))
 
 
 def test_a_journals_hour_begins_when_its_silent_writer_is_taken_over(monkeypatch, clock):
