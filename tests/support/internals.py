@@ -26,6 +26,7 @@ HOMES = {
     "python_library": "filesystems.internal.python_library",
     "file_size": "filesystems.operations.basic.file_size",
     "copier": "filesystems.operations.copying.copier",
+    "Snapshot": "filesystems.operations.copying.versions.Snapshot",
     "cache": "filesystems.operations.cache",
     "layouts": "filesystems.operations.layouts",
     "options": "filesystems.operations.urls.options",

@@ -71,10 +71,12 @@ class Plan:
         self.in_the_way = self._in_the_way()
         self.to_delete = self._only_in_target() if may_delete else set()  # the target's files and directories
         self._require_nothing_hidden()
-        # A pointer that has changed since it could have been read waits for the next sync.
+        # A pointer that has changed since it could have been read waits for the next sync, or for the next pass if the
+        # target's version of it may name what is to be deleted.
         ready = [name for name in doubtful if name in live.pointers or not live.is_small_pointer(name)]
         self.changed = self._compare(ready, meter)
         unread_pointers = set(doubtful) - set(ready)
+        self.outdated_pointers = unread_pointers & target.files.keys() if self.to_delete else set()
         self.equal = self._source.files.keys() - unread_pointers - self.changed
 
         # Sort what has changed into checkpoints and loose files, and then hold back or refuse what would do harm.

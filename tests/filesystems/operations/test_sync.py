@@ -14,7 +14,7 @@ from filesystems import errors, gfile, sync
 from tests.support.checkpoints import assert_same, layouts, state_at
 from tests.support.command import error_line, in_this_process
 from tests.support.helpers import contents, killed, names, symlink
-from tests.support.internals import LOCAL, RandomAccessFile
+from tests.support.internals import LOCAL, RandomAccessFile, Snapshot
 from tests.support.stores import ONE_OF_EACH, STRICT, on
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -210,6 +210,25 @@ def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
     assert [job.result() for job in jobs] == [None, None]
     sync(tmp_path, store.root, delete=True)
     assert contents(store.root) == contents(tmp_path)
+
+
+def test_a_step_that_is_pruned_during_the_listing_leaves_no_pointer_to_it(tmp_path, monkeypatch):
+    run = tensor_io.CheckpointManager(tmp_path / "run", max_to_keep=1)
+    run.save(1, state_at(1))
+    sync(tmp_path / "run", tmp_path / "mirror")
+    listing = Snapshot.of
+
+    def overtaken_listing(top):
+        """It has seen the old `checkpoint` file, and comes to the old step's files only when they have gone."""
+        monkeypatch.setattr(Snapshot, "of", listing)
+        found = listing(top)
+        run.save(2, state_at(2))
+        found.files = {name: version for name, version in found.files.items() if not name.startswith("ckpt-1")}
+        return found
+
+    monkeypatch.setattr(Snapshot, "of", overtaken_listing)
+    sync(tmp_path / "run", tmp_path / "mirror", delete=True)
+    assert contents(tmp_path / "mirror") == contents(tmp_path / "run")
 
 
 def test_nothing_is_written_through_a_link_in_the_target(tmp_path):
