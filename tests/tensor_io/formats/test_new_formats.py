@@ -11,7 +11,17 @@ import tensor_io
 from filesystems import errors
 from tests.support.checkpoints import assert_same
 from tests.support.helpers import read
-from tests.support.internals import Extent, TreeFormat, commands, dtypes, file_below, formats, read_whole, stored_raw
+from tests.support.internals import (
+    Extent,
+    TreeFormat,
+    commands,
+    dtypes,
+    file_below,
+    formats,
+    layouts,
+    read_whole,
+    stored_raw,
+)
 from tests.support.stores import on
 
 STATE = {"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.float32([7, 8])}
@@ -64,3 +74,11 @@ def test_nothing_writes_it_or_deletes_it(store):
         tensor_io.save(store.url("plain"), STATE, format="npz")
     tensor_io.save(store.url("plain"), STATE)
     assert read(store.url("plain")) == MANIFEST
+
+
+@pytest.mark.parametrize("name", formats.WRITABLE)
+def test_sync_and_pins_know_the_steps_of_each_format_that_is_written(tmp_path, name):
+    tensor_io.CheckpointManager(tmp_path, format=name).save(7, STATE)
+    files = [file.name for file in tmp_path.glob("ckpt-7*")]
+    assert files and {layouts.step_of(file) for file in files} == {("ckpt", 7)}
+    assert any(map(layouts.may_be_checkpoint, files))
