@@ -22,6 +22,7 @@ from ..core.dtypes import Array
 from ..core.limits import LimitError
 from ..formats import safetensors
 from ..formats.safetensors.header import read_header
+from ..formats.safetensors.reader import layout_of
 from ..formats.shared import model_folder
 from ..formats.shared.blocks import LARGEST_UNDIVIDED
 from ..formats.shared.extras import Extras, why_no_file_names
@@ -222,7 +223,7 @@ def _content_of(file: RandomAccessFile, run: Extent) -> _Content:
         return piece._replace(extent=Extent(run.file, run.offset + extent.offset, extent.size), within=run)
 
     if formats.by_content(file) is safetensors.FORMAT:
-        size, tensors = safetensors.layout_of(file)
+        size, tensors = layout_of(file)
         pieces = {name: (spec, Piece(boxes.whole(spec.shape), extent)) for name, (spec, extent) in tensors.items()}
         return _Content({name: (spec, placed(piece)) for name, (spec, piece) in pieces.items()}, size)
     with formats.open_record(file, None) as inner:

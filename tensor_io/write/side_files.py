@@ -30,7 +30,7 @@ from ..core.dtypes import Array
 from ..core.limits import LimitError
 from ..core.structure import Ref
 from ..core.tensors import BLOCK_BYTES, Tensor
-from ..formats import safetensors
+from ..formats.safetensors.reader import Layout, layout_of
 from ..formats.shared import model_folder
 from ..formats.shared.extras import FORMAT_VERSION, why_no_file_names
 from ..formats.shared.reader import Extent, Spec
@@ -77,7 +77,7 @@ class _Source:
             self._location = checkpoint
         self._size = fs.file_size(self._location) if self._data is None else len(self._data)
         self._parts = [range(self._size)]
-        self._layout: safetensors.Layout | None = None
+        self._layout: Layout | None = None
         self._version: FileStat | None = None
 
     def _open(self) -> RandomAccessFile:
@@ -92,7 +92,7 @@ class _Source:
         with self._open() as file:
             return file.read_rest(0)
 
-    def layout(self) -> safetensors.Layout | None:
+    def layout(self) -> Layout | None:
         """Where the tensors of a safetensors file lie, if it can be taken apart.
 
         None for any other file, and for a remote one, where each tensor would take a request.
@@ -101,7 +101,7 @@ class _Source:
             return None
         try:
             with self._open() as file:
-                return safetensors.layout_of(file)
+                return layout_of(file)
         except (DataLossError, UnimplementedError, LimitError):
             return None
 
@@ -109,7 +109,7 @@ class _Source:
         """The file as one tensor of bytes, under `key`."""
         return [self._tensor(key, bytes_spec(self._size), self._parts[0])]
 
-    def taken_apart(self, key: str, layout: safetensors.Layout) -> list[Tensor]:
+    def taken_apart(self, key: str, layout: Layout) -> list[Tensor]:
         """Its header, under `key`, and its tensors."""
         located = {key: (bytes_spec(layout.header_size), Extent(0, 0, layout.header_size)), **layout.tensors}
         parts = {name: range(extent.offset, extent.offset + extent.size) for name, (_, extent) in located.items()}
@@ -158,7 +158,7 @@ class _Source:
         return described(AbortedError(cause), "read", self._location)
 
 
-def _layouts_of_weights(plan: Plan, sources: dict[str, _Source]) -> dict[str, safetensors.Layout]:
+def _layouts_of_weights(plan: Plan, sources: dict[str, _Source]) -> dict[str, Layout]:
     """The layouts of the files that are to be taken apart: all of the folder's own weights, or none."""
     if plan.tensors or plan.notes.unheld or "structure" in plan.extras:
         return {}

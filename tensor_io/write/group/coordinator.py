@@ -13,7 +13,7 @@ from filesystems.internal import Location
 from ...core import dtypes
 from ...core.tensors import split_into_shards
 from ...distributed.rendezvous import Hear
-from ...formats.safetensors import WrittenShard
+from ...formats.safetensors.index import WrittenShard
 from ...formats.shared.base import Create, Entry
 from ...formats.shared.extras import Extras
 from ...storage.commit import Commit
