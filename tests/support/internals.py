@@ -105,7 +105,7 @@ HOMES = {
     "Catalog": "tensor_io.read.catalog.Catalog",
     "extents": "tensor_io.read.ranges",
     "match": "tensor_io.read.into.match.match",
-    "Misfit": "tensor_io.read.into.match.Misfit",
+    "Misfit": "tensor_io.read.into.outcome.Misfit",
     "load_with": "tensor_io.read.load.load_with",
     "LoadOptions": "tensor_io.read.options.LoadOptions",
     "streaming": "tensor_io.read.streaming",

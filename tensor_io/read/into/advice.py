@@ -19,7 +19,8 @@ from .. import views
 from ..catalog import Catalog
 from ..options import LoadOptions
 from ..views import Rename
-from .match import Match, Misfit, match
+from .match import match
+from .outcome import Match, Misfit
 
 _COMPILED = "_orig_mod."
 _SAMPLES = 30

@@ -19,7 +19,8 @@ from ..options import LoadOptions
 from ..slots import Filling, fill_slots
 from . import first_pass, ties
 from .advice import advice_for
-from .match import Building, Match, Misfit, Restoring, match
+from .match import match
+from .outcome import Building, Match, Misfit, Restoring
 
 
 def load_into(

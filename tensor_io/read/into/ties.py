@@ -18,7 +18,7 @@ from ...frameworks.numpy import byte_bounds
 from .. import assembly
 from ..catalog import Catalog
 from ..slots import Filling
-from .match import Match, Misfit
+from .outcome import Match, Misfit
 
 
 def settled(found: Match) -> Match:
