@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+import time
 from pathlib import Path
 
 from . import (
@@ -65,11 +66,13 @@ if __name__ == "__main__":
         parser.error(f"there is no suite {unknown.pop()!r}, only {', '.join(SUITES)}")
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", JAX_PLATFORMS="cpu")
     (out := Path("build/bench").absolute()).mkdir(parents=True, exist_ok=True)
-    results = []
+    results, sections = [], []
     for name in chosen:
+        started = time.monotonic()
         with tempfile.TemporaryDirectory(dir=out) as scratch:  # /tmp may be memory, where a sync is free
-            for result in SUITES[name](scratch):
-                results.append(result)
-                print(report.line(result), flush=True)
-    (out / "results.md").write_text(report.tables(results))
+            found = list(SUITES[name](scratch))
+        results += found
+        sections.append(report.section(name, found, time.monotonic() - started))
+        print(sections[-1], flush=True)
+    (out / "results.md").write_text("\n".join(sections))
     report.chart(results, out / "chart.png")

@@ -1,36 +1,37 @@
 """The results as Markdown, and as a chart."""
 
-from .harness import Row
+import itertools
 
-ROW_HEADING = "| work | tensorenv (s) | others (s), fastest first | ratio | target |\n|---|---|---|---|---|"
-FIGURE_HEADING = "| what | measured | target |\n|---|---|---|"
+from .harness import Row
 
 
 def _verdict(value, limit):
-    return "" if limit is None else f"{limit:g}" + " **missed**" * (value > limit)
+    if limit is None:
+        return ""
+    return f"{limit:g} **missed**" if value > limit else f"{limit:g}"
 
 
-def line(result):
+def _heading(result):
+    if isinstance(result, Row):
+        return ["seconds to", *result.seconds, "our slowest / the fastest other", "target"]
+    return ["what", "measured", "target"]
+
+
+def _cells(result):
     if not isinstance(result, Row):
-        return f"| {result.what} | {result.value:.3g} {result.unit} | {_verdict(result.value, result.limit)} |"
-    ratios = [value / result.seconds[result.best_peer] for value in result.ours.values()]
-    others = sorted(
-        result.seconds.keys() - result.ours.keys(), key=lambda name: (name == "limit", result.seconds[name])
-    )
-    cells = [
-        result.work,
-        " / ".join(f"{value:.3g}" for value in result.ours.values()),
-        ", ".join(f"{name} {result.seconds[name]:.3g}" for name in others),
-        " / ".join(f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.2f}" for ratio in ratios),
-        _verdict(max(ratios), result.target),
-    ]
-    return f"| {' | '.join(cells)} |"
+        return [result.what, f"{result.value:.3g} {result.unit}".strip(), _verdict(result.value, result.limit)]
+    ratio = max(result.ours.values()) / result.seconds[result.best_peer]
+    seconds = [f"{each:.3g}" for each in result.seconds.values()]
+    return [result.work, *seconds, f"{ratio:.3f}", _verdict(ratio, result.target)]
 
 
-def tables(results):
-    rows = [line(each) for each in results if isinstance(each, Row)]
-    figures = [line(each) for each in results if not isinstance(each, Row)]
-    return "\n".join([ROW_HEADING, *rows, "", FIGURE_HEADING, *figures, ""])
+def section(suite, results, seconds):
+    """One suite's results. Those in a row with the same contenders share a table."""
+    lines = [f"## {suite} ({seconds:.0f} s)", ""]
+    for heading, alike in itertools.groupby(results, _heading):
+        rows = [heading, ["---"] * len(heading), *map(_cells, alike)]
+        lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+    return "\n".join(lines)
 
 
 def chart(results, path):

@@ -200,7 +200,7 @@ def _commit(path, writers, measure):
     reporters = [Reporter(plan, [], {}) for plan in plans]
     sent = [json.dumps(reporter.message()) for reporter in reporters]
     with contextlib.ExitStack() as stack:
-        coordinator = Coordinator(plans[0], plans[0].commit(60), stack)
+        coordinator = Coordinator(plans[0], plans[0].new_commit(60), stack)
         _, orders = measure(lambda: coordinator.hand_out(reporters[0].read_all(list(map(json.loads, sent)))))
         results = []
         writer = shards.ShardWriter(plans[0].format, durable=True, like=None)
