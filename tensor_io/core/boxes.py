@@ -36,6 +36,7 @@ def whole(shape: Shape) -> Box:
 
 
 def shape_of(box: Box) -> Shape:
+    """The shape of an array that holds just this box."""
     return tuple(map(len, box))
 
 

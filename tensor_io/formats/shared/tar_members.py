@@ -21,6 +21,7 @@ class Member(NamedTuple):
 
 
 def is_tar(start: bytes) -> bool:
+    """Whether a file's first bytes are those of a tar archive."""
     return start[257:262] == b"ustar"
 
 

@@ -57,6 +57,7 @@ def holds_list(attribute: LazyMessage) -> bool:
 
 
 def name_of_dense(tensor: LazyMessage) -> str:
+    """Reads the name of a `TensorProto`."""
     return tensor.text(_NAME)
 
 
