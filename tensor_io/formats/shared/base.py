@@ -7,6 +7,8 @@ To add a format, write a module whose `FORMAT` is an instance of one of the clas
 - To be found in a directory, also set `usual_names` or `usual_suffixes`.
 - To write files too, subclass `WritableFormat` instead, and supply `name`, `suffix`, `recognizes`, `holds`,
   `write_file`, and an `open_file` that gives a `reader.Reader`. Add its name to `FormatName`.
+- For `sync`, `cp` and pins to know its files, add its suffix in `filesystems/operations/layouts`: see `names.py` and
+  `alone.py` there.
 
 A format only says where each tensor's bytes are, and writes single files. Threads, partial reads, verification and the
 commit are done for it. `others/npy.py` is a small format that is read, and `npz.py` one that is also written.
