@@ -313,3 +313,20 @@ def test_moments_follow_parameters_that_are_cast_only_if_that_is_asked_for(tmp_p
     with pytest.warns(tensor_io.CheckpointWarning, match="cast to bfloat16"):
         tensor_io.load(tmp_path / "c", into=resumed, cast=True)
     assert {each["exp_avg"].dtype for each in trained(resumed)["optimizer"].state.values()} == {torch.bfloat16}
+
+
+def tied_training():
+    model = model_of()
+    model["value"].weight = model["query"].weight
+    return {"optimizer": torch.optim.Adam(model.parameters()), "model": model}
+
+
+@pytest.mark.parametrize(("saved", "resumed"), [(tied_training, training), (training, tied_training)])
+def test_an_optimizer_is_refused_if_its_parameters_are_tied_otherwise(tmp_path, saved, resumed):
+    tensor_io.save(tmp_path / "c", trained(saved()))
+    state = resumed()
+    before = copy.deepcopy(state["model"].state_dict())
+    with pytest.raises(errors.InvalidArgumentError, match="other parameters.*tie and freeze as before"):
+        tensor_io.load(tmp_path / "c", into=state)
+    torch.testing.assert_close(state["model"].state_dict(), before, rtol=0, atol=0)
+    assert not state["optimizer"].state

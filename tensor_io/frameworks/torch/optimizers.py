@@ -162,7 +162,9 @@ def _paired(own: list[_Parameter], stored: list[_Parameter]) -> list[_Parameter]
             # The same name counts for nothing where both are known to hold other tensors, as after a `rename`.
             is_other = queue and each.keys and queue[0].keys and each.keys.isdisjoint(queue[0].keys)
             if queue and each not in pairs and not is_other:
-                pairs[each] = queue.pop(0)
+                pairs[each] = found = queue[0]
+                for label in labels_of(found):  # a tied one waits under each of its names, and is paired only once
+                    waiting[label].remove(found)
     taken = set(pairs.values())
     lacking, spare = [each for each in own if each not in pairs], [each for each in stored if each not in taken]
     if len(lacking) != len(spare) or not all(map(_may_be_one, lacking, spare)):
