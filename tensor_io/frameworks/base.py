@@ -45,21 +45,21 @@ class DeviceSink(NamedTuple):
     put: Callable[[int, Array], object]  # at that offset. When it returns, the buffer is free again
 
 
-class Slot(NamedTuple):
+class Destination(NamedTuple):
     """A box to load: straight into `memory`, or, without that, into a new array that goes to `deliver`."""
 
     box: Box | None
     memory: Array | None = None
     deliver: Callable[[Array], object] | None = None
-    home: Hashable = None  # equal for two slots that `deliver` to the same place
+    home: Hashable = None  # equal for two destinations that `deliver` to the same place
     sink: DeviceSink | None = None  # in place of `deliver`, for stored bytes that need no change
 
 
 class Target(NamedTuple):
-    """How to load one array: the slots to fill, and then how to get the result."""
+    """How to load one array: the destinations to fill, and then how to get the result."""
 
-    slots: list[Slot]
-    result: Callable[[], Any]  # the leaf for the result, once every slot is filled
+    destinations: list[Destination]
+    result: Callable[[], Any]  # the leaf for the result, once every destination is filled
 
 
 class Framework(ABC):
@@ -86,7 +86,9 @@ class Framework(ABC):
     def target(self, value: Any) -> Target:
         """Says how to load into `value`. By default it is replaced."""
         loaded: list[Array] = []
-        return Target([Slot(None, deliver=loaded.append)], lambda: self.wrap(loaded.pop(), self.describe(value)[0]))
+        return Target(
+            [Destination(None, deliver=loaded.append)], lambda: self.wrap(loaded.pop(), self.describe(value)[0])
+        )
 
     def identity(self, value: Any) -> Hashable:
         """Gives a key that is equal for two targets that are one and the same memory, as tied weights are.

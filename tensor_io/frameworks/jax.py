@@ -20,7 +20,7 @@ from ..core import dtypes
 from ..core.boxes import Box, Shape
 from ..core.dtypes import Array, DType
 from ..core.kinds import Kind
-from .base import Fetcher, Framework, Part, Slot, Target, aligned_empty, as_numpy
+from .base import Destination, Fetcher, Framework, Part, Target, aligned_empty, as_numpy
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ def _uncommitted_target(template: Any, dtype: DType, device: Any) -> Target:
         with contextlib.nullcontext() if device is None else jax.default_device(device):
             return _typed_like(template, _put(as_numpy(loaded.pop(), dtype)))
 
-    return Target([Slot(None, deliver=loaded.append)], functools.partial(_outside_mesh, result))
+    return Target([Destination(None, deliver=loaded.append)], functools.partial(_outside_mesh, result))
 
 
 def _sharded_target(template: Any, dtype: DType, shape: Shape, sharding: Any) -> Target:
@@ -148,8 +148,10 @@ def _sharded_target(template: Any, dtype: DType, shape: Shape, sharding: Any) ->
             array = jax.make_array_from_single_device_arrays(template.shape, sharding, shards)
             return array if _is_key(template) else _typed_like(template, array)
 
-    slots = [Slot(box, deliver=functools.partial(_outside_mesh, place, devices)) for box, devices in holders.items()]
-    return Target(slots, functools.partial(_outside_mesh, assemble))
+    destinations = [
+        Destination(box, deliver=functools.partial(_outside_mesh, place, devices)) for box, devices in holders.items()
+    ]
+    return Target(destinations, functools.partial(_outside_mesh, assemble))
 
 
 def _device_named(name: str) -> Any:

@@ -14,7 +14,7 @@ from ..core import dtypes
 from ..core.boxes import Shape
 from ..core.dtypes import Array, DType
 from ..core.kinds import Kind
-from .base import Framework, Part, Slot, Target, as_numpy
+from .base import Destination, Framework, Part, Target, as_numpy
 
 
 def _describe_dtype(dtype: np.dtype[Any]) -> Any:
@@ -65,11 +65,11 @@ class NumpyAdapter(Framework):
     def target(self, value: Any) -> Target:
         if isinstance(value, np.generic):
             scalar = np.empty((), value.dtype)
-            return Target([Slot(None, scalar)], lambda: scalar[()])
+            return Target([Destination(None, scalar)], lambda: scalar[()])
         repeats_memory = any(size > 1 and not stride for size, stride in zip(value.shape, value.strides, strict=True))
         if not value.flags.writeable or (repeats_memory and value.size):
             return super().target(value)
-        return Target([Slot(None, np.asarray(value))], lambda: value)
+        return Target([Destination(None, np.asarray(value))], lambda: value)
 
     def identity(self, value: Any) -> Hashable:
         is_memory = isinstance(value, np.ndarray) and value.flags.writeable and value.size

@@ -59,8 +59,8 @@ class ShardAdapter(Framework):
         return [Part(value._box, part.values)]
 
     def target(self, value: Shard) -> Target:
-        [slot], result = _inner(value).target(value.array)
-        return Target([slot._replace(box=value._box)], lambda: Shard(result(), value.shape, value.start))
+        [destination], result = _inner(value).target(value.array)
+        return Target([destination._replace(box=value._box)], lambda: Shard(result(), value.shape, value.start))
 
     def wrap(self, array: Array, dtype: DType) -> Any:
         return adapters.named("numpy").wrap(array, dtype)

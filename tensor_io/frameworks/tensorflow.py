@@ -14,7 +14,7 @@ from ..core import dtypes
 from ..core.boxes import Shape
 from ..core.dtypes import Array, DType
 from ..core.kinds import Kind
-from .base import Fetcher, Framework, Part, Slot, Target, as_numpy
+from .base import Destination, Fetcher, Framework, Part, Target, as_numpy
 
 
 class TensorflowAdapter(Framework):
@@ -42,8 +42,8 @@ class TensorflowAdapter(Framework):
         if not isinstance(value, tf.Variable):
             return super().target(value)
         dtype = self.describe(value)[0]
-        slot = Slot(None, deliver=lambda array: value.assign(self.wrap(array, dtype)), home=id(value))
-        return Target([slot], lambda: value)
+        destination = Destination(None, deliver=lambda array: value.assign(self.wrap(array, dtype)), home=id(value))
+        return Target([destination], lambda: value)
 
     def identity(self, value: Any) -> Hashable:
         return id(value) if isinstance(value, tf.Variable) else None

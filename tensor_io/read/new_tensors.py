@@ -12,11 +12,11 @@ from filesystems.internal import Progress, described, reporting
 from ..core import casting, quantized
 from ..core.dtypes import Array, DType
 from ..core.notices import some
-from ..frameworks.base import Slot
+from ..frameworks.base import Destination
 from . import assembly
 from .catalog import Catalog
+from .destinations import Filling, fill_destinations
 from .options import device_for
-from .slots import Filling, fill_slots
 
 
 def load_converted(
@@ -46,19 +46,21 @@ def load_converted(
             array = casting.checked_cast(key, array, old, new, "cast to a wider type, or load it without cast")
         keep(key, new, array)
 
-    def slot_for(key: str) -> Slot:
+    def destination_for(key: str) -> Destination:
         dtype, shape, _ = reader.specs[key]
         if cast_to and dtype.is_float and dtype is not cast_to:
             dtype.require_in_numpy(key)
             cast_to.require_in_numpy(key)
-            return Slot(None, deliver=functools.partial(keep_cast, key, dtype, cast_to))
+            return Destination(None, deliver=functools.partial(keep_cast, key, dtype, cast_to))
         if device is not None and key in reader.extents:
             loaded[key] = framework.empty_on(device, shape, dtype)
             if loaded[key] is not None:  # so its bytes can go straight there
-                return framework.target(loaded[key]).slots[0]
-        return Slot(None, deliver=functools.partial(keep, key, dtype))
+                return framework.target(loaded[key]).destinations[0]
+        return Destination(None, deliver=functools.partial(keep, key, dtype))
 
-    fill_slots(catalog, [Filling(key, reader.specs[key], framework, slot_for(key)) for key in keys], progress)
+    fill_destinations(
+        catalog, [Filling(key, reader.specs[key], framework, destination_for(key)) for key in keys], progress
+    )
     return [loaded[key] for key in keys]
 
 

@@ -16,7 +16,7 @@ from ...core.dtypes import Array, DType
 from ...core.holders import SKIPPED, Fit, Holder, Loose, RestoreOrder
 from ...core.structure import ABSENT, Tree
 from .. import adapters
-from ..base import Framework, Part, Slot, Target
+from ..base import Destination, Framework, Part, Target
 from . import files, hooks
 
 _UNNAMED = re.compile(r"(keras_)?variable(_\d+)?")
@@ -42,8 +42,8 @@ class KerasAdapter(Framework):
 
     def target(self, value: Any) -> Target:
         backend, (dtype, _) = _backend(value), self.describe(value)
-        slot = Slot(None, deliver=lambda array: value.assign(backend.wrap(array, dtype)), home=id(value))
-        return Target([slot], lambda: value)
+        destination = Destination(None, deliver=lambda array: value.assign(backend.wrap(array, dtype)), home=id(value))
+        return Target([destination], lambda: value)
 
     def identity(self, value: Any) -> Hashable:
         return id(value)

@@ -16,7 +16,7 @@ from ...core import dtypes, packing
 from ...core.boxes import Box, Shape
 from ...core.dtypes import PACKED_F4, Array, DType
 from ...core.kinds import Kind
-from ..base import DeviceSink, Fetcher, Framework, Part, Slot, Target, as_numpy
+from ..base import Destination, DeviceSink, Fetcher, Framework, Part, Target, as_numpy
 from .staging import CudaSource
 
 # torch's int4 and the like are placeholders without storage rules.
@@ -233,19 +233,19 @@ class TorchAdapter(Framework):
         if not hasattr(value, "device_mesh") and _repeats_memory(value):  # nothing to write to
             return super().target(value)
         parts = [(box, local) for box, local in _local(value) if box is None or local.numel()]
-        slots = [self._slot(box, local, _memory_of(local) or (id(value), box)) for box, local in parts]
-        return Target(slots, lambda: value)
+        destinations = [self._destination(box, local, _memory_of(local) or (id(value), box)) for box, local in parts]
+        return Target(destinations, lambda: value)
 
-    def _slot(self, box: Box | None, local: Any, home: Hashable) -> Slot:
+    def _destination(self, box: Box | None, local: Any, home: Hashable) -> Destination:
         dtype = _OUR_TYPES[local.dtype]
         if dtype is PACKED_F4:
             pairs = local.view(torch.uint8)
-            return Slot(
+            return Destination(
                 _unpacked_box(box), None, lambda array: pairs.copy_(torch.from_numpy(packing.pack(array))), home
             )
         if _is_plain_memory(local):
-            return Slot(box, _as_array(local))
-        return Slot(
+            return Destination(box, _as_array(local))
+        return Destination(
             box, deliver=lambda array: local.copy_(self.wrap(array, dtype)), home=home, sink=_device_sink(local)
         )
 

@@ -11,8 +11,8 @@ from ...core.dtypes import STRING, DType
 from ...core.structure import ABSENT, Ref, Tree, bare
 from ...frameworks.base import Framework
 from ...frameworks.shard import part_like
+from ..destinations import Filling
 from ..options import LoadOptions, device_for
-from ..slots import Filling
 from .outcome import Build, Building, Misfit, Place
 from .stored import Stored
 
@@ -80,10 +80,12 @@ class Arrays:
         target = array.make_target(array.value) if array.make_target else framework.with_memory(array.value, device)
         if target is not array.value and (tie := array.identity()):
             target = self._new_memory.setdefault(tie, target)
-        slots, result = framework.target(target)
+        destinations, result = framework.target(target)
         self.targets.append((array, key))
-        for slot in slots:
-            self.fillings.append(Filling(key, self._stored.specs[key], framework, slot, cast_to, template=array.value))
+        for destination in destinations:
+            self.fillings.append(
+                Filling(key, self._stored.specs[key], framework, destination, cast_to, template=array.value)
+            )
         return functools.partial(_filled, framework, target, result, device)
 
 

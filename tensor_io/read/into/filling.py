@@ -14,9 +14,9 @@ from ...core.notices import some, warn
 from ...frameworks import adapters
 from ...frameworks.base import Framework
 from ..catalog import Catalog
+from ..destinations import Filling, fill_destinations
 from ..new_tensors import load_converted
 from ..options import LoadOptions
-from ..slots import Filling, fill_slots
 from . import first_pass, ties
 from .advice import advice_for
 from .match import match
@@ -55,7 +55,7 @@ def load_into(
         if when_verified:
             when_verified()
         begun.update([filling.key for filling in fillings])
-        fill_slots(catalog, fillings, options.progress)
+        fill_destinations(catalog, fillings, options.progress)
 
     # 4. Make the result, and give its objects their state.
     ranks.current_load().when_read()

@@ -14,25 +14,25 @@ from ...core.dtypes import Array
 from ...core.tensors import BLOCK_BYTES
 from ...formats.bundle.patch import PatchReader
 from ...formats.shared.reader import Reader
-from .. import slots, streaming
+from .. import destinations, streaming
 from ..catalog import Catalog
-from ..slots import Filling
+from ..destinations import Filling
 
 _FILES_SURE_TO_STAY_OPEN = 32  # a reader closes some if it has many
 
 
-def _read_in_runs(catalog: Catalog, fillings: Sequence[Filling], take: slots.Take, meter: Meter) -> None:
+def _read_in_runs(catalog: Catalog, fillings: Sequence[Filling], take: destinations.Take, meter: Meter) -> None:
     """As `read_in_batches`, but a large tensor comes in several runs, in C order. Only a slice of one is held whole."""
     batched = []
     for each in fillings:
         # A stream always verifies, so it cannot serve `verify=False`.
-        if each.nbytes > slots.BATCH_BYTES and each.shape == each.stored.shape and catalog.verify:
+        if each.nbytes > destinations.BATCH_BYTES and each.shape == each.stored.shape and catalog.verify:
             for run in streaming.stream(catalog.reader, each.key):
                 meter.add(run.nbytes)
-                take(each, slots.in_slots_type(catalog, each, run))
+                take(each, destinations.in_destinations_type(catalog, each, run))
         else:
             batched.append(each)
-    slots.read_in_batches(catalog, batched, take, meter)
+    destinations.read_in_batches(catalog, batched, take, meter)
 
 
 def may_not_fit(fillings: Sequence[Filling]) -> list[Filling]:
@@ -43,7 +43,7 @@ def may_not_fit(fillings: Sequence[Filling]) -> list[Filling]:
 def check(catalog: Catalog, fillings: Sequence[Filling]) -> None:
     """Reads and casts what these targets would get, and raises what filling them would. It changes none."""
     if fillings:
-        slots.require_readable(catalog, fillings)
+        destinations.require_readable(catalog, fillings)
         _read_in_runs(catalog, fillings, lambda filling, values: None, SILENT)
 
 
@@ -68,8 +68,8 @@ class LocalCopy(Closing):
 
     def fetch(self, catalog: Catalog, fillings: Sequence[Filling], progress: Progress) -> None:
         """Reads, verifies and casts the values of these fillings, and keeps them. No target changes."""
-        slots.require_readable(catalog, fillings)
-        with slots.meter_for(catalog, fillings, progress) as meter:
+        destinations.require_readable(catalog, fillings)
+        with destinations.meter_for(catalog, fillings, progress) as meter:
             _read_in_runs(catalog, fillings, self._keep, meter)
 
     def _keep(self, filling: Filling, run: Array) -> None:
@@ -84,18 +84,18 @@ class LocalCopy(Closing):
     def fill_targets(self) -> None:
         """Gives each target the values that `fetch` has kept for it."""
         for filling, start, strings in self._kept:
-            dtype, shape, memory = filling.cast_to or filling.stored.dtype, filling.shape, filling.slot.memory
+            dtype, shape, memory = filling.cast_to or filling.stored.dtype, filling.shape, filling.destination.memory
             if strings:
-                slots.put(filling, np.concatenate(strings).reshape(shape))
+                destinations.put(filling, np.concatenate(strings).reshape(shape))
                 continue
             out = filling.framework.empty(shape, dtype) if memory is None else memory
             for box in boxes.blocks(shape, dtype.itemsize, BLOCK_BYTES):
                 stop = start + boxes.volume(box) * dtype.itemsize
                 block = np.frombuffer(self._spool.read(start, stop), dtype.storage).reshape(boxes.shape_of(box))
-                out[boxes.as_index(box)] = slots.viewed_as(out, block)
+                out[boxes.as_index(box)] = destinations.viewed_as(out, block)
                 start = stop
             if memory is None:
-                slots.put(filling, out)
+                destinations.put(filling, out)
 
     def close(self) -> None:
         self._spool.clear()

@@ -5,7 +5,8 @@ The two trees are walked side by side, and each place is matched by its path. Fo
 
 - "w" is an array. It needs a stored tensor of its shape and type, and is filled with that.
 - "step" is a plain value, which gives way to whatever is stored.
-- "optimizer" is an object. Its holder gives a template for its state, and hands it that state at the end.
+- "optimizer" is an object. A *holder* (`core/holders.py`) adapts each class of objects: it gives a template for the
+  state, and hands the object that state at the end. `frameworks/torch/optimizers.py` pairs the state with parameters.
 - A stored tensor for which the walk finds no place is extra.
 
 Start at `match`, and then read `walk`, which chooses the rule for each place.

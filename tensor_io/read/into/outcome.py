@@ -16,7 +16,7 @@ from ...core.structure import Ref, Tree
 from ...frameworks import adapters
 from ...frameworks.base import Framework
 from ..catalog import Catalog
-from ..slots import Filling
+from ..destinations import Filling
 
 
 class Misfit(enum.Enum):

@@ -17,7 +17,7 @@ from ...formats.shared import digests
 from ...frameworks.numpy import byte_bounds
 from .. import assembly
 from ..catalog import Catalog
-from ..slots import Filling
+from ..destinations import Filling
 from .outcome import Match, Misfit
 
 
@@ -60,9 +60,9 @@ def _sharing(fillings: Sequence[Filling]) -> Iterator[tuple[int, int]]:
     first_at: dict[Hashable, int] = {}
     spans = []
     for number, filling in enumerate(fillings):
-        memory = filling.slot.memory
+        memory = filling.destination.memory
         bounds = (0, 0) if memory is None else byte_bounds(memory)
-        home = filling.slot.home if memory is None else (bounds, memory.shape, memory.strides)
+        home = filling.destination.home if memory is None else (bounds, memory.shape, memory.strides)
         if home is not None and first_at.setdefault(home, number) != number:
             yield first_at[home], number
         elif memory is not None and memory.size:
@@ -92,15 +92,17 @@ class _Comparer:
         self._read = functools.lru_cache(maxsize=2)(functools.partial(assembly.read_new, catalog.reader))
 
     def _values(self, filling: Filling) -> Array:
-        values = self._read(filling.key, filling.slot.box, self._catalog.verify)
+        values = self._read(filling.key, filling.destination.box, self._catalog.verify)
         return casting.cast(values, filling.stored.dtype, filling.cast_to, lambda: None) if filling.cast_to else values
 
     def agree(self, first: Filling, second: Filling) -> bool:
         """Whether filling the second would leave the first as it is stored."""
-        one, other = first.slot.memory, second.slot.memory
+        one, other = first.destination.memory, second.destination.memory
         if one is not None and other is not None and one.__array_interface__ != other.__array_interface__:
             return self._agree_in_overlap(*sorted([(one, first), (other, second)], key=lambda pair: pair[0].nbytes))
-        if first.slot.box == second.slot.box and (first.key == second.key or self._have_one_checksum(first, second)):
+        if first.destination.box == second.destination.box and (
+            first.key == second.key or self._have_one_checksum(first, second)
+        ):
             return True
         return _are_equal(self._values(first), self._values(second))
 

@@ -31,9 +31,9 @@ from ...formats.bundle.differences import Changes
 from ...formats.bundle.patch import Link, PatchReader, Stored
 from ...formats.shared import digests
 from ...formats.shared.reader import Reader
-from ...read import assembly, slots
+from ...read import assembly, destinations
+from ...read.destinations import Filling
 from ...read.ranges import read_to_host
-from ...read.slots import Filling
 
 _FEW_CHANGES = 40  # elements for each byte of their differences. Decoded, those take about 10 times their bytes
 
@@ -63,7 +63,7 @@ class _Target:
     @property
     def is_in_place(self) -> bool:
         """Whether `values` is the very memory that the load would fill."""
-        memory = self.filling.slot.memory
+        memory = self.filling.destination.memory
         is_array = memory is not None and isinstance(self.values, np.ndarray)
         return is_array and self.values.__array_interface__ == memory.__array_interface__  # type: ignore[union-attr]
 
@@ -109,7 +109,8 @@ class CatchUp:
         if filling.is_tied or not digests.of_tensor(reader, key) or (values := _values_of(filling)) is None:
             return None
         parts = [
-            _Part(piece.box, overlap, [], []) for piece, overlap in assembly.overlapping(reader, key, filling.slot.box)
+            _Part(piece.box, overlap, [], [])
+            for piece, overlap in assembly.overlapping(reader, key, filling.destination.box)
         ]
         if isinstance(reader, PatchReader) and self._since:
             for part in parts:
@@ -154,7 +155,7 @@ class CatchUp:
 
     def _has_digests(self, filling: Filling) -> bool:
         """Whether the checkpoint's digests are those of this target's own bytes."""
-        overlaps = assembly.overlapping(self._reader, filling.key, filling.slot.box)
+        overlaps = assembly.overlapping(self._reader, filling.key, filling.destination.box)
         has_whole_pieces = all(boxes.volume(each.in_box) == boxes.volume(piece.box) for piece, each in overlaps)
         return has_whole_pieces and not filling.cast_to and digests.are_of_bytes(self._reader)
 
@@ -193,10 +194,10 @@ class CatchUp:
         parallel.for_each(self._apply, [each for each in self._proved if not each.is_in_place], 1)
 
     def _apply(self, target: _Target) -> None:
-        filling, slot = target.filling, target.filling.slot
+        filling, destination = target.filling, target.filling.destination
         is_changed = any(part.differences for part in target.parts)
         # An immutable array has no `home`. It is made anew, and so needs its values even if they are the same.
-        if not is_changed and (target.is_in_place or (slot.memory is None and slot.home is not None)):
+        if not is_changed and (target.is_in_place or (destination.memory is None and destination.home is not None)):
             if not self._has_digests(filling):
                 self._mark(filling, self._old_marks[_mark_key(filling)].own)
             return
@@ -212,7 +213,7 @@ class CatchUp:
         if not self._has_digests(filling):
             self._mark_values(filling, values)
         if not target.is_in_place:
-            slots.put(filling, values)
+            destinations.put(filling, values)
 
     # Marks
 
@@ -220,7 +221,7 @@ class CatchUp:
         """For a target that the load will fill: the same, but so that its mark is made if it needs one."""
         if self._has_digests(filling) or not digests.of_tensor(self._reader, filling.key):
             return filling
-        if filling.slot.memory is not None or (deliver := filling.slot.deliver) is None:
+        if filling.destination.memory is not None or (deliver := filling.destination.deliver) is None:
             self._to_mark.append(filling)
             return filling
 
@@ -228,7 +229,7 @@ class CatchUp:
             self._mark_values(filling, values)
             deliver(values)
 
-        return filling._replace(slot=filling.slot._replace(deliver=mark_and_deliver, sink=None))
+        return filling._replace(destination=filling.destination._replace(deliver=mark_and_deliver, sink=None))
 
     def _mark_values(self, filling: Filling, values: Array) -> None:
         self._mark(filling, _own_hash(filling, _runs(_Target(filling, values, []), boxes.whole(filling.shape))))
@@ -238,20 +239,24 @@ class CatchUp:
 
     def finish(self) -> None:
         """Makes the marks of the targets that the load has filled in place."""
-        in_memory = [(each, each.slot.memory) for each in self._to_mark if each.slot.memory is not None]
+        in_memory = [(each, each.destination.memory) for each in self._to_mark if each.destination.memory is not None]
         parallel.for_each(lambda pair: self._mark_values(*pair), in_memory, memory_threads())
 
 
 def _mark_key(filling: Filling) -> Hashable:
-    return filling.key, filling.stored, filling.slot.box, filling.cast_to
+    return filling.key, filling.stored, filling.destination.box, filling.cast_to
 
 
 def _without_repeats(fillings: Sequence[Filling]) -> Iterator[Filling]:
     """Of tied targets that are the very same memory, only the first. A difference must not be added twice."""
     seen: set[Hashable] = set()
     for each in fillings:
-        memory = each.slot.memory
-        home = each.slot.home if memory is None else (memory.ctypes.data, memory.shape, memory.strides, memory.itemsize)
+        memory = each.destination.memory
+        home = (
+            each.destination.home
+            if memory is None
+            else (memory.ctypes.data, memory.shape, memory.strides, memory.itemsize)
+        )
         if not (each.is_tied and home in seen):
             yield each
         seen.add(home)
@@ -264,7 +269,7 @@ def _values_of(filling: Filling) -> Any:
         parts = filling.framework.parts(filling.template)
     except InvalidArgumentError:  # it is only a description
         return None
-    values = next((values for box, values in parts if (box or whole) == (filling.slot.box or whole)), None)
+    values = next((values for box, values in parts if (box or whole) == (filling.destination.box or whole)), None)
     return None if isinstance(values, np.ndarray) and not dtypes.is_native(values.dtype) else values
 
 

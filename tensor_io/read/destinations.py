@@ -1,4 +1,4 @@
-"""Reads stored tensors into slots: in place, straight into a device, or through new arrays that are handed on."""
+"""Reads stored tensors to their destinations: in place, straight into a device, or through new arrays."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..core import boxes, casting
 from ..core.boxes import Shape
 from ..core.dtypes import Array, DType
 from ..formats.shared.reader import Spec
-from ..frameworks.base import Framework, Slot
+from ..frameworks.base import Destination, Framework
 from . import assembly
 from .assembly import Request
 from .catalog import Catalog
@@ -29,15 +29,15 @@ class Filling(NamedTuple):
     key: str
     stored: Spec
     framework: Framework
-    slot: Slot
+    destination: Destination
     cast_to: DType | None = None
-    is_tied: bool = False  # its slot shares memory with that of an earlier filling
+    is_tied: bool = False  # its destination shares memory with that of an earlier filling
     template: Any = None  # the array of `into` that it is for
 
     @property
     def shape(self) -> Shape:
-        """Of the part that the slot takes."""
-        return self.stored.shape if self.slot.box is None else boxes.shape_of(self.slot.box)
+        """Of the part that the destination takes."""
+        return self.stored.shape if self.destination.box is None else boxes.shape_of(self.destination.box)
 
     @property
     def nbytes(self) -> int:
@@ -45,11 +45,11 @@ class Filling(NamedTuple):
         return math.prod(self.shape) * self.stored.dtype.itemsize
 
 
-Take: TypeAlias = Callable[[Filling, Array], object]  # is given a filling's values, in the type of its slot
+Take: TypeAlias = Callable[[Filling, Array], object]  # is given a filling's values, in the type of its destination
 
 
-def fill_slots(catalog: Catalog, fillings: Sequence[Filling], progress: Progress) -> None:
-    """Fills each slot by the cheapest way that it allows. After DATA_LOSS their contents are undefined."""
+def fill_destinations(catalog: Catalog, fillings: Sequence[Filling], progress: Progress) -> None:
+    """Fills each destination by the cheapest way that it allows. After DATA_LOSS their contents are undefined."""
     reader = catalog.reader
     require_readable(catalog, fillings)
     in_place: list[Request] = []
@@ -57,12 +57,12 @@ def fill_slots(catalog: Catalog, fillings: Sequence[Filling], progress: Progress
     to_device: list[Filling] = []
     through_arrays: list[Filling] = []
     for each in fillings:
-        key, stored, _, slot, cast_to, is_tied, _ = each
+        key, stored, _, destination, cast_to, is_tied, _ = each
         if cast_to:
             through_arrays.append(each)
-        elif slot.memory is not None:
-            (tied_in_place if is_tied else in_place).append(Request(key, slot.box, slot.memory))
-        elif slot.sink and not is_tied and key in reader.extents and each.shape == stored.shape:
+        elif destination.memory is not None:
+            (tied_in_place if is_tied else in_place).append(Request(key, destination.box, destination.memory))
+        elif destination.sink and not is_tied and key in reader.extents and each.shape == stored.shape:
             to_device.append(each)
         else:
             through_arrays.append(each)
@@ -71,14 +71,14 @@ def fill_slots(catalog: Catalog, fillings: Sequence[Filling], progress: Progress
         for request in tied_in_place:  # one at a time, or one thread would checksum what another is writing
             assembly.fill(reader, [request], catalog.verify, meter)
         if keys := [each.key for each in to_device]:
-            sinks = [each.slot.sink for each in to_device if each.slot.sink]
+            sinks = [each.destination.sink for each in to_device if each.destination.sink]
             read_to_device(reader, [reader.extents[key] for key in keys], keys, sinks, catalog.verify, meter)
         read_in_batches(catalog, through_arrays, put, meter)
 
 
 def require_readable(catalog: Catalog, fillings: Iterable[Filling]) -> None:
-    """Refuses fillings whose tensors are known to be unreadable, before any slot changes."""
-    assembly.require_readable(catalog.reader, [(each.key, each.slot.box) for each in fillings])
+    """Refuses fillings whose tensors are known to be unreadable, before any destination changes."""
+    assembly.require_readable(catalog.reader, [(each.key, each.destination.box) for each in fillings])
 
 
 def meter_for(catalog: Catalog, fillings: Iterable[Filling], progress: Progress) -> Meter:
@@ -95,16 +95,16 @@ def read_in_batches(catalog: Catalog, fillings: Sequence[Filling], take: Take, m
     batch: collections.deque[Request] = collections.deque()
     first = batch_bytes = 0
     for stop, each in enumerate(fillings, 1):
-        batch.append(Request(each.key, each.slot.box, each.framework.empty(each.shape, each.stored.dtype)))
+        batch.append(Request(each.key, each.destination.box, each.framework.empty(each.shape, each.stored.dtype)))
         batch_bytes += batch[-1].out.nbytes
         if batch_bytes >= BATCH_BYTES or stop == len(fillings):
             assembly.fill(catalog.reader, batch, catalog.verify, meter)
             for filling in fillings[first:stop]:  # no name holds an array, so each is freed once it has been taken
-                take(filling, in_slots_type(catalog, filling, batch.popleft().out))
+                take(filling, in_destinations_type(catalog, filling, batch.popleft().out))
             first, batch_bytes = stop, 0
 
 
-def in_slots_type(catalog: Catalog, filling: Filling, values: Array) -> Array:
+def in_destinations_type(catalog: Catalog, filling: Filling, values: Array) -> Array:
     """Casts stored values, if the filling asks for that. Gives INVALID_ARGUMENT for one that the type cannot hold."""
     if (new := filling.cast_to) is None:
         return values
@@ -117,12 +117,12 @@ def in_slots_type(catalog: Catalog, filling: Filling, values: Array) -> Array:
 
 
 def put(filling: Filling, values: Array) -> None:
-    """Gives a slot all its values, which are of its storage type."""
-    slot = filling.slot
-    if slot.memory is not None:
-        slot.memory[...] = viewed_as(slot.memory, values)
-    elif slot.deliver:
-        slot.deliver(values)
+    """Gives a destination all its values, which are of its storage type."""
+    destination = filling.destination
+    if destination.memory is not None:
+        destination.memory[...] = viewed_as(destination.memory, values)
+    elif destination.deliver:
+        destination.deliver(values)
 
 
 def viewed_as(memory: Array, values: Array) -> Array:
