@@ -102,8 +102,8 @@ def _print_values(title: str, values: dict[Any, Any], show: Callable[[Any], str]
 
 
 def _steps(run: Run) -> list[dict[str, Any]]:
-    if run.notes_fault:
-        warn(f"{run.notes_fault}; so no pin or added metric shows")
+    if run.metadata_fault:
+        warn(f"{run.metadata_fault}; so no pin or added metric shows")
     best = retention_of(run, {}).best(run)
     return [
         {

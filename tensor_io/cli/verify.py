@@ -43,8 +43,8 @@ def _losses(directory: Location, run: Run) -> Iterator[tuple[Location, str]]:
         yield directory, f"step {pinned} is gone, though it is pinned"
     for sign in latest.unfinished_after(run, run.steps[-1]):
         yield directory, sign
-    if run.notes_fault:
-        yield directory, str(run.notes_fault)
+    if run.metadata_fault:
+        yield directory, str(run.metadata_fault)
     if not run.orphans.isdisjoint(run.in_state_file[-1:]):
         return  # the loss of its latest has been named
     try:

@@ -17,13 +17,13 @@ from ..storage.run_index.steps import Run, Step, number_in, step_name
 
 
 def _edit(index: RunIndex, numbers: Collection[int], work: Callable[[Run, Lock], None]) -> None:
-    """Calls `work` under the run's lock. It refuses if one of these steps is not there, or the notes are damaged."""
+    """Calls `work` under the run's lock. It refuses if one of these steps is missing, or its metadata is damaged."""
 
     def checked(run: Run) -> Run:
         for number in set(numbers).difference(step.number for step in run.steps):
             run.find(number)
-        if run.notes_fault:
-            raise run.notes_fault
+        if run.metadata_fault:
+            raise run.metadata_fault
         return run
 
     checked(index.scan())  # before a lock is made where there may be no run
@@ -31,14 +31,14 @@ def _edit(index: RunIndex, numbers: Collection[int], work: Callable[[Run, Lock],
 
 
 def _edit_notes(index: RunIndex, numbers: Collection[int], change: Callable[[Run], object]) -> None:
-    """Writes the notes as `change` leaves them, without the metrics of steps that are gone or were saved again."""
+    """Writes the run's metadata as `change` leaves it, without the metrics of steps that are gone or saved again."""
 
     def work(run: Run, lock: Lock) -> None:
         change(run)
         sequences = {step: details.sequence for step, details in run.known.items() if not details.damage}
         commits = {(step.number, sequence) for step, sequence in sequences.items()}
         unknown = {step.number for step in run.steps if step not in sequences}
-        metrics = {key: values for key, values in run.notes.metrics.items() if key in commits or key[0] in unknown}
+        metrics = {key: values for key, values in run.metadata.metrics.items() if key in commits or key[0] in unknown}
         with StagedFile(run.directory.child(run_metadata.NAME), checked=False) as file:
             file.before_commit = lock.check
             file.append(run_metadata.encode(run_metadata.RunMetadata(run.pinned, metrics)))
@@ -52,7 +52,7 @@ def add_metrics(index: RunIndex, number: int, scores: dict[str, float]) -> None:
 
     def change(run: Run) -> None:
         [details] = run.details([run.find(number)]).values()
-        run.notes.metrics.setdefault((number, details.sequence), {}).update(scores)
+        run.metadata.metrics.setdefault((number, details.sequence), {}).update(scores)
 
     _edit_notes(index, [number], change)
 
@@ -80,7 +80,7 @@ def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
 
     `index` is the target's.
     """
-    noted = source.pinned.union(number for number, _ in source.notes.metrics)
+    noted = source.pinned.union(number for number, _ in source.metadata.metrics)
 
     def commits_in(run: Run) -> set[run_metadata.StepCommit]:
         steps = [step for step in run.steps if step.number in noted]
@@ -91,7 +91,7 @@ def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
         if number in source.pinned - target.pinned:
             pin(index, number)
             has_changed = True
-        added, known = (run.notes.metrics.get((number, sequence), {}) for run in (source, target))
+        added, known = (run.metadata.metrics.get((number, sequence), {}) for run in (source, target))
         if not run_metadata.has_all(known, added):
             add_metrics(index, number, added)
             has_changed = True

@@ -287,8 +287,8 @@ class CheckpointManager(Closing):
 
     @staticmethod
     def _scan_with_notes(index: RunIndex) -> Run:
-        if (run := index.scan(thorough=True)).notes_fault:
-            warn(f"{run.notes_fault}; so no pin or added metric shows")
+        if (run := index.scan(thorough=True)).metadata_fault:
+            warn(f"{run.metadata_fault}; so no pin or added metric shows")
         return run
 
     def path(self, step: SupportsIndex) -> str:

@@ -18,12 +18,12 @@ from ..storage.run_index.steps import Run, Step, is_step_name
 _log = logger(__name__)
 
 
-def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Callable[[], object]) -> None:
-    """Calls `after`, then removes the expired steps and lets go of the run's lock. A step that is being written stays.
+def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, first: Callable[[], object]) -> None:
+    """Calls `first`, then removes the expired steps and lets go of the run's lock. A step that is being written stays.
 
-    A failure of `after` raises, and nothing is removed. A failure to remove only warns.
+    A failure of `first` raises, and nothing is removed. A failure to remove only warns.
 
-    Usually one step expires. Its own lock is taken while `after` runs, and let go of together with the run's, which
+    Usually one step expires. Its own lock is taken while `first` runs, and let go of together with the run's, which
     saves two round trips.
     """
 
@@ -42,7 +42,7 @@ def prune(run: Run, lock: Lock, expired: list[Step], durable: bool, *, after: Ca
     may_remove = False
     try:
         with contextlib.ExitStack() as held:
-            parallel.together(run.directory, after, take_early)
+            parallel.together(run.directory, first, take_early)
             may_remove = True
             still_needed: set[str] = set()  # by a patch that could not be removed
             for name, removal in _removals(run, expired, unfinished).items():

@@ -78,9 +78,13 @@ class Retention:
         warn(f"{run.directory}: no step has the best_metric {self.best_metric!r}, {others}, so {outcome}")
 
     def expired(self, run: Run, just_saved: str) -> list[Step]:
-        """The steps to prune. Only a manager's expire, and only those from before the save just made."""
-        if run.notes_fault:
-            warn(f"{run.notes_fault}; nothing is pruned meanwhile")
+        """Gives the steps to prune: those that a manager saved before `just_saved`, and that no option or pin keeps.
+
+        A step whose record is damaged cannot show that a manager made it, so it is neither counted nor pruned. A
+        *patch*, which a `Publisher` stores as differences, also keeps the earlier steps that it needs.
+        """
+        if run.metadata_fault:
+            warn(f"{run.metadata_fault}; nothing is pruned meanwhile")
             return []
         details = run.details(self._deciding(run))
         if self.is_metric_missing(run):

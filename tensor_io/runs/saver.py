@@ -212,7 +212,7 @@ class Saver:
         def work(run: Run, lock: Lock) -> None:
             expired = self._expired(run, name)
             announce = functools.partial(pointer.announce, run, lock, name, expired, durable)
-            prune(run, lock, expired, durable, after=announce)
+            prune(run, lock, expired, durable, first=announce)
 
         pointer.with_lock(self.index, work, just_saved=name)
 
@@ -226,8 +226,8 @@ def require_free(run: Run, number: int, overwrite: bool) -> None:
         return
     if not overwrite:
         raise AlreadyExistsError(f"step {number} exists, as {run.find(number).name}, and overwrite is off")
-    if run.notes_fault:
-        raise run.notes_fault
+    if run.metadata_fault:
+        raise run.metadata_fault
     would_be_lost = [number, *(patch.number for patch in run.patches_of(number))]
     if pinned := run.pinned.intersection(would_be_lost):
         raise run_metadata.pinned_error(run.directory, next(iter(pinned)))

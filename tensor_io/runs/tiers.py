@@ -134,7 +134,7 @@ def metrics_in(tiers: Sequence[Run]) -> dict[int, dict[str, float]]:
         if step in intact[tier]:
             known_sequence, known = commits.pop(step.number, (None, {}))
             run = tiers[tier]
-            added = run.notes.metrics.get((step.number, run.known[step].sequence), {})
+            added = run.metadata.metrics.get((step.number, run.known[step].sequence), {})
             commits[step.number] = sequence, known | added if known_sequence == sequence else run.metrics(step)
     return {number: metrics for number, (_, metrics) in commits.items()}
 

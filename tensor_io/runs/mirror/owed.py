@@ -99,7 +99,7 @@ def beyond_upload(first_tier: Run, mirror: MirrorState) -> list[Step]:
 def with_unsent_metrics(first_tier: Run, mirror: MirrorState) -> list[Step]:
     """The steps that the mirror has, but not with all the metrics that have been added to them here."""
     unsent = set()
-    for (number, sequence), added in first_tier.notes.metrics.items():
+    for (number, sequence), added in first_tier.metadata.metrics.items():
         is_sent = run_metadata.has_all(mirror.metrics.get(number, {}), added)
         if not is_sent and mirror.sequences.get(number) == sequence:
             unsent.add(number)

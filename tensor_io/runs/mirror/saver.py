@@ -146,7 +146,7 @@ class MirroringSaver(Saver):
     def _prune_spared(self) -> None:
         def work(run: Run, lock: Lock) -> None:
             if run.named in run.names and not latest.is_edited(run) and (expired := self._expired(run, run.named)):
-                prune(run, lock, expired, True, after=lambda: pointer.forget(run, lock, expired))
+                prune(run, lock, expired, True, first=lambda: pointer.forget(run, lock, expired))
 
         if self._has_spared:
             pointer.with_lock(self._uploaders_index, work)

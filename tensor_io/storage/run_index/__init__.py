@@ -10,7 +10,7 @@ order, and each counts only where those before it say nothing:
 The file is written after a commit, so a crash leaves it behind, and it never overrules a sequence.
 
 **The latest step** is the last in that order, unless a person has edited the file to name another. If the run shows
-that it got further than that step, a later one is lost: a restore warns of it, and any other reader refuses.
+that it got further than that step, a later one is lost: a manager warns of it, and a load of the directory refuses.
 
 `scanning` finds the steps, `ordering` and `latest` apply the two rules, and `sequencing` and `pointer` write the first
 two sources. `joining` does that for a save that no manager makes.

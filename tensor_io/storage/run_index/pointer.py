@@ -1,6 +1,6 @@
 """Keeps a run's `checkpoint` file up to date, and provides the run's lock.
 
-The lock is held to change that file or the notes, and from before a step is found unpinned until it is gone. A writer
+The lock is held to change that file or the metadata, and from before a step is found unpinned until it goes. A writer
 may take a step's own lock while it holds the run's, and never the other way round.
 """
 
@@ -79,7 +79,7 @@ def announce(run: Run, lock: Lock, just_saved: str, expired: Collection[Step], d
     def require_same_metadata() -> None:
         is_there = run_metadata.NAME in fs.list_if_present(run.directory, run_metadata.NAME).files
         now = read_notes(run.directory) if is_there else run_metadata.RunMetadata()
-        if isinstance(now, OpError) or run_metadata.encode(now) != run_metadata.encode(run.notes):  # NaN is not NaN
+        if isinstance(now, OpError) or run_metadata.encode(now) != run_metadata.encode(run.metadata):  # NaN is not NaN
             raise described(ReplacedError("its pins or metrics changed meanwhile"), "prune", run.directory)
 
     def require_not_deleted() -> None:

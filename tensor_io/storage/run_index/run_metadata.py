@@ -1,4 +1,4 @@
-"""Reads and encodes a run's metadata, or *notes*: pins and added metrics, in one plain file beside the steps."""
+"""Reads and encodes a run's metadata: pins and added metrics, in one plain file beside the steps."""
 
 from __future__ import annotations
 
@@ -33,17 +33,17 @@ def has_all(known: Mapping[str, float], added: Mapping[str, float]) -> bool:
     return all(repr(value) == repr(known.get(name)) for name, value in added.items())
 
 
-def encode(notes: RunMetadata) -> bytes:
-    """The content of the file for these notes."""
+def encode(metadata: RunMetadata) -> bytes:
+    """The content of the file for this metadata."""
     metrics = [
         {
             "step": number,
             "sequence": sequence,
             "values": {name: structure.encode(each) for name, each in values.items()},
         }
-        for (number, sequence), values in notes.metrics.items()
+        for (number, sequence), values in metadata.metrics.items()
     ]
-    return json.dumps({"version": _VERSION, "pinned": sorted(notes.pinned), "metrics": metrics}).encode() + b"\n"
+    return json.dumps({"version": _VERSION, "pinned": sorted(metadata.pinned), "metrics": metrics}).encode() + b"\n"
 
 
 def _parse(data: bytes) -> RunMetadata:
@@ -65,7 +65,7 @@ def _parse(data: bytes) -> RunMetadata:
 
 
 def read(directory: Location) -> RunMetadata:
-    """Reads a run's notes. They are empty if there is no such file, and a damaged one gives DATA_LOSS."""
+    """Reads a run's metadata. It is empty if there is no such file, and a damaged one gives DATA_LOSS."""
 
     def attempt() -> RunMetadata:
         if (file := fs.open_if_file(directory.child(NAME))) is None:

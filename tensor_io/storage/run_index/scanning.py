@@ -1,4 +1,4 @@
-"""Looks at a run's directory: one listing, the `checkpoint` file, the notes, and as few records as the order needs."""
+"""Looks at a run: one listing, the `checkpoint` file, its metadata, and as few records as the order needs."""
 
 from __future__ import annotations
 
@@ -117,15 +117,15 @@ def _look(last: Run, coming: str | None) -> tuple[Run, Details | None]:
     if run_metadata.NAME in listing.files:
         noted = noted or read_notes(directory)
         if isinstance(noted, OpError):
-            run.notes_fault = noted
+            run.metadata_fault = noted
         else:
-            run.notes = noted
+            run.metadata = noted
     run.candidates = _steps_in(run)
     return run, early
 
 
 def read_notes(directory: Location) -> run_metadata.RunMetadata | OpError:
-    """The notes, or what is wrong with them. An outage or a denial raises."""
+    """The run's metadata, or what is wrong with it. An outage or a denial raises."""
     try:
         return run_metadata.read(directory)
     except (DataLossError, LimitError, UnimplementedError) as error:

@@ -161,8 +161,8 @@ class Run:
     listing: Listing
     state: state_file.State | None = None  # the `checkpoint` file
     unreadable: state_file.Unreadable | None = None  # in place of `state`
-    notes: RunMetadata = dataclasses.field(default_factory=RunMetadata)
-    notes_fault: OpError | None = None  # why `notes` is empty
+    metadata: RunMetadata = dataclasses.field(default_factory=RunMetadata)  # its pins and added metrics
+    metadata_fault: OpError | None = None  # why `metadata` is empty
     candidates: dict[str, Step] = dataclasses.field(default_factory=dict)  # by name; some may be gone, or foreign
     steps: list[Step] = dataclasses.field(default_factory=list)  # oldest first; two formats may share a number
     # The last of `steps`, which the scan has read to make sure of their order. It may be all of them.
@@ -241,7 +241,7 @@ class Run:
     @property
     def pinned(self) -> set[int]:
         """The numbers of the pinned steps, including those that are gone."""
-        return self.notes.pinned
+        return self.metadata.pinned
 
     @property
     def is_a_run(self) -> bool:
@@ -257,7 +257,7 @@ class Run:
     def metrics(self, step: Step) -> dict[str, float]:
         """A step's metrics: those that it was saved with, and those that were added."""
         details = self.details([step])[step]
-        return details.metrics | self.notes.metrics.get((step.number, details.sequence), {})
+        return details.metrics | self.metadata.metrics.get((step.number, details.sequence), {})
 
     def readable(self, steps: Sequence[Step]) -> list[Step]:
         """Those of these steps whose record is not damaged."""

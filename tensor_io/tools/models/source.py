@@ -64,8 +64,8 @@ def _path_of_step(source: PathArg | Location, step: Step) -> PathArg | Location:
 def _best_step(manager: CheckpointManager, directory: Location) -> int | None:
     """Gives the number of a run's best step, or None. It refuses a run whose damage or loss may hide a better one."""
     run = RunIndex(directory).scan(thorough=True)
-    if run.notes_fault:
-        raise DataLossError(f"{run.notes_fault}, and that may hide the best step: give a step's number")
+    if run.metadata_fault:
+        raise DataLossError(f"{run.metadata_fault}, and that may hide the best step: give a step's number")
     # Shards beyond the step that the run names as its latest are on their way, as in a mirror.
     reached = number_in(run.named) if run.named else math.inf
     lost = {name for name in run.orphans if name in run.in_state_file or number_in(name) < reached}
