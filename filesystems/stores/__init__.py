@@ -8,8 +8,7 @@ To add a store:
 1. Subclass `Backend`, whose methods `core/backend.py` documents, and declare its `Guarantees`. An object store
    subclasses `ObjectStore` instead, and supplies the abstract methods in `objects/client.py`.
 2. Give it the constructor `(protocol, authority, options)`, which must not connect yet.
-3. Add a line to `_STORES` below, and an extra for its driver to `pyproject.toml`.
-4. Add it to `tests/support/stores.py`, which runs the shared tests on it.
+3. Add a line to `_STORES` below. docs/architecture.md lists the other tables, extras and tests that name each store.
 
 `shared` has the parts that a remote store builds on.
 """

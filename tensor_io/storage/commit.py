@@ -28,8 +28,9 @@ To remove or prune: steps 1 and 3, then delete the record, then its shards, then
 of a training run, to keep it from being replaced or removed. `refusals` checks that for a save, and the caller does for
 a removal.
 
-A journal stays past step 7 until it is *settled*: its writer has ended and left no request unanswered, or an hour has
-passed. Each step is durable before the next. docs/commit-protocol.md has an example, and what each failure leaves.
+A journal stays past step 7 until it is *settled*: its writer has ended and reported no unanswered request, or an hour
+has passed. Each step is durable before the next. docs/commit-protocol.md has an example, what each failure leaves, and
+the few things that a late request can still do.
 """
 
 from __future__ import annotations

@@ -127,7 +127,7 @@ class LiveSource:
         return gone.union(*map(layouts.records_for, claimed))
 
     def newest_steps(self) -> dict[str, layouts.StepName]:
-        """Gives the step of each run that was committed last, by the run's stem."""
+        """Gives the step of each run whose record has the newest modification time, by the run's stem."""
         oldest_first = sorted(self.now.files, key=lambda name: self.now.files[name].stat.mtime_nsec)
         steps = (layouts.step_of(name) for name in oldest_first if not layouts.records_of(name))
         return {step.stem: step for step in steps if step}

@@ -14,9 +14,11 @@ new one is whole.
 
 | if | then |
 |---|---|
-| a rank raises | all raise its error, and rank 0 deletes what was written |
+| a rank raises before the commit | all raise its error, and rank 0 deletes what was written |
+| rank 0 raises after it, as in deleting the old shards | all raise its error, but the new checkpoint stands |
 | a rank dies or is slow before its last report | the others give DEADLINE_EXCEEDED after the group's `timeout` |
-| another rank than 0 dies after that report | the commit goes ahead |
+| that happens while safetensors' pieces are exchanged | they give UNAVAILABLE, when torch's collective fails |
+| another rank than 0 dies after its last report | the commit goes ahead |
 | rank 0 dies while it commits | the others wait for a second `timeout`, and raise that it may have succeeded |
 """
 
