@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import sys
 import threading
 import time
@@ -15,6 +17,7 @@ from .sizes import format_size
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
 _REDRAW_SECONDS = 0.2
+_LONGEST_LABEL = 30
 
 
 def require_progress(progress: object) -> None:
@@ -26,45 +29,43 @@ def require_progress(progress: object) -> None:
 class Bar:
     """A progress bar on stderr, and its `progress` function.
 
-    rich lays out the line, and a carriage return redraws it. That works in a terminal, a notebook and a log alike,
-    whereas rich's own live display shows a log nothing until the end.
+    It is plain text that a carriage return redraws, so that it works in a terminal, a notebook and a log alike.
+    rich's bar would show a log nothing until the end, and ends the process if stderr is a broken pipe.
     """
 
     def __init__(self, label: str) -> None:
-        from rich import console, progress, table  # which is slow to import
-
-        self._console = console.Console(stderr=True, force_jupyter=False)
-        label_column = table.Column(no_wrap=True, max_width=self._console.width // 3)
-        self._line = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False, table_column=label_column),
-            progress.BarColumn(bar_width=None),
-            progress.TextColumn("{task.fields[share]}"),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
-            console=self._console,
-            expand=True,  # so that each line covers the one before
-        )
-        self._task = self._line.add_task(printable(label), total=None, share="")
-        self._drawn_at = -math.inf
+        label = printable(label)
+        self._label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+        self._started, self._drawn_at = time.monotonic(), -math.inf
+        self._width = 0  # of the line that shows
 
     def __call__(self, done: int, total: int) -> None:
-        if done < total and time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
+        now = time.monotonic()
+        if done < total and now - self._drawn_at < _REDRAW_SECONDS:
             return
-        self._drawn_at = time.monotonic()
-        share = f"{done / total if total else 1:4.0%} of {format_size(total)}"
-        self._line.update(self._task, completed=done, total=total, share=share)
-        self.draw()
+        self._drawn_at = now
+        share, rate = done / total if total else 1, done / max(now - self._started, 1e-9)
+        left = f"  {(total - done) / rate:.0f} s left" if rate else ""
+        self.draw(f" [{'#' * int(20 * share):<20}] {share:4.0%} of {format_size(total)}  {format_size(rate)}/s{left}")
 
-    def draw(self) -> None:
-        """Draws the bar as it stands, over the last one."""
-        from rich.segment import Segment, Segments
-
-        line = self._console.render_lines(self._line)[0]
-        self._console.print(Segments([Segment("\r"), *line]), end="", crop=False)
+    def draw(self, figures: str = "") -> None:
+        """Draws the label and these figures over the last line."""
+        line = f"{self._label}{figures}".ljust(self._width)
+        if columns := _terminal_columns():
+            line = line[: columns - 1]  # a line that has wrapped cannot be redrawn
+        self._width = len(line)
+        print(f"\r{line}", end="", file=sys.stderr, flush=True)
 
     def erase(self) -> None:
         """Blanks the bar's line, and puts the cursor at its start."""
-        print("\r" + " " * self._console.width, end="\r", file=sys.stderr, flush=True)
+        print("\r" + " " * self._width, end="\r", file=sys.stderr, flush=True)
+
+
+def _terminal_columns() -> int:
+    """The width of the terminal on stderr, or 0 if there is none."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return os.get_terminal_size(sys.stderr.fileno()).columns
+    return 0
 
 
 class Meter:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import io
 import json
 import weakref
 
@@ -295,6 +296,13 @@ def test_a_bar_shows_a_name_as_text_on_one_line(tmp_path, capsys):
     tensor_io.save(tmp_path / "[red]\x1b[2J\n", {"x": np.ones(1000)}, progress=True)
     *_, last = capsys.readouterr().err.split("\r")
     assert last.startswith(r"saving [red]\x1b[2J\n ") and "100% of 8.0 kB" in last and last.count("\n") == 1
+
+
+def test_a_bar_needs_only_ascii_and_no_width(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "0")
+    monkeypatch.setattr("sys.stderr", stderr := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    tensor_io.save(tmp_path / ("long" * 20), {"x": np.ones(1000)}, progress=True)
+    assert b"... [####################] 100% of 8.0 kB" in stderr.buffer.getvalue()
 
 
 def test_repr(tmp_path):
