@@ -341,7 +341,6 @@ class _Sync:
         send(copies, checkpoints)
         # A pointer must not name a step that the target lacks, if another pass can bring that step.
         self._to_retry.update(name for name in pointers if plan.names_missing_step(name, self._arrived.keys() - failed))
-        self._to_retry |= plan.outdated_pointers
         if not self._to_retry:
             send(pointers, [])
         self.copied |= (self._arrived.keys() - failed) & plan.changed

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import posixpath
 import re
 from collections.abc import Container
 
@@ -71,12 +72,11 @@ class Plan:
         self.in_the_way = self._in_the_way()
         self.to_delete = self._only_in_target() if may_delete else set()  # the target's files and directories
         self._require_nothing_hidden()
-        # A pointer that has changed since it could have been read waits for the next sync, or for the next pass if the
-        # target's version of it may name what is to be deleted.
+        # A pointer that has changed since it could have been read waits for the next sync.
         ready = [name for name in doubtful if name in live.pointers or not live.is_small_pointer(name)]
         self.changed = self._compare(ready, meter)
         unread_pointers = set(doubtful) - set(ready)
-        self.outdated_pointers = unread_pointers & target.files.keys() if self.to_delete else set()
+        self._outdated_pointers = unread_pointers & target.files.keys()
         self.equal = self._source.files.keys() - unread_pointers - self.changed
 
         # Sort what has changed into checkpoints and loose files, and then hold back or refuse what would do harm.
@@ -260,14 +260,25 @@ class Plan:
         return set[str]().union(*(each.superseded for each in self._checkpoints))
 
     def still_needed(self, failed: set[str]) -> set[str]:
-        """Gives the shards that must not be deleted, because a record of the target that lists them stays as it is.
+        """Gives what must not be deleted yet, because a record or a pointer that stays as it is at the target names it.
 
-        That happens when the source's record has gone during the pass, or is among the copies that have `failed`.
+        A record stays when the source's has gone during the pass, or is among the copies that have `failed`.
         """
         gone = failed | (self.live.first.files.keys() - self._source.files.keys())
         staying = gone & self._target.files.keys() if self.to_delete else ()
         in_target = Records(staying, layouts.opener_in(self._target.top))
-        return {shard for record in in_target.names for shard in in_target.read(record)[0]}
+        listed_shards = {shard for record in in_target.names for shard in in_target.read(record)[0]}
+        return listed_shards | self._below_outdated_pointers()
+
+    def _below_outdated_pointers(self) -> set[str]:
+        """Gives those of `to_delete` that an outdated pointer may name: any in its directory. They go at the next sync.
+
+        An older layout of a checkpoint goes all the same, since it would hide the new one.
+        """
+        directories = set(map(posixpath.dirname, self._outdated_pointers))
+        if not (below := {name for name in self.to_delete if is_below(name, directories)}):
+            return set()
+        return below.difference(older_layouts(self._files, self._target.top, self._target.files))
 
     def require_no_damage(self) -> None:
         """Raises DATA_LOSS if the plan has found damage at the source, and names the first such checkpoint."""

@@ -228,6 +228,9 @@ def test_a_step_that_is_pruned_during_the_listing_leaves_no_pointer_to_it(tmp_pa
 
     monkeypatch.setattr(Snapshot, "of", overtaken_listing)
     sync(tmp_path / "run", tmp_path / "mirror", delete=True)
+    latest = (tmp_path / "mirror/checkpoint").read_text().split('"')[1]
+    assert tensor_io.verify(tmp_path / "mirror" / latest).ok
+    sync(tmp_path / "run", tmp_path / "mirror", delete=True)
     assert contents(tmp_path / "mirror") == contents(tmp_path / "run")
 
 
