@@ -98,11 +98,17 @@ def read_field(data: Indexable, at: int, end: int) -> tuple[int, int, int, int]:
 
 
 def fields(data: Indexable, message: range) -> Iterator[tuple[int, int | range]]:
-    """Yields the number of each field in these bytes, with a varint's value or else the range of the field's bytes."""
+    """Yields the number of each field in these bytes, with a varint's value or the range of a length-delimited one.
+
+    It passes over fields of a fixed width.
+    """
     at = message.start
     while at < message.stop:
         tag, start, at, number = read_field(data, at, message.stop)
-        yield tag >> 3, number if tag & 7 == VARINT else range(start, at)
+        if tag & 7 == VARINT:
+            yield tag >> 3, number
+        elif tag & 7 == BYTES:
+            yield tag >> 3, range(start, at)
 
 
 class Message:

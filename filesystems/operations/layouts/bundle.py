@@ -90,8 +90,9 @@ def _check_strings(entry: Message, stream: Stream, size: int) -> None:
     The lengths come first as varints, but the checksum takes them as 32-bit numbers.
     """
     stop = stream.tell() + size
-    count = math.prod(axis.number(1) for axis in entry.message(_SHAPE).messages(2))
-    lengths, _ = _read_varints(FileBytes(stream), stream.tell(), min(count, size))
+    shape = [axis.number(1) for axis in entry.message(_SHAPE).messages(2)]
+    require(min(shape, default=0) >= 0, "a tensor's shape is negative")
+    lengths, _ = _read_varints(FileBytes(stream), stream.tell(), min(math.prod(shape), size))
     crc = crc32c(b"".join(length.to_bytes(8 if length >> 32 else 4, "little") for length in lengths))
     crc = crc32c_of(stream, stop - stream.tell(), crc)
     require(_masked(crc) == _stored_crc(entry), "a tensor's checksum does not match")

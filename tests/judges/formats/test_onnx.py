@@ -170,3 +170,14 @@ def test_constants_of_functions_and_weights_in_attributes(tmp_path):
     onnx.save(helper.make_model(graph(nodes=nodes), functions=[function]), path := tmp_path / "m.onnx")
     found = {name: array.tolist() for name, array in tensor_io.load(path).items()}
     assert found == {"own": [1, 1], "y.scale": 2, "Layer.shift": 3, "z.coefficients": [4, 5]}
+
+
+def test_a_copy_passes_over_a_field_of_another_wire_type(tmp_path):
+    (tmp_path / "from").mkdir()
+    arrays = {"w": np.arange(1000, dtype="f4")}
+    path = saved(tmp_path / "from/m.onnx", graph(arrays), save_as_external_data=True, location="m.data")
+    path.write_bytes(path.read_bytes() + b"\x3d\xff\xff\xff\xff")  # the graph's number, on a fixed32
+    assert [each.name for each in onnx.load(path).graph.initializer] == ["w"]
+    (tmp_path / "to").mkdir()
+    in_this_process("cp", path, tmp_path / "to")
+    assert sorted(file.name for file in (tmp_path / "to").iterdir()) == ["m.data", "m.onnx"]
