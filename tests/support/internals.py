@@ -86,6 +86,7 @@ HOMES = {
     "npz": "tensor_io.formats.npz",
     "ONNX_TYPES": "tensor_io.formats.others.onnx.tensors.TYPES",
     "format_reader": "tensor_io.formats.shared.reader",
+    "Region": "tensor_io.formats.shared.region.Region",
     "Extent": "tensor_io.formats.shared.reader.Extent",
     "read_whole": "tensor_io.formats.shared.reader.read_whole",
     "SAFETENSORS_CODES": "tensor_io.formats.safetensors.header.CODES",

@@ -16,7 +16,10 @@ _SHORT_HOP = 1 << 14
 
 
 class Region:
-    """A read-only file object. Its window grows while the reading is dense, and shrinks again after a long hop."""
+    """A read-only file object. Its window grows while the reading is dense, and shrinks again after a long hop.
+
+    A short hop back counts as dense too, since a parser may find where a field ends before it reads the field.
+    """
 
     def __init__(self, file: RandomAccessFile, start: int = 0, size: int | None = None) -> None:
         self.file, self.start = file, start
@@ -37,7 +40,7 @@ class Region:
         if at < 0 or size < 0 or at + size > len(self._window):
             size = self.left if size < 0 else min(size, self.left)
             if size and (at < 0 or at + size > len(self._window)):
-                self._move_window(size, is_near=0 <= at <= len(self._window) + _SHORT_HOP)
+                self._move_window(size, is_near=-_SHORT_HOP <= at <= len(self._window) + _SHORT_HOP)
                 at = 0
         self.position += size
         return self._window[at : at + size]
@@ -47,7 +50,7 @@ class Region:
             raise limits.LimitError(f"a field of {needed} bytes is above the limit of {limits.INDEX_BYTES}")
         self._window_size = min(2 * self._window_size, _LARGEST_WINDOW) if is_near else _FIRST_WINDOW
         size = min(max(needed, self._window_size), self.left)
-        kept = self._window[self.position - self._window_at :] if is_near else b""
+        kept = self._window[self.position - self._window_at :] if self.position >= self._window_at else b""
         fetched = self.file.read(self.start + self.position + len(kept), size - len(kept))
         self._window, self._window_at = kept + fetched, self.position
         if len(self._window) < size:
