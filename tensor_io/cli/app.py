@@ -33,7 +33,7 @@ _COMMANDS = (
 )
 _CREDENTIALS = "check the permissions and credentials (-o KEY=VALUE)"
 _NEXT_STEP = {
-    Code.NOT_FOUND: "check the path with `tensorenv ls`",
+    Code.NOT_FOUND: "check the path, and for a bucket that it exists at this endpoint",
     Code.ALREADY_EXISTS: "use --force to replace it",
     Code.PERMISSION_DENIED: _CREDENTIALS,
     Code.UNAUTHENTICATED: _CREDENTIALS,
