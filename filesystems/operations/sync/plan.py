@@ -76,7 +76,7 @@ class Plan:
         ready = [name for name in doubtful if name in live.pointers or not live.is_small_pointer(name)]
         self.changed = self._compare(ready, meter)
         unread_pointers = set(doubtful) - set(ready)
-        self._outdated_pointers = unread_pointers & target.files.keys()
+        self.deferred = self._below(unread_pointers & target.files.keys())  # of `to_delete`, for the next sync
         self.equal = self._source.files.keys() - unread_pointers - self.changed
 
         # Sort what has changed into checkpoints and loose files, and then hold back or refuse what would do harm.
@@ -120,6 +120,16 @@ class Plan:
         """Gives the target's names that neither listing of the source has shown, and those that are in the way."""
         seen = {name for look in (self.live.first, self._source) for name in (*look.files, *look.directories)}
         return ({*self._target.files, *self._target.directories} - seen) | self.in_the_way
+
+    def _below(self, outdated_pointers: set[str]) -> set[str]:
+        """Gives those of `to_delete` that the target's outdated pointers may still name: any in their directories.
+
+        An older layout of a checkpoint goes all the same, since it would hide the new one.
+        """
+        directories = set(map(posixpath.dirname, outdated_pointers))
+        if not (below := {name for name in self.to_delete if is_below(name, directories)}):
+            return set()
+        return below.difference(older_layouts(self._files, self._target.top, self._target.files))
 
     def _require_nothing_hidden(self) -> None:
         """Refuses to leave a file that only the target has, and that a reader would prefer to the source's."""
@@ -260,25 +270,14 @@ class Plan:
         return set[str]().union(*(each.superseded for each in self._checkpoints))
 
     def still_needed(self, failed: set[str]) -> set[str]:
-        """Gives what must not be deleted yet, because a record or a pointer that stays as it is at the target names it.
+        """Gives the shards that must not be deleted, because a record of the target that lists them stays as it is.
 
-        A record stays when the source's has gone during the pass, or is among the copies that have `failed`.
+        That happens when the source's has gone during the pass, or is among the copies that have `failed`.
         """
         gone = failed | (self.live.first.files.keys() - self._source.files.keys())
         staying = gone & self._target.files.keys() if self.to_delete else ()
         in_target = Records(staying, layouts.opener_in(self._target.top))
-        listed_shards = {shard for record in in_target.names for shard in in_target.read(record)[0]}
-        return listed_shards | self._below_outdated_pointers()
-
-    def _below_outdated_pointers(self) -> set[str]:
-        """Gives those of `to_delete` that an outdated pointer may name: any in its directory. They go at the next sync.
-
-        An older layout of a checkpoint goes all the same, since it would hide the new one.
-        """
-        directories = set(map(posixpath.dirname, self._outdated_pointers))
-        if not (below := {name for name in self.to_delete if is_below(name, directories)}):
-            return set()
-        return below.difference(older_layouts(self._files, self._target.top, self._target.files))
+        return {shard for record in in_target.names for shard in in_target.read(record)[0]}
 
     def require_no_damage(self) -> None:
         """Raises DATA_LOSS if the plan has found damage at the source, and names the first such checkpoint."""

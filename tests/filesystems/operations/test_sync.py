@@ -234,6 +234,26 @@ def test_a_step_that_is_pruned_during_the_listing_leaves_no_pointer_to_it(tmp_pa
     assert contents(tmp_path / "mirror") == contents(tmp_path / "run")
 
 
+@pytest.mark.parametrize("options", [{"format": "npz"}, {"format": "safetensors", "max_shard_size": 128}])
+def test_an_older_layout_goes_though_a_pointer_has_changed_during_the_listing(tmp_path, monkeypatch, options):
+    run = tensor_io.CheckpointManager(tmp_path / "run")
+    run.save(1, state_at(1))
+    tensor_io.save(tmp_path / "run/best", state_at(1))
+    sync(tmp_path / "run", tmp_path / "mirror")
+    tensor_io.save(tmp_path / "run/best", state_at(9), **options)
+    listing = Snapshot.of
+
+    def listing_and_then_a_save(top):
+        monkeypatch.setattr(Snapshot, "of", listing)
+        found = listing(top)
+        run.save(2, state_at(2))
+        return found
+
+    monkeypatch.setattr(Snapshot, "of", listing_and_then_a_save)
+    sync(tmp_path / "run", tmp_path / "mirror", delete=True)
+    assert_same(tensor_io.load(tmp_path / "mirror/best"), state_at(9))
+
+
 def test_nothing_is_written_through_a_link_in_the_target(tmp_path):
     fill(tmp_path, {"source/v1/f": b"one", "source/v2/f": b"two", "target/other": b""})
     symlink(tmp_path / "source/latest", tmp_path / "source/v2")
