@@ -241,6 +241,9 @@ class NpzFormat(WritableFormat):
             info.compress_type = compression
             return info
 
+        # A nonce is the archive's comment, since `np.load` would show a member for it among the arrays.
+        extras = dict(extras)
+        nonce = extras.pop("nonce", "")
         text = encode_extras(extras).encode()
         limits.require_writable("the extras", len(text), limits.INDEX_BYTES, "store large plain values as arrays")
         one_of_each_kind = {(tensor.dtype, tensor.shape): tensor for tensor in tensors}
@@ -254,6 +257,7 @@ class NpzFormat(WritableFormat):
             sink = Sink(file)
             stream = io.BufferedWriter(sink, 1 << 20)
             archive = zipfile.ZipFile(stream, "w")
+            archive.comment = nonce.encode()
             try:
                 for tensor in tensors:
                     info, field = member(tensor.name + ".npy", compression), b""

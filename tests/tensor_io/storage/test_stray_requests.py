@@ -2,15 +2,18 @@
 
 import concurrent.futures
 import contextlib
+import io
 import itertools
 import random
 import threading
 
+import numpy as np
 import pytest
 
 import tensor_io
 from filesystems import errors
 from tests.support.checkpoints import assert_same, state_at
+from tests.support.helpers import read
 from tests.support.internals import (
     Commit,
     ObjectStore,
@@ -277,6 +280,13 @@ def test_a_dead_writers_file_does_not_fit_when_the_bytes_that_it_was_to_replace_
     tensor_io.save(f"{RUN}/{name}", state_at(1))
     sender.deliver()
     assert_same(tensor_io.load(f"{RUN}/{name}"), state_at(1))
+
+
+def test_a_nonce_is_no_array_to_numpy():
+    killed_at(2, False, "m.npz")
+    tensor_io.save(f"{RUN}/m.npz", {"w": np.ones(2)})
+    with np.load(io.BytesIO(read(f"{RUN}/m.npz"))) as arrays:
+        assert arrays.zip.comment and list(arrays) == ["w"]
 
 
 def test_a_journals_hour_begins_when_its_silent_writer_is_taken_over(monkeypatch, clock):
