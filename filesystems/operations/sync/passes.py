@@ -175,7 +175,7 @@ class _Sync:
                 self.unchanged |= plan.equal
                 if self._dry_run:
                     self.copied |= plan.to_write()
-                    self.deleted |= plan.superseded() | ((plan.to_delete - plan.deferred) & self._target.files.keys())
+                    self.deleted |= plan.superseded() | (plan.to_delete & self._target.files.keys())
                     plan.require_no_damage()
                     return
                 self._prepare_target(plan, doubtful, target_exists)
@@ -351,7 +351,7 @@ class _Sync:
         """Deletes what the source lacks if that is safe, and tidies up. Raises if there is damage, or more to copy."""
         source, top = self._source, self._target.top
         if not (self._to_retry or plan.damaged):
-            self._remove(plan.to_delete - plan.deferred - self.deleted - plan.still_needed(self._failed))
+            self._remove(plan.to_delete - self.deleted - plan.still_needed(self._failed))
         replacing.clear_journals(top, self._target.scaffolding, source.files)
         if not top.backend.guarantees.real_directories:
             # Here an empty directory needs a marker. One that the target had may have gone with its last file.

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import posixpath
 import re
 from collections.abc import Container
 
@@ -34,7 +33,7 @@ from ..copying.transfer import FileCopy
 from ..copying.versions import Snapshot
 from ..layouts import Stage
 from .damage import Damage
-from .source import LiveSource, require_current
+from .source import LiveSource, named_as_latest, require_current
 
 _TEXT = re.compile(rb"[ -~\s]{5}")  # as no checkpoint begins
 
@@ -76,7 +75,7 @@ class Plan:
         ready = [name for name in doubtful if name in live.pointers or not live.is_small_pointer(name)]
         self.changed = self._compare(ready, meter)
         unread_pointers = set(doubtful) - set(ready)
-        self.deferred = self._below(unread_pointers & target.files.keys())  # of `to_delete`, for the next sync
+        self._outdated_pointers = unread_pointers & target.files.keys()
         self.equal = self._source.files.keys() - unread_pointers - self.changed
 
         # Sort what has changed into checkpoints and loose files, and then hold back or refuse what would do harm.
@@ -120,16 +119,6 @@ class Plan:
         """Gives the target's names that neither listing of the source has shown, and those that are in the way."""
         seen = {name for look in (self.live.first, self._source) for name in (*look.files, *look.directories)}
         return ({*self._target.files, *self._target.directories} - seen) | self.in_the_way
-
-    def _below(self, outdated_pointers: set[str]) -> set[str]:
-        """Gives those of `to_delete` that the target's outdated pointers may still name: any in their directories.
-
-        An older layout of a checkpoint goes all the same, since it would hide the new one.
-        """
-        directories = set(map(posixpath.dirname, outdated_pointers))
-        if not (below := {name for name in self.to_delete if is_below(name, directories)}):
-            return set()
-        return below.difference(older_layouts(self._files, self._target.top, self._target.files))
 
     def _require_nothing_hidden(self) -> None:
         """Refuses to leave a file that only the target has, and that a reader would prefer to the source's."""
@@ -270,14 +259,28 @@ class Plan:
         return set[str]().union(*(each.superseded for each in self._checkpoints))
 
     def still_needed(self, failed: set[str]) -> set[str]:
-        """Gives the shards that must not be deleted, because a record of the target that lists them stays as it is.
+        """Gives the files that must not be deleted yet, because a file that stays as it is at the target names them.
 
-        That happens when the source's has gone during the pass, or is among the copies that have `failed`.
+        A record stays when the source's has gone during the pass, or is among the copies that have `failed`. So does a
+        `checkpoint` file that has changed too late to be read.
         """
+        if not self.to_delete:
+            return set()
         gone = failed | (self.live.first.files.keys() - self._source.files.keys())
-        staying = gone & self._target.files.keys() if self.to_delete else ()
-        in_target = Records(staying, layouts.opener_in(self._target.top))
-        return {shard for record in in_target.names for shard in in_target.read(record)[0]}
+        named = self._pruned_but_named()
+        staying = Records((gone | named) & self._target.files.keys(), layouts.opener_in(self._target.top))
+        return named | {shard for record in staying.names for shard in staying.read(record)[0]}
+
+    def _pruned_but_named(self) -> set[str]:
+        """Gives the records of each step that the source has pruned, and an outdated `checkpoint` file calls latest."""
+        named = set()
+        for pointer in self._outdated_pointers:
+            if layouts.base_name(pointer) == layouts.STATE_FILE and self._target.files[pointer].is_file:
+                latest = named_as_latest(pointer, read_bytes(self._target.top.child(pointer)))
+                records = [latest, *layouts.records_for(latest)] if latest else []
+                if self._source.files.keys().isdisjoint(records):
+                    named.update(records)
+        return named
 
     def require_no_damage(self) -> None:
         """Raises DATA_LOSS if the plan has found damage at the source, and names the first such checkpoint."""

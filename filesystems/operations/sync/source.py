@@ -133,10 +133,15 @@ class LiveSource:
         return {step.stem: step for step in steps if step}
 
     def latest_in(self, state_file: str) -> str | None:
-        """The checkpoint that TensorFlow's `checkpoint` file names as the latest, by its name within the tree."""
+        """The checkpoint that one of the source's `checkpoint` files names as the latest."""
         pointer = self.pointers.get(state_file)
-        match = _LATEST.match(pointer.content if pointer else read_bytes(self.now.top.child(state_file)))
-        return match and layouts.beside(state_file, os.fsdecode(match[1]))
+        return named_as_latest(state_file, pointer.content if pointer else read_bytes(self.now.top.child(state_file)))
+
+
+def named_as_latest(state_file: str, content: bytes) -> str | None:
+    """The checkpoint that a `checkpoint` file with this content names as the latest, by its name within the tree."""
+    match = _LATEST.match(content)
+    return match and layouts.beside(state_file, os.fsdecode(match[1]))
 
 
 def require_current(copy: FileCopy, least_length: int, taken: Fingerprint) -> None:

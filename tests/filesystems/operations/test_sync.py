@@ -234,13 +234,23 @@ def test_a_step_that_is_pruned_during_the_listing_leaves_no_pointer_to_it(tmp_pa
     assert contents(tmp_path / "mirror") == contents(tmp_path / "run")
 
 
-@pytest.mark.parametrize("options", [{"format": "npz"}, {"format": "safetensors", "max_shard_size": 128}])
-def test_an_older_layout_goes_though_a_pointer_has_changed_during_the_listing(tmp_path, monkeypatch, options):
+@pytest.mark.parametrize(
+    ("old", "new", "options"),
+    [
+        ("best", "best", {"format": "npz"}),
+        ("best", "best", {"format": "safetensors", "max_shard_size": 128}),
+        ("best/model.safetensors", "best/model.npz", {}),
+    ],
+)
+def test_an_old_checkpoint_goes_though_a_pointer_has_changed_during_the_listing(
+    tmp_path, monkeypatch, old, new, options
+):
     run = tensor_io.CheckpointManager(tmp_path / "run")
     run.save(1, state_at(1))
-    tensor_io.save(tmp_path / "run/best", state_at(1))
+    tensor_io.save(tmp_path / "run" / old, state_at(1))
     sync(tmp_path / "run", tmp_path / "mirror")
-    tensor_io.save(tmp_path / "run/best", state_at(9), **options)
+    tensor_io.remove(tmp_path / "run" / old)
+    tensor_io.save(tmp_path / "run" / new, state_at(9), **options)
     listing = Snapshot.of
 
     def listing_and_then_a_save(top):
