@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Container
 
@@ -75,7 +76,9 @@ class Plan:
         ready = [name for name in doubtful if name in live.pointers or not live.is_small_pointer(name)]
         self.changed = self._compare(ready, meter)
         unread_pointers = set(doubtful) - set(ready)
-        self._outdated_pointers = unread_pointers & target.files.keys()
+        self._outdated_state_files = [
+            name for name in unread_pointers & target.files.keys() if layouts.base_name(name) == layouts.STATE_FILE
+        ]
         self.equal = self._source.files.keys() - unread_pointers - self.changed
 
         # Sort what has changed into checkpoints and loose files, and then hold back or refuse what would do harm.
@@ -267,20 +270,25 @@ class Plan:
         if not self.to_delete:
             return set()
         gone = failed | (self.live.first.files.keys() - self._source.files.keys())
-        named = self._pruned_but_named()
+        named = {name for each in self._outdated_state_files for name in self._pruned_but_named(each)}
         staying = Records((gone | named) & self._target.files.keys(), layouts.opener_in(self._target.top))
         return named | {shard for record in staying.names for shard in staying.read(record)[0]}
 
-    def _pruned_but_named(self) -> set[str]:
-        """Gives the records of each step that the source has pruned, and an outdated `checkpoint` file calls latest."""
-        named = set()
-        for pointer in self._outdated_pointers:
-            if layouts.base_name(pointer) == layouts.STATE_FILE and self._target.files[pointer].is_file:
-                latest = named_as_latest(pointer, read_bytes(self._target.top.child(pointer)))
-                records = [latest, *layouts.records_for(latest)] if latest else []
-                if self._source.files.keys().isdisjoint(records):
-                    named.update(records)
-        return named
+    def _pruned_but_named(self, state_file: str) -> list[str]:
+        """Gives the records of the step that the target's `checkpoint` file calls latest, if the source has pruned it.
+
+        For a step that is stored as differences, it adds those of the steps that it needs.
+        """
+        top, latest = self._target.top, None
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            latest = named_as_latest(state_file, read_bytes(top.child(state_file)))
+        names = [latest, *layouts.records_for(latest)] if latest else []
+        if any(name in self._source.files for name in names):
+            return []
+        records = Records(self._target.files.keys() & names, layouts.opener_in(top))
+        for record in records.names:
+            records.read(record)
+        return [*names, *itertools.chain(*records.needs.values())]
 
     def require_no_damage(self) -> None:
         """Raises DATA_LOSS if the plan has found damage at the source, and names the first such checkpoint."""

@@ -212,18 +212,31 @@ def test_the_mirror_of_a_live_run_is_always_valid(store, tmp_path):
     assert contents(store.root) == contents(tmp_path)
 
 
-def test_a_step_that_is_pruned_during_the_listing_leaves_no_pointer_to_it(tmp_path, monkeypatch):
-    run = tensor_io.CheckpointManager(tmp_path / "run", max_to_keep=1)
-    run.save(1, state_at(1))
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_step_that_is_pruned_during_the_listing_leaves_no_pointer_to_it(tmp_path, monkeypatch, is_published):
+    publisher = tensor_io.Publisher(tmp_path / "run", full_every=2, keep=1) if is_published else None
+    weights = np.zeros(10_000, np.float16)
+
+    def save(step):
+        weights[step] = 1
+        if publisher:
+            publisher.publish(step, {"w": weights})
+            publisher.wait()
+        else:
+            tensor_io.CheckpointManager(tmp_path / "run", max_to_keep=1).save(step, {"w": weights})
+
+    save(1)
+    save(2)
     sync(tmp_path / "run", tmp_path / "mirror")
     listing = Snapshot.of
 
     def overtaken_listing(top):
-        """It has seen the old `checkpoint` file, and comes to the old step's files only when they have gone."""
+        """It has seen the old `checkpoint` file, and comes to the old steps' files only when they have gone."""
         monkeypatch.setattr(Snapshot, "of", listing)
         found = listing(top)
-        run.save(2, state_at(2))
-        found.files = {name: version for name, version in found.files.items() if not name.startswith("ckpt-1")}
+        save(3)
+        assert not list((tmp_path / "run").glob("ckpt-[12]*"))
+        found.files = {name: version for name, version in found.files.items() if not name.startswith("ckpt-")}
         return found
 
     monkeypatch.setattr(Snapshot, "of", overtaken_listing)
