@@ -286,7 +286,13 @@ class StagedFile(WritableFile):
                 self._staging = self._target.sibling(staging_name(location.name))
             is_exclusive = guarantees.atomic_upload and guarantees.exclusive_create and not overwrite
             written, mode = self._staging or location, WriteMode.EXCLUSIVE if is_exclusive else WriteMode.CREATE
-            self._check_and_start(needed, written, mode)
+            try:
+                self._check_and_start(needed, written, mode)
+            except (KeyboardInterrupt, SystemExit):  # the staging file exists a moment before we have its writer
+                if self._writer:
+                    self.abort()
+                self._delete_staging()
+                raise
         with self._doing("open") as writer:
             writer.keep_old_until_closed()
             if self._staging is None and over is not ANY:
@@ -387,6 +393,9 @@ class StagedFile(WritableFile):
     def abort(self) -> None:
         """Drops what was written, with any staging file. It never fails."""
         super().abort()
+        self._delete_staging()
+
+    def _delete_staging(self) -> None:
         staging, self._staging = self._staging, None
         if staging is not None:
             with contextlib.suppress(Exception):

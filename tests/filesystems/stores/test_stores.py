@@ -397,3 +397,19 @@ def test_an_error_that_was_handled_keeps_none_of_the_callers_objects_alive(store
 def test_a_file_is_read_through_each_cache(store, cache):
     write(store.url("f"), b"cached")
     assert read(f"{cache}::{store.url('f')}") == b"cached"
+
+
+@pytest.mark.parametrize("step", ["stat", "open_limited"])
+def test_an_interrupt_while_a_staged_file_is_opened_leaves_nothing(tmp_path, monkeypatch, step):
+    real = getattr(LOCAL, step)
+
+    def interrupted(*arguments):
+        if step == "open_limited":
+            real(*arguments).close()
+        raise KeyboardInterrupt
+
+    place = locate(tmp_path / "f")
+    monkeypatch.setattr(LOCAL, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        StagedFile(place)
+    assert not list(tmp_path.iterdir())
