@@ -8,20 +8,14 @@ from typing import Any
 
 from ...core import casting
 from ...core.dtypes import STRING, DType
+from ...core.holders import UnfitError
 from ...core.structure import ABSENT, Ref, Tree, bare
 from ...frameworks.base import Framework
 from ...frameworks.shard import part_like
 from ..destinations import Filling
 from ..options import LoadOptions, device_for
-from .outcome import Build, Building, Misfit, Place
+from .outcome import Build, Building, Place
 from .stored import Stored
-
-
-class MismatchError(Exception):
-    """An array is stored in another form. `forms` says so, as in "float32[2], not float32[3]"."""
-
-    def __init__(self, forms: str, kind: Misfit) -> None:
-        self.forms, self.kind = forms, kind
 
 
 class Arrays:
@@ -39,21 +33,21 @@ class Arrays:
     def match(self, array: Place, node: Tree, take: Callable[[Ref], Build]) -> Build:
         """Matches an array, which needs a stored tensor of its shape, and of its type unless a cast is allowed.
 
-        Otherwise it raises `MismatchError`. `take` loads a tensor as a new array, for text that cannot go in place.
+        Otherwise it raises `UnfitError`. `take` loads a tensor as a new array, for text that cannot go in place.
         """
         if node is ABSENT:
             return self._unstored_array(array)
         self.frameworks.add(array.framework.name)
         ref = bare(node)
         if not isinstance(ref, Ref):
-            raise MismatchError(f"{type(ref).__name__}, not as a tensor", Misfit.MISMATCHED)
+            raise UnfitError(f"is stored as {type(ref).__name__}, not as a tensor")
         stored, (dtype, shape) = self._stored.specs[ref.name], array.framework.describe(array.value)
         is_text = stored.dtype is STRING and (dtype is STRING or dtype.storage.kind in "SUT")
         needs_cast = stored.dtype is not dtype and stored.dtype.plain is not dtype.plain and not is_text
         is_castable = needs_cast and stored.shape == shape and casting.is_castable(stored.dtype, dtype)
         if stored.shape != shape or (needs_cast and not (is_castable and self._may_cast)):
             forms = f"{stored.dtype}{list(stored.shape)}, not {dtype}{list(shape)}"
-            raise MismatchError(forms, Misfit.CASTABLE if is_castable else Misfit.MISMATCHED)
+            raise UnfitError(f"is stored as {forms}", is_castable=is_castable)
         if is_text and (ref.text or dtype is not STRING):  # it must be decoded, and may be wider than the array
             build_text = take(ref)
             return lambda building: part_like(array.value, build_text(building))

@@ -14,7 +14,7 @@ from ...core.structure import ABSENT, Path, Ref, Tree, Typed, bare, child, resto
 from ...frameworks import adapters, attributes, objects
 from ...frameworks.per_rank import PerRank
 from ..options import LoadOptions
-from .arrays import Arrays, MismatchError
+from .arrays import Arrays
 from .outcome import Build, Building, Misfit, Place, Restoring, keep
 from .patterns import (
     holds_per_rank,
@@ -171,6 +171,9 @@ class Walk:
         if self._stored.selects_all:  # with `names`, the rest of the template is meant to stay as it is
             self.misfits.append((Misfit.MISSING_VALUE, structure.join(path)))
 
+    def _note_unfit(self, name: str, error: UnfitError) -> None:
+        self.misfits.append((Misfit.CASTABLE if error.is_castable else Misfit.MISMATCHED, f"{name!r} {error}"))
+
     def _plain_value(self, template: Any, node: Tree, path: Path) -> Build:
         """Matches a plain value, which gives way to whatever is stored. None also stands for one that may be absent."""
         if not structure.is_plain(template):
@@ -188,8 +191,8 @@ class Walk:
             self.placed.add(ref.name)
         try:
             return self.arrays.match(array, node, take=lambda text: self._take(text, ()))
-        except MismatchError as error:
-            self.misfits.append((error.kind, f"{array.name!r} is stored as {error.forms}"))
+        except UnfitError as error:
+            self._note_unfit(array.name, error)
             return keep(array.value)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{array.name!r} in into {error}") from error
@@ -285,7 +288,7 @@ class Walk:
             raise InvalidArgumentError(f"{name!r} in into {error}") from error
         except UnfitError as error:
             self.placed.update(ref.name for ref in structure.refs(node))
-            self.misfits.append((Misfit.CASTABLE if error.is_castable else Misfit.MISMATCHED, f"{name!r} {error}"))
+            self._note_unfit(name, error)
             return keep(value)
         self._lenders.append((holder, value, node))
         state, first_new = holder.state_in(node), len(self.new_tensors)
