@@ -30,7 +30,7 @@ def _edit(index: RunIndex, numbers: Collection[int], work: Callable[[Run, Lock],
     pointer.with_lock(index, lambda run, lock: work(checked(run), lock))
 
 
-def _edit_notes(index: RunIndex, numbers: Collection[int], change: Callable[[Run], object]) -> None:
+def _edit_metadata(index: RunIndex, numbers: Collection[int], change: Callable[[Run], object]) -> None:
     """Writes the run's metadata as `change` leaves it, without the metrics of steps that are gone or saved again."""
 
     def work(run: Run, lock: Lock) -> None:
@@ -54,7 +54,7 @@ def add_metrics(index: RunIndex, number: int, scores: dict[str, float]) -> None:
         [details] = run.details([run.find(number)]).values()
         run.metadata.metrics.setdefault((number, details.sequence), {}).update(scores)
 
-    _edit_notes(index, [number], change)
+    _edit_metadata(index, [number], change)
 
 
 def pin(index: RunIndex, number: int) -> None:
@@ -72,10 +72,10 @@ def pin(index: RunIndex, number: int) -> None:
                 lock_file.take()
             run.pinned.add(number)
 
-        _edit_notes(index, [number], change)
+        _edit_metadata(index, [number], change)
 
 
-def copy_notes(source: Run, target: Run, index: RunIndex) -> bool:
+def copy_metadata(source: Run, target: Run, index: RunIndex) -> bool:
     """Gives the commits that both runs have the source's pins and added metrics. False if they had them all.
 
     `index` is the target's.
@@ -106,7 +106,7 @@ def _release_as_found(lock_file: fs.LockFile) -> None:
 def unpin(index: RunIndex, number: int) -> None:
     """Takes a step's pin away, even if someone has removed its files."""
     must_exist = [] if number in run_metadata.read(index.directory).pinned else [number]
-    _edit_notes(index, must_exist, lambda run: run.pinned.discard(number))
+    _edit_metadata(index, must_exist, lambda run: run.pinned.discard(number))
 
 
 def delete(index: RunIndex, number: int) -> None:

@@ -267,7 +267,7 @@ class CheckpointManager(Closing):
 
     def best_step(self) -> int | None:
         """The best step of either tier by `best_metric`; None if no step has that."""
-        runs = [self._scan_with_notes(index) for index in self._indexes]
+        runs = [self._scan_with_metadata(index) for index in self._indexes]
         retention = retention_of(runs[0], self._given_options)
         if self._mirror and not retention.best_metric:
             retention = retention_of(runs[1], self._mirror._given_options)
@@ -278,15 +278,15 @@ class CheckpointManager(Closing):
 
     def pinned_steps(self) -> list[int]:
         """The pinned steps, in the order of `steps`."""
-        run = self._scan_with_notes(self._index)
+        run = self._scan_with_metadata(self._index)
         return [step.number for step in run.intact() if step.number in run.pinned]
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in the order of `steps`."""
-        return _metrics_of(self._scan_with_notes(self._index))
+        return _metrics_of(self._scan_with_metadata(self._index))
 
     @staticmethod
-    def _scan_with_notes(index: RunIndex) -> Run:
+    def _scan_with_metadata(index: RunIndex) -> Run:
         if (run := index.scan(thorough=True)).metadata_fault:
             warn(f"{run.metadata_fault}; so no pin or added metric shows")
         return run

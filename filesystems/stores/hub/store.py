@@ -139,7 +139,7 @@ class _Commit(_Files, OneCommitBackend):
         super().__init__(client, address._replace(revision=commit or address.revision))
         self.repository = repository
         self._asked_for = address.revision
-        self._pinning = threading.RLock()  # or two first requests could get two commits
+        self._learning_commit = threading.RLock()  # or two first requests could get two commits
         self._has_asked_api = False
         self._listings: dict[str, Listing] = {}
         self._downloads: dict[str, Download] = {}
@@ -148,14 +148,14 @@ class _Commit(_Files, OneCommitBackend):
     def _knows_commit(self) -> bool:
         return _COMMIT.fullmatch(self._address.revision) is not None
 
-    def _pin(self, commit: str) -> None:
+    def _learn_commit(self, commit: str) -> None:
         if not self._knows_commit and _COMMIT.fullmatch(commit):
             self._address = self._address._replace(revision=commit)
 
     def commit(self) -> str:
-        with self._pinning:
+        with self._learning_commit:
             if not (self._knows_commit or self._has_asked_api):
-                self._pin(next(self._client.pages(self._address.revision_route())).get("sha") or "")
+                self._learn_commit(next(self._client.pages(self._address.revision_route())).get("sha") or "")
                 self._has_asked_api = True
         return self._address.revision if self._knows_commit else ""
 
@@ -191,9 +191,9 @@ class _Commit(_Files, OneCommitBackend):
         return DIRECTORY if path in self._listings else None
 
     def _resolve(self, path: str) -> Resolved:
-        with self._pinning:
+        with self._learning_commit:
             if not self._knows_commit:
-                resolved = resolve(self._client, self._address, path, self._pin)
+                resolved = resolve(self._client, self._address, path, self._learn_commit)
                 if self._knows_commit:
                     return resolved
                 if not self.commit():

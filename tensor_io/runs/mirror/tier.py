@@ -78,10 +78,10 @@ class Mirror:
             self.has_looked = True
         return [first_tier, mirror]
 
-    def _copy_notes(self) -> list[Run]:
+    def _copy_metadata(self) -> list[Run]:
         """Brings the mirror's pins and added metrics up to date. Gives the scans of both tiers."""
         first_tier, mirror = self.look()
-        has_changed = editing.copy_notes(first_tier, mirror, self.saver.index)
+        has_changed = editing.copy_metadata(first_tier, mirror, self.saver.index)
         return self.look() if has_changed else [first_tier, mirror]
 
     # Uploading
@@ -110,7 +110,7 @@ class Mirror:
             upload.finish(shared_by_rank)
             files.close()
             # Its pins come first, or this pruning could take a step that has been pinned meanwhile.
-            rereading(self._copy_notes)
+            rereading(self._copy_metadata)
             self.saver.announce_and_prune(self.in_flight.name, durable=True)
             _log.info("uploaded step %d to %s", self.in_flight.number, self.directory)
 
@@ -141,7 +141,7 @@ class Mirror:
         """
         if not self.seen and fs.is_same(self._first_tier.directory, self.directory, must_know=False):
             raise InvalidArgumentError("the mirror is the run's own directory")
-        first_tier, mirror = self._copy_notes()
+        first_tier, mirror = self._copy_metadata()
         if last := unannounced(first_tier, mirror, self._rollback_since):
             self.saver.announce_and_prune(last.name, durable=True)
             self.look()

@@ -17,7 +17,7 @@ from filesystems.internal import ANY, Location, Lock, StagedFile, as_seen, descr
 from ...core.notices import warn
 from ..journal import lock_name
 from . import latest, run_metadata, state_file
-from .scanning import RECENT_STEPS, RunIndex, read_notes
+from .scanning import RECENT_STEPS, RunIndex, read_metadata
 from .steps import Run, Step
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ def announce(run: Run, lock: Lock, just_saved: str, expired: Collection[Step], d
     # The scan may have come before the lock. The condition on the file shows every change since, but for these two.
     def require_same_metadata() -> None:
         is_there = run_metadata.NAME in fs.list_if_present(run.directory, run_metadata.NAME).files
-        now = read_notes(run.directory) if is_there else run_metadata.RunMetadata()
+        now = read_metadata(run.directory) if is_there else run_metadata.RunMetadata()
         if isinstance(now, OpError) or run_metadata.encode(now) != run_metadata.encode(run.metadata):  # NaN is not NaN
             raise described(ReplacedError("its pins or metrics changed meanwhile"), "prune", run.directory)
 

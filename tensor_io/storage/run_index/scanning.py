@@ -104,7 +104,7 @@ def _look(last: Run, coming: str | None) -> tuple[Run, Details | None]:
         directory,
         lambda: list_run(directory),
         lambda: read_state() if expected else None,
-        lambda: read_notes(directory) if run_metadata.NAME in expected else None,
+        lambda: read_metadata(directory) if run_metadata.NAME in expected else None,
         lambda: read_coming(coming) if coming and directory.is_remote else None,
     )
     run = Run(directory, listing)
@@ -115,7 +115,7 @@ def _look(last: Run, coming: str | None) -> tuple[Run, Details | None]:
         else:
             run.state = state
     if run_metadata.NAME in listing.files:
-        noted = noted or read_notes(directory)
+        noted = noted or read_metadata(directory)
         if isinstance(noted, OpError):
             run.metadata_fault = noted
         else:
@@ -124,7 +124,7 @@ def _look(last: Run, coming: str | None) -> tuple[Run, Details | None]:
     return run, early
 
 
-def read_notes(directory: Location) -> run_metadata.RunMetadata | OpError:
+def read_metadata(directory: Location) -> run_metadata.RunMetadata | OpError:
     """The run's metadata, or what is wrong with it. An outage or a denial raises."""
     try:
         return run_metadata.read(directory)
