@@ -283,12 +283,15 @@ class CheckpointManager(Closing):
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in the order of `steps`."""
-        return _metrics_of(self._scan_with_metadata(self._index))
+        if (run := self._index.scan(thorough=True)).metadata_fault:  # which must not stop a Trainer's saves
+            warn(f"{run.metadata_fault}; so no added metric shows")
+        return _metrics_of(run)
 
     @staticmethod
     def _scan_with_metadata(index: RunIndex) -> Run:
+        """Scans a run for an answer that would be wrong without its pins and added metrics."""
         if (run := index.scan(thorough=True)).metadata_fault:
-            warn(f"{run.metadata_fault}; so no pin or added metric shows")
+            raise run.metadata_fault
         return run
 
     def path(self, step: SupportsIndex) -> str:

@@ -88,6 +88,20 @@ def test_no_step_is_saved_again_while_the_pins_cannot_be_read(tmp_path):
     assert_same(manager.restore(), (1, state_at(1)))
 
 
+def test_no_step_is_called_best_or_unpinned_while_the_added_metrics_cannot_be_read(tmp_path):
+    manager = tensor_io.CheckpointManager(tmp_path, best_metric="loss")
+    manager.save(1, state_at(1), metrics={"loss": 2})
+    manager.save(2, state_at(2))
+    manager.add_metrics(2, {"loss": 1})
+    manager.pin(2)
+    write(tmp_path / NOTES, b"[]")
+    for question in (manager.best_step, manager.pinned_steps):
+        with pytest.raises(errors.DataLossError, match=NOTES):
+            question()
+    with pytest.warns(tensor_io.CheckpointWarning, match="no added metric shows"):
+        assert manager.metrics() == {1: {"loss": 2}, 2: {}}
+
+
 EDITS = {
     "a pin": (lambda other: other.pin(1), [1, 2, 3]),
     "a metric": (lambda other: other.add_metrics(1, {"train": 9}), [1, 2, 3]),
